@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -134,11 +136,18 @@ def _fit_estimator(
     is_classifier = is_probabilistic_classifier(estimator)
     samples: list[tuple[IntArray, dict[str, FloatArray]]] = [(order, {})]
     if np.ptp(weights) > 0:
-        keyword = _get_weight_keyword(estimator)
-        samples = [(order, {keyword: weights[order] / weights.mean()})]
+        samples = []
+        if _uses_weights_throughout(estimator):
+            samples.append((order, {"sample_weight": weights[order] / weights.mean()}))
         if not design.has_sampling_weights:
             rows = _resample_rows(weights, target if is_classifier else None, rng)
             samples.append((rows, {}))
+    if not samples:
+        raise ConfsensError(
+            f"With weights=, {type(estimator).__name__} must accept sample_weight, as "
+            "must each predictor and scorer inside it. Change the estimator, or use a "
+            "formula."
+        )
     # A frozen component warns about names if it was fitted without them.
     frozen = list_frozen_components(estimator)
     accepts_names = all(hasattr(each, "feature_names_in_") for each in frozen)
@@ -149,7 +158,7 @@ def _fit_estimator(
     for rows, options in samples:
         errors = []
         for as_frame in layouts:
-            model = _clone_with_seed(estimator, seed)
+            model = _clone_for_fit(estimator, seed)
             features = _get_features(design.take_rows(rows), as_frame)
             try:
                 model.fit(features, target[rows], **options)
@@ -163,8 +172,10 @@ def _fit_estimator(
     raise _build_call_error(estimator, "fit", design, errors[0], hint) from errors[0]
 
 
-def _clone_with_seed(estimator: Any, seed: int) -> Any:
-    from sklearn.base import clone
+def _clone_for_fit(estimator: Any, seed: int) -> Any:
+    """Return a seeded clone, whose pipelines take `sample_weight` by that name."""
+    from sklearn import clone, get_config
+    from sklearn.pipeline import Pipeline
 
     model = clone(estimator)
     for component in iter_components(model):
@@ -173,23 +184,43 @@ def _clone_with_seed(estimator: Any, seed: int) -> Any:
                 component.set_params(random_state=seed % 2**32)
         elif getattr(component, "random_state", 0) is None:  # a splitter
             component.random_state = seed % 2**32
+        if (
+            isinstance(component, Pipeline)
+            and not get_config()["enable_metadata_routing"]
+        ):
+            component.__class__ = _derive_weighted_pipeline(component.__class__)
     return model
 
 
-def _get_weight_keyword(estimator: Any) -> str:
-    """Return the keyword of `fit` that passes weights to the final estimator."""
-    from sklearn import get_config
-    from sklearn.pipeline import Pipeline
-    from sklearn.utils.validation import has_fit_parameter
+@cache
+def _derive_weighted_pipeline(base: Any) -> type:
+    """A search or a calibrator ignores weights that are named `step__sample_weight`."""
 
-    if not get_config()["enable_metadata_routing"]:
-        if isinstance(estimator, Pipeline):
-            name, final_step = estimator.steps[-1]
-            return f"{name}__{_get_weight_keyword(final_step)}"
-        wrapped = getattr(estimator, "estimator", getattr(estimator, "regressor", None))
-        if wrapped is not None and not has_fit_parameter(estimator, "sample_weight"):
-            return _get_weight_keyword(wrapped)
-    return "sample_weight"
+    class WeightedPipeline(base):
+        def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+            if sample_weight is None:
+                return super().fit(X, y)
+            keyword = f"{self.steps[-1][0]}__sample_weight"
+            return super().fit(X, y, **{keyword: sample_weight})
+
+    return WeightedPipeline
+
+
+def _uses_weights_throughout(estimator: Any) -> bool:
+    """Return False if a wrapper could accept weights that one of its parts ignores."""
+    functions = []
+    for component in iter_components(estimator):
+        if hasattr(component, "predict"):
+            functions.append(component.fit)
+        if callable(scoring := getattr(component, "scoring", None)):
+            functions.append(scoring)
+    return all(
+        any(
+            parameter.name == "sample_weight" or parameter.kind == parameter.VAR_KEYWORD
+            for parameter in signature(function).parameters.values()
+        )
+        for function in functions
+    )
 
 
 def _resample_rows(

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import sklearn
+from scipy.special import expit
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
+from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import StackingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
@@ -145,3 +148,40 @@ def test_estimator_may_index_features_as_array():
     pipeline = make_pipeline(selector, LinearRegression())
     assert_same(estimate_with(pipeline, "y ~ x + z"), estimate_with(None))
     assert_same(estimate_with(FirstColumnRegressor(), "y ~ z"), DATA.z.mean())
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        GridSearchCV(
+            make_pipeline(LogisticRegression()),
+            {"logisticregression__alpha": [1e-4, 1e3]},
+            scoring="neg_log_loss",
+            cv=3,
+        ),
+        CalibratedClassifierCV(make_pipeline(LogisticRegression()), cv=3),
+        CalibratedClassifierCV(KNeighborsClassifier(100), cv=3),
+    ],
+    ids=["search", "calibrated pipeline", "calibrated without weights"],
+)
+def test_proportions_reach_every_part_of_a_wrapper(estimator):
+    design = Design(np.random.default_rng(0).normal(size=(1, 3000)))
+    expected = expit(2 * design.dense[0] - 1)
+    predict = fit_mean_model(estimator, design, expected, np.ones(3000), 0)
+    assert np.abs(predict(design) - expected).mean() < 0.04
+
+
+def test_search_over_a_pipeline_is_scored_with_sampling_weights():
+    data = DATA.assign(w=np.where(DATA.y > DATA.y.median(), 50.0, 1.0))
+    candidates = [data.y.mean(), np.average(data.y, weights=data.w)]
+    search = GridSearchCV(
+        make_pipeline(DummyRegressor(strategy="constant")),
+        {"dummyregressor__constant": candidates},
+    )
+    assert_same(estimate_with(search, data=data, weights="w"), candidates[1])
+
+
+def test_wrapper_that_would_ignore_sampling_weights_raises():
+    calibrated = CalibratedClassifierCV(KNeighborsClassifier())
+    with pytest.raises(cs.ConfsensError, match="must accept sample_weight"):
+        estimate_with(calibrated, "event ~ x", weights="w")
