@@ -4,13 +4,16 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any
 
 from joblib import Parallel, delayed
+from joblib.parallel import get_active_backend
 from threadpoolctl import get_cached_controller
 from tqdm import tqdm
 
 _PROGRESS_DELAY_SECONDS = 3
+_BLAS_LOCK = Lock()
 
 
 @dataclass(frozen=True)
@@ -24,22 +27,30 @@ class ParallelConfig:
         self, function: Callable[[Job], Result], jobs: Sequence[Job], label: str
     ) -> Iterator[Result]:
         """Return an iterator over `function(job)` for each job, in order."""
-        parallel = Parallel(self.n_jobs, return_as="generator")
         # sklearn.utils.parallel would import scikit-learn, and it calls catch_warnings,
         # which is not thread-safe.
         sklearn = sys.modules.get("sklearn")
         config = sklearn.get_config() if sklearn else None
+        is_lazy = get_active_backend()[0].supports_return_generator
+        parallel = Parallel(self.n_jobs, return_as="generator" if is_lazy else "list")
         return iter(
             tqdm(
                 parallel(delayed(_run_job)(function, job, config) for job in jobs),
                 desc=label,
                 total=len(jobs),
-                # None makes tqdm disable the bar on a redirected stream.
-                disable=None if self.progress is None else not self.progress,
+                disable=not self._shows_progress(),
                 delay=0 if self.progress else _PROGRESS_DELAY_SECONDS,
                 leave=False,
             )
         )
+
+    def _shows_progress(self) -> bool:
+        """By default, show the bar in a terminal or a notebook, but not in a log."""
+        if sys.stderr is None:
+            return False
+        if self.progress is None:
+            return sys.stderr.isatty() or type(sys.stderr).__name__ == "OutStream"
+        return self.progress
 
 
 class _SerialConfig(ParallelConfig):
@@ -63,5 +74,9 @@ def _run_job[Job, Result](
 
             stack.enter_context(config_context(**sklearn_config))
         # BLAS partitions sums by thread, so the thread count changes rounding errors.
-        stack.enter_context(get_cached_controller().limit(limits=1, user_api="blas"))
+        # The limit is process-wide: a job that set it again would later restore a 1.
+        with _BLAS_LOCK:
+            blas = get_cached_controller().select(user_api="blas")
+            if any(library.num_threads > 1 for library in blas.lib_controllers):
+                stack.enter_context(blas.limit(limits=1))
         return function(job)

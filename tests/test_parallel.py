@@ -1,4 +1,8 @@
+import io
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -100,3 +104,77 @@ def test_threaded_solves_leave_warning_filters_unchanged():
     with joblib.parallel_config("threading"):
         cs.policy_bounds(model, cs.always(1), 2, n_boot=8, bootstrap="refit", n_jobs=2)
     assert warnings.filters == expected
+
+
+THREADED_SCRIPT = """
+import signal, threading, time
+from concurrent.futures import ThreadPoolExecutor
+import threadpoolctl
+import confsens as cs
+from confsens.parallel import ParallelConfig
+
+model = cs.datasets.compounding(300, steps=1, confounding=2).model(repeats=1)
+def solve_programs(_=None):
+    cs.policy_bounds(model, cs.always(1), 2, solver="cvxpy-full", n_boot=0)
+solve_programs()
+
+# The first job starts before the second, and ends before it.
+first_started, second_started, first_ended = (threading.Event() for _ in range(3))
+def run_first():
+    job = lambda _: (first_started.set(), second_started.wait(30))
+    list(ParallelConfig().map_jobs(job, [0], "jobs"))
+    first_ended.set()
+def run_second():
+    first_started.wait(30)
+    job = lambda _: (second_started.set(), first_ended.wait(30))
+    list(ParallelConfig().map_jobs(job, [0], "jobs"))
+def count_blas_threads():
+    libraries = threadpoolctl.threadpool_info()
+    return {x["num_threads"] for x in libraries if x["user_api"] == "blas"}
+
+# Only one living thread may set OpenBLAS's limit, so a temporary thread sets it here.
+for library in threadpoolctl.ThreadpoolController().lib_controllers:
+    worker = threading.Thread(target=library.set_num_threads, args=[2])
+    worker.start(), worker.join()
+with ThreadPoolExecutor(4) as pool:
+    list(pool.map(lambda run: run(), [run_first, run_second]))
+    list(pool.map(solve_programs, range(8)))
+print(count_blas_threads())
+try:
+    signal.raise_signal(signal.SIGINT)
+    time.sleep(1)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_threaded_calls_leave_blas_threads_and_interrupts_unchanged():
+    output = subprocess.check_output([sys.executable, "-c", THREADED_SCRIPT], text=True)
+    assert output.split() == ["{2}", "interrupted"]
+
+
+def test_package_never_replaces_the_warning_filters():
+    sources = Path(cs.__file__).parent.rglob("*.py")
+    assert not [path for path in sources if "catch_warnings(" in path.read_text()]
+
+
+def test_default_progress_bar_shows_in_a_notebook(monkeypatch):
+    class OutStream(io.StringIO):
+        """Like ipykernel's stream, it is not a terminal."""
+
+    monkeypatch.setattr(parallel, "_PROGRESS_DELAY_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", stream := OutStream())
+    list(parallel.ParallelConfig(progress=None).map_jobs(abs, range(5), "jobs"))
+    assert "jobs" in stream.getvalue()
+
+
+@pytest.mark.parametrize("progress", [None, True])
+def test_jobs_run_without_a_standard_error_stream(progress, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    results = parallel.ParallelConfig(progress=progress).map_jobs(abs, [-1], "jobs")
+    assert list(results) == [1]
+
+
+def test_jobs_run_on_a_backend_without_generators():
+    with joblib.parallel_config("multiprocessing"):
+        assert list(parallel.ParallelConfig().map_jobs(abs, [-1, -2], "jobs")) == [1, 2]

@@ -5,7 +5,6 @@ columns, where an unhandled missing value reaches the result or raises an error.
 """
 
 import re
-import warnings
 from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any
@@ -41,7 +40,7 @@ def find_unhandled_missing(
         for index, (_, values) in enumerate(rows.items())
         if (mask := values.isna().to_numpy() & is_required).any()
     }
-    with warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"):  # the fill values can overflow
         if not masks or not _propagates_na(compute_result, rows, list(masks)):
             return None
         for index, mask in masks.items():

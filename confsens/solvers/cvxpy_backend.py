@@ -77,16 +77,11 @@ def minimize_with_cvxpy(
 def _get_problem_class() -> type:
     """Defined on first use, because importing cvxpy takes most of a second."""
     import cvxpy as cp
-    from osqp import SolverStatus
 
     class CheckedProblem(cp.Problem):
         def unpack_results(self, solution: Any, chain: Any, inverse_data: Any) -> None:
-            # OSQP traps Ctrl-C and returns a status, which cvxpy takes for a failure.
-            is_osqp = chain.solver.name() == cp.OSQP
-            if is_osqp and solution.info.status_val == SolverStatus.OSQP_SIGINT:
-                raise KeyboardInterrupt
-            # cvxpy would warn of an inaccurate solution, although the next solver
-            # replaces it. A warnings filter to hide that is not thread-safe.
+            # cvxpy would warn of an inaccurate solution, although it is never
+            # used. A warnings filter to hide that is not thread-safe.
             result = chain.invert(solution, inverse_data)
             if result.status != cp.OPTIMAL:
                 self._status = result.status

@@ -25,14 +25,10 @@ from confsens.solvers.report import SolverReport
 _ATTEMPTS = ((8, 1e-5), (64, 1e-13), (1024, 1e-13))
 # Limits on one batch of programs. Combining their Hessians is quadratic in its size.
 _MAX_HESSIAN_ENTRIES, _MAX_BATCH_SIZE = 4_000_000, 48
-_OSQP = {
-    "OSQP": {"eps_abs": 1e-11, "eps_rel": 1e-12, "max_iter": 2000, "polishing": False}
-}
-_CLARABEL = {
+# OSQP would replace the process's SIGINT handler, which is not thread-safe.
+_BACKENDS: SolverOptions = {
     "CLARABEL": {"tol_gap_abs": 1e-13, "tol_gap_rel": 1e-13, "tol_feas": 1e-11}
 }
-# OSQP is faster. Clarabel converges where a large Γ makes OSQP stall.
-_BACKENDS: SolverOptions = _OSQP | _CLARABEL
 
 type _Solutions = list[ExpectileIterate]
 

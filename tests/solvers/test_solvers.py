@@ -5,7 +5,6 @@ With one decision, `namkoong` is a linear function of the program's solution.
 
 import cvxpy as cp
 import numpy as np
-import osqp
 import pandas as pd
 import pytest
 from scipy.special import expit
@@ -150,19 +149,6 @@ def test_full_program_does_not_use_newton(monkeypatch):
     assert solve_with(simulate_data(), TERMS, 3, "cvxpy-full") == pytest.approx(
         expected, abs=1e-7
     )
-
-
-def test_interrupted_solve_raises_keyboard_interrupt(monkeypatch):
-    solve = osqp.OSQP.solve
-
-    def interrupt_solve(self, **options):
-        result = solve(self, **options)
-        result.info.status_val = osqp.SolverStatus.OSQP_SIGINT
-        return result
-
-    monkeypatch.setattr(osqp.OSQP, "solve", interrupt_solve)
-    with pytest.raises(KeyboardInterrupt):
-        solve_with(simulate_data(), TERMS, 3, "cvxpy")
 
 
 @pytest.mark.parametrize(
