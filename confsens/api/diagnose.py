@@ -134,10 +134,11 @@ def diagnose(
     DiagnosisResult
         Its `tidy()` has a row for each policy and step. `followers`, `ess`,
         `mean_weight` and `max_weight` describe the importance weights up to that step.
-        `unsupported` is the fraction of the decisions reached whose importance ratio
-        would exceed max(1000, n), and `unsupported_rows` their number. `unsampled` is
-        the part of it for actions that are absent only by chance. `clipped` counts the
-        weights that `min_propensity` or `max_weight` changed.
+        `unsupported` is the fraction of the episodes whose importance ratio at that
+        step would exceed max(1000, n), and `unsupported_rows` their number. `unsampled`
+        is the part of it for actions that are absent only by chance, and `deficit` the
+        part that only the mean of the logged ratios shows. `clipped` counts the weights
+        that `min_propensity` or `max_weight` changed.
 
     Examples
     --------

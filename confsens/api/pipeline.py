@@ -46,7 +46,6 @@ from confsens.inference.result import EstimationResult, run_estimation
 from confsens.nuisance.fits import NuisanceFits
 from confsens.nuisance.folds import FoldContext, FoldSet
 from confsens.reporting import header, messages
-from confsens.reporting.formatting import format_percent
 from confsens.spec.policies import GracePeriod, Policy, list_nested_policies
 
 
@@ -132,11 +131,9 @@ def diagnose_overlap(
             *(() if fits.data.is_point_treatment else check_policy(name, policy, fits)),
         ]
         if np.isfinite([step.max_weight for step in steps]).all():
-            findings += weight_checks.check_mean_ratios(name, fits, policy)
-            if any(e.uses_outcome_model for e in estimators) and not fits.extrapolate:
-                findings += weight_checks.check_control_variates(
-                    name, fits, model.outcome, policy
-                )
+            findings += weight_checks.check_weights(
+                name, fits, model.outcome, policy, estimators
+            )
         n_steps = fits.data.n_decision_steps
         for nested in list_nested_policies(policies[name]):
             if isinstance(nested, LearnedRules):
@@ -301,14 +298,7 @@ def _require_overlap(model: DecisionModel, overlap: pd.DataFrame) -> None:
         and worst.unsupported - worst.unsampled > MAX_UNSUPPORTED
     ):
         raise OverlapError(
-            f"At step {worst.step}, {format_percent(worst.unsupported)} of the"
-            f" decisions that {worst.policy!r} reaches violate positivity: its action"
-            " has a propensity near 0 (or, for estimator='regression', no comparable"
-            " rows), so its value is not identified. diagnose() shows those decisions."
-            " Leave them observed(), simplify the formulas, or pass"
-            " on_no_overlap='extrapolate' to rely on the outcome model."
-            + " Censoring that is certain has this effect too: for an event, ask for an"
-            " earlier times= or horizon=." * bool(model.fits.censoring_weights)
+            messages.format_overlap_error(worst, bool(model.fits.censoring_weights))
         )
 
 

@@ -51,6 +51,8 @@ class StepPolicy:
         The probability that violates positivity. It is not in `action_probabilities`.
     is_unobservable : array, optional
         The decisions after which censoring is certain.
+    has_absent_weight : bool
+        Whether the limits must allow for importance weight that the sample lacks.
     action_scale, censoring_scale : array or float
         Factors on the step's weights, which truncate their cumulative product.
     stacked_rule : StackedRule, optional
@@ -62,6 +64,7 @@ class StepPolicy:
     uncancelled_probabilities: Mapping[int, Probability] | None = None
     unsupported_probabilities: Mapping[int, Probability] = field(default_factory=dict)
     is_unobservable: BoolArray | None = None
+    has_absent_weight: bool = False
     action_scale: Probability = 1.0
     censoring_scale: Probability = 1.0
     stacked_rule: StackedRule | None = None

@@ -8,9 +8,9 @@ import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray
 from confsens.diagnostics.findings import Finding, build_finding
-from confsens.diagnostics.overlap import MIN_ESS
 from confsens.estimators.horizons import measure_unobservable
 from confsens.estimators.scores import BoundGrid, Scores
+from confsens.estimators.weights import MIN_ESS
 from confsens.inference.contrast_weights import count_following_clusters
 from confsens.inference.estimand import Estimand
 from confsens.inference.intervals import compute_t_quantile
@@ -30,6 +30,9 @@ def check_estimates(
     for name, count in zip(names, count_following_clusters(estimand), strict=True):
         if count < _MIN_FOLLOWING_CLUSTERS:
             yield build_finding("few_following_clusters", name=name, count=round(count))
+    for name, pair in zip(names, estimand.contrasts, strict=True):
+        if any(policy[0].has_absent_weight for policy in pair):
+            yield build_finding("bounded_absent_weight", name=name)
     fits, outcome = estimand.fits, estimand.outcome
     policies = (policy for pair in estimand.contrasts for policy in pair)
     if fraction := max(measure_unobservable(fits, p, outcome) for p in policies):

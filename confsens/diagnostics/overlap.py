@@ -9,12 +9,14 @@ from confsens.arrays import BoolArray, FloatArray, take_rows
 from confsens.data.episodes import MAX_UNSUPPORTED, is_absent_by_chance
 from confsens.data.step_policy import EvaluatedPolicy
 from confsens.diagnostics.findings import Finding, build_finding
+from confsens.estimators.absent_weights import measure_ratio_deficit
 from confsens.estimators.support import (
     compute_unsupported_probability,
     mark_unsupported,
     sum_unsupported,
 )
 from confsens.estimators.weights import (
+    MIN_ESS,
     compute_effective_size,
     compute_importance_ratio,
     iterate_weights,
@@ -22,7 +24,6 @@ from confsens.estimators.weights import (
 from confsens.nuisance.fits import NuisanceFits
 from confsens.nuisance.folds import FoldContext
 
-MIN_ESS = 30
 MIN_ESS_FOR_VERDICT = 10
 MIN_SUPPORT = 0.01
 
@@ -33,8 +34,10 @@ class StepOverlap:
 
     `min_support` is the smallest ratio of an action's propensity to its probability
     under the policy. For a deterministic policy, it is the smallest propensity needed.
-    `unsampled` is the part of `unsupported` that goes to actions which a random policy
-    takes too rarely for their absence to be evidence against positivity.
+    `unsupported` is a share of all episodes, also of those that have ended. `unsampled`
+    is the part of it that goes to actions which a random policy takes too rarely for
+    their absence to be evidence against positivity. `deficit` is the part that only the
+    mean of the logged ratios shows.
     """
 
     step: int
@@ -49,6 +52,7 @@ class StepOverlap:
     min_support: float
     unsupported: float
     unsampled: float
+    deficit: float
     clipped: int
 
 
@@ -70,8 +74,12 @@ def measure_overlap(
     for t, (step, marked) in enumerate(
         zip(fits.steps, mark_unsupported(fits, policy, fold), strict=False)
     ):
-        reach = (weights * (fits.weights if t else population))[step.rows]
-        reach /= reach.sum() or 1
+        reach = weights * (fits.weights if t else population)
+        reach = reach[step.rows] / (reach.sum() or 1)
+        # Outside the treated, the controls' ratios stand for the treated too.
+        deficit = measure_ratio_deficit(
+            fits, marked, t, reach if t else fits.weights[step.rows] / population.sum()
+        )
         weights, ratio = (
             next(cumulative_weights) * scale,
             compute_importance_ratio(fits, policy, t),
@@ -98,8 +106,11 @@ def measure_overlap(
                 float(weights.max()),
                 float(ratio.max()),
                 *_measure_propensities(fits, policy, t, reach > 0),
-                unsupported=min(float(sum_unsupported(marked, ratio) @ reach), 1.0),
+                unsupported=min(
+                    float(sum_unsupported(marked, ratio) @ reach) + deficit, 1.0
+                ),
                 unsampled=float(unsampled),
+                deficit=deficit,
                 clipped=int((is_clipped & (weights[step.rows] > 0)).sum()),
             )
         )
@@ -111,7 +122,12 @@ def take_worse_support(first: StepOverlap, second: StepOverlap) -> StepOverlap:
     worse = max(
         first, second, key=lambda x: (x.unsupported - x.unsampled, x.unsupported)
     )
-    return replace(first, unsupported=worse.unsupported, unsampled=worse.unsampled)
+    return replace(
+        first,
+        unsupported=worse.unsupported,
+        unsampled=worse.unsampled,
+        deficit=worse.deficit,
+    )
 
 
 def compute_population_scale(

@@ -15,9 +15,9 @@ from confsens.data.episodes import MIN_EXPECTED_COUNT
 from confsens.data.outcome import Outcome
 from confsens.data.step_policy import EvaluatedPolicy
 from confsens.diagnostics.findings import Finding, build_finding
-from confsens.diagnostics.overlap import MIN_ESS, StepOverlap
-from confsens.estimators.support import find_excluded_when_pooled
-from confsens.estimators.weights import compute_effective_size
+from confsens.diagnostics.overlap import StepOverlap
+from confsens.estimators.support import find_excluded_when_pooled, has_pooled_table
+from confsens.estimators.weights import MIN_ESS, compute_effective_size
 from confsens.nuisance.fitted_q import get_rule
 from confsens.nuisance.folds import FoldContext
 from confsens.nuisance.pooled_regression import PooledAdjoint
@@ -47,6 +47,7 @@ def check_pooled_model(
             a: (reach * p)[None] for a, p in policy[t].action_probabilities.items()
         }
         unsupported, unsampled = _measure_unsupported(fold, policy, t, adjoint, reach)
+        deficit = 0.0 if has_pooled_table(fits) else overlaps[t].deficit
         adjoint.add_adjoints(terms)
         (weights,), residuals = adjoint.advance_step()
         scores.append(_compute_z_score(fold, t, weights[own], residuals[own]))
@@ -61,8 +62,9 @@ def check_pooled_model(
                 ess=compute_effective_size(np.abs(by_episode)),
                 mean_weight=1.0,
                 max_weight=float((by_episode / shares).max()),
-                unsupported=unsupported,
+                unsupported=min(unsupported + deficit, 1.0),
                 unsampled=unsampled,
+                deficit=deficit,
                 clipped=0,
             )
         )
@@ -87,13 +89,15 @@ def _measure_unsupported(
 ) -> tuple[float, float]:
     """Return `StepOverlap.unsupported` and `unsampled`, under the pooled weights."""
     fits, transitions = fold.fits, fold.fits.transitions
-    own, arrivals = transitions.get_step_rows(step), adjoint.arrivals[0, :-1].clip(0)
+    own = transitions.get_step_rows(step)
+    undiscounted = adjoint.arrivals.clip(0) / (transitions.discount**step or 1)
+    arrivals = undiscounted[0, :-1]
     decisions = [
         (own, reach, a, p) for a, p in policy[step].action_probabilities.items()
     ]
     if arrivals.any():
         rule = get_rule(fold, policy[step])
-        (merged,) = rule.merge_rows(adjoint.arrivals.clip(0))
+        (merged,) = rule.merge_rows(undiscounted)
         decisions += [(rows, merged[rows], a, p) for a, (rows, p) in rule.parts.items()]
     states, totals = transitions.states, np.zeros(2)
     counts = (
@@ -108,7 +112,9 @@ def _measure_unsupported(
             share = np.minimum(probability, fits.action_shares.get(action, 1.0))
             is_chance = share * counts[rows] <= MIN_EXPECTED_COUNT
             totals += masses.sum(), masses @ is_chance
-    missing, unsampled = totals / (reach.sum() + arrivals.sum() or 1)
+    # Without their negative part, the weights can sum to more than 1.
+    running = reach.sum() + arrivals.sum()
+    missing, unsampled = totals / max(running, 1)
     # What the propensities rule out is known at the step's own decisions only.
     weights = reach + arrivals[own]
     excluded = sum(
@@ -118,7 +124,7 @@ def _measure_unsupported(
         )
         for a, probability in policy[step].action_probabilities.items()
     )
-    return min(missing + excluded / (weights.sum() or 1), 1.0), unsampled
+    return missing + min(running, 1) * excluded / (weights.sum() or 1), unsampled
 
 
 def _compute_z_score(

@@ -5,7 +5,7 @@ Given the history, a one-step importance ratio ρ has mean 1, and the control va
 propensities, whereas a product of many ratios is too skewed to test.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,9 +15,13 @@ from confsens.data.episodes import Stage
 from confsens.data.outcome import Outcome
 from confsens.data.step_policy import EvaluatedPolicy
 from confsens.diagnostics.findings import Finding, build_finding
-from confsens.diagnostics.overlap import MIN_ESS
+from confsens.estimators.absent_weights import (
+    compute_bernstein_margin,
+    measure_weight_deficit,
+)
+from confsens.estimators.base import Estimator
 from confsens.estimators.support import get_propensity_ceiling, mark_unsupported
-from confsens.estimators.weights import compute_effective_size, iterate_weights
+from confsens.estimators.weights import MIN_ESS, compute_effective_size, iterate_weights
 from confsens.nuisance.action_fits import fit_together
 from confsens.nuisance.fits import NuisanceFits
 from confsens.nuisance.folds import FoldContext
@@ -40,14 +44,35 @@ class _ControlVariate:
 
     def is_significant(self, n_tests: int) -> bool:
         """Apply Bernstein's inequality, which holds however skewed the terms are."""
-        log_rate = np.log(2 * n_tests / _FALSE_ALARM_RATE)
-        return bool(
-            abs(self.total)
-            > np.sqrt(2 * self.variance * log_rate) + 2 / 3 * self.largest * log_rate
-        )
+        rate = _FALSE_ALARM_RATE / (2 * n_tests)
+        margin = compute_bernstein_margin(self.variance, self.largest, rate)
+        return abs(self.total) > margin
 
 
-def check_mean_ratios(
+def check_weights(
+    name: Hashable,
+    fits: NuisanceFits,
+    outcome: Outcome,
+    policy: EvaluatedPolicy,
+    estimators: Sequence[Estimator],
+) -> Iterator[Finding]:
+    """Run the checks that matter to `estimators`, or with none, to any estimator."""
+    findings = list(_check_mean_ratios(name, fits, policy))
+    yield from findings
+    if any(e.uses_outcome_model for e in estimators) and not fits.extrapolate:
+        yield from _check_control_variates(name, fits, outcome, policy)
+    # A wrong propensity model explains a deficit, and the outcome model corrects it.
+    is_explained = any(finding.code == "mean_weight" for finding in findings)
+    if not is_explained and (
+        not estimators
+        or any(e.uses_propensities and not e.is_weighting for e in estimators)
+    ):
+        deficit = measure_weight_deficit(fits, outcome, mark_unsupported(fits, policy))
+        if deficit > _MIN_RELATIVE_ERROR:
+            yield build_finding("absent_weight", name=name, fraction=deficit)
+
+
+def _check_mean_ratios(
     name: Hashable, fits: NuisanceFits, policy: EvaluatedPolicy
 ) -> Iterator[Finding]:
     """Test that ρ averages 1 at each step, and over all steps together."""
@@ -73,7 +98,7 @@ def check_mean_ratios(
             return
 
 
-def check_control_variates(
+def _check_control_variates(
     name: Hashable, fits: NuisanceFits, outcome: Outcome, policy: EvaluatedPolicy
 ) -> Iterator[Finding]:
     """Test the outcome formula's control variate where propensities are logged."""

@@ -84,6 +84,11 @@ class Estimator(ABC):
     supports_durations: ClassVar[bool] = False
     default_bound: ClassVar[str | None] = None
 
+    @property
+    def is_weighting(self) -> bool:
+        """Whether it relies on the importance weights alone."""
+        return self.uses_propensities and not self.is_cross_fitted
+
     @abstractmethod
     def compute_scores(self, task: ScoringTask) -> list[Scores]:
         """Return the scores of each of `task.policies`."""

@@ -52,7 +52,7 @@ def _weight_rewards(
     task: ScoringTask, policy: EvaluatedPolicy
 ) -> Iterator[step_weights.WeightedTerm]:
     """Yield each step's weighted rewards, plus the imputed unsupported returns."""
-    for weights in step_weights.iterate_step_weights(task, policy):
+    for weights in step_weights.iterate_step_weights(task.fits, task.outcome, policy):
         t = weights.step
         if not weights.after.any():
             raise OverlapError(

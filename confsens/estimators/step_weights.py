@@ -11,6 +11,7 @@ from math import prod
 import numpy as np
 
 from confsens.arrays import FloatArray, divide_or_zero, sum_by_group, take_rows
+from confsens.data.outcome import Outcome
 from confsens.data.step_policy import EvaluatedPolicy
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import Scores
@@ -50,14 +51,13 @@ type WeightedTerm = tuple[StepWeights, FloatArray]
 
 
 def iterate_step_weights(
-    task: ScoringTask, policy: EvaluatedPolicy
+    fits: NuisanceFits, outcome: Outcome, policy: EvaluatedPolicy
 ) -> Iterator[StepWeights]:
     """Yield the weights of each step of `policy`."""
-    fits = task.fits
     before, unsupported_total = np.ones(fits.n_episodes), np.zeros(fits.n_episodes)
     for t, step in enumerate(policy):
         rows, ratio = fits.steps[t].rows, compute_importance_ratio(fits, policy, t)
-        stages = list_stage_weights(fits, task.outcome, policy, t)
+        stages = list_stage_weights(fits, outcome, policy, t)
         after = before.copy()
         after[rows] *= prod((weights for _, weights in stages), start=ratio)
         unsupported = before[rows] * sum_unsupported(step, ratio * bool(stages))

@@ -72,15 +72,22 @@ def is_missing_by_chance(fits: NuisanceFits, step: int, action: int) -> bool:
     return share > 0 and is_absent_by_chance(share, len(fits.steps[step].actions))
 
 
+def has_pooled_table(fits: NuisanceFits) -> bool:
+    """Return whether the outcome model is a pooled table, which cannot extrapolate."""
+    if fits.data.transitions is None:
+        return False
+    regressors = fits.transitions.regressors
+    return regressors.estimator is None and not regressors.design.n_columns
+
+
 def find_excluded_when_pooled(
     fits: NuisanceFits, step: int, action: int, probability: Probability
 ) -> BoolArray:
     """Mark the decisions that a pooled outcome model could only extrapolate to.
 
-    A table cannot extrapolate, and an action may be absent from the step itself.
+    An action may be absent from the step itself.
     """
-    regressors = fits.transitions.regressors
-    if regressors.estimator is None and not regressors.design.n_columns:
+    if has_pooled_table(fits):
         return np.zeros(len(fits.steps[step].actions), dtype=bool)
     return _find_large_ratios(fits, step, action, probability)
 

@@ -130,7 +130,7 @@ def _record_residuals(
 def _weight_residuals(
     task: ScoringTask, policy: EvaluatedPolicy, residuals: Sequence[FloatArray]
 ) -> Iterator[step_weights.WeightedTerm]:
-    for weights in step_weights.iterate_step_weights(task, policy):
+    for weights in step_weights.iterate_step_weights(task.fits, task.outcome, policy):
         rows = task.fits.steps[weights.step].rows
         term = np.zeros((task.grid.n_rows, task.fits.n_episodes))
         term[:, rows] = weights.before[rows] * residuals[weights.step]
@@ -145,7 +145,7 @@ def _normalize_ratios(task: ScoringTask, policy: EvaluatedPolicy) -> EvaluatedPo
     """
     fits, steps = task.fits, list(policy)
     scaled_weights = np.ones(fits.n_episodes)
-    for weights in step_weights.iterate_step_weights(task, policy):
+    for weights in step_weights.iterate_step_weights(task.fits, task.outcome, policy):
         t, step = weights.step, policy[weights.step]
         rows = fits.steps[t].rows
         scale = divide_or_zero(

@@ -11,6 +11,9 @@ from confsens.data.step_policy import EvaluatedPolicy, Probability, StepPolicy
 from confsens.errors import OverlapError
 from confsens.nuisance.fits import NuisanceFits
 
+# Below this effective sample size, a few episodes determine a weighted mean.
+MIN_ESS = 30
+
 
 def select_taken(
     fits: NuisanceFits, step: int, probabilities: Mapping[int, Probability]

@@ -11,11 +11,11 @@ from confsens.arrays import BoolArray, FloatArray
 from confsens.data.outcome import Outcome
 from confsens.data.step_policy import EvaluatedPolicy
 from confsens.errors import ConfsensError, LimitError
-from confsens.estimators import horizons
+from confsens.estimators import absent_weights, horizons
 from confsens.estimators.base import Estimator, ScoringTask
 from confsens.estimators.contrasts import cancel_common_terms
 from confsens.estimators.scores import BoundGrid, FitLog, Scores
-from confsens.estimators.support import mark_unsupported
+from confsens.estimators.support import has_pooled_table, mark_unsupported
 from confsens.estimators.truncation import truncate_weights
 from confsens.inference import contrast_scores, ratios
 from confsens.inference.bootstrap import SamplingUnits
@@ -117,18 +117,7 @@ class Estimand:
 
         It is cached, because the folds key their fits by the identity of the policies.
         """
-        fold = (
-            None if self.estimator.uses_propensities else self.folds.in_sample.folds[0]
-        )
-
-        @cache
-        def mark_policy(policy: EvaluatedPolicy) -> EvaluatedPolicy:
-            return (
-                policy
-                if self.fits.extrapolate
-                else mark_unsupported(self.fits, policy, fold)
-            )
-
+        mark_policy = cache(self._mark_policy)
         if self.baseline is None:
             return [(mark_policy(policy),) for policy in self.policies]
         is_linear = self.use_cancellation and self.effect_scale == DIFFERENCE
@@ -139,11 +128,31 @@ class Estimand:
             for pair in pairs
         ]
 
+    def _mark_policy(self, policy: EvaluatedPolicy) -> EvaluatedPolicy:
+        """Mark the unsupported decisions, and any weight that the sample lacks."""
+        fits, estimator = self.fits, self.estimator
+        if fits.extrapolate:
+            return policy
+        fold = None if estimator.uses_propensities else self.folds.in_sample.folds[0]
+        marked = mark_unsupported(fits, policy, fold)
+        if fold is not None and has_pooled_table(fits):
+            return marked
+        if absent_weights.has_ratio_deficit(fits, marked) or (
+            estimator.is_weighting
+            and absent_weights.measure_weight_deficit(
+                fits, self.outcome, marked, self.population_weights, is_cautious=True
+            )
+        ):
+            return tuple(replace(step, has_absent_weight=True) for step in marked)
+        return marked
+
     def build_grid(self, gammas: Sequence[float]) -> BoundGrid:
         """Return the bounds at `gammas`, and at Γ = 1 if positivity is violated."""
         has_unsupported = False
         for policy in (policy for pair in self.contrasts for policy in pair):
-            has_unsupported |= any(step.has_unsupported for step in policy)
+            has_unsupported |= any(
+                step.has_unsupported or step.has_absent_weight for step in policy
+            )
             has_unsupported |= horizons.check_follow_up(self.fits, policy, self.outcome)
         return BoundGrid.build_two_sided(
             [1.0] * has_unsupported + [g for g in gammas if g > 1]
@@ -254,8 +263,12 @@ class Estimand:
     ) -> list[Scores]:
         """Widen each population's scores of the task's policies, and contrast them."""
         grid, policies = task.grid, task.policies
-        widen = partial(horizons.widen_unobservable, self.fits, self.outcome, grid)
-        tables = [list(map(widen, policies, table, strict=True)) for table in tables]
+        for widen_scores in (
+            absent_weights.widen_for_absent_weight,
+            horizons.widen_unobservable,
+        ):
+            widen = partial(widen_scores, self.fits, self.outcome, grid)
+            tables = [list(map(widen, policies, each, strict=True)) for each in tables]
         if grid.is_confounded and (events := self.build_event_model(grid)):
             tables = [
                 [

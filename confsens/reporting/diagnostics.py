@@ -7,7 +7,8 @@ import pandas as pd
 from confsens.diagnostics.balance import WorstBalance
 from confsens.diagnostics.basis_check import BASIS_P_VALUE
 from confsens.diagnostics.estimate_checks import MAX_VARIANCE_SHARE
-from confsens.diagnostics.overlap import MIN_ESS, MIN_SUPPORT
+from confsens.diagnostics.overlap import MIN_SUPPORT
+from confsens.estimators.weights import MIN_ESS
 from confsens.reporting.balance import describe_worst_balance
 from confsens.reporting.formatting import blank_repeats, format_count, format_percent
 from confsens.reporting.summary import KeyValueBlock, NumberFormat, Table

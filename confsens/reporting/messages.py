@@ -17,7 +17,7 @@ WARNINGS = {
         "fewer steps or more data."
     ),
     "unsupported_decisions": (
-        "At step {step}, {fraction:percent} of the decisions that {name!r} reaches "
+        "At step {step}, {fraction:percent} of the episodes under {name!r} "
         "violate positivity: its action has a propensity near 0. The outcome model "
         "extrapolates there, and no bound or interval covers its error. Leave those "
         "decisions observed(); diagnose() identifies them."
@@ -31,6 +31,12 @@ WARNINGS = {
         "At {steps:steps}, the importance ratios of {name!r} average {mean:.2f}, not "
         "1, which biases the bounds. Check that the logged column is the probability "
         "of the action taken, and that the policy's actions were possible."
+    ),
+    "absent_weight": (
+        "The sample lacks {fraction:percent} of the importance weight of {name!r}: "
+        "trajectories that it would often produce never occurred. The outcome model "
+        "extrapolates to them, and no interval covers its error. Use a policy closer "
+        "to the observed one, fewer steps or more data."
     ),
     "inestimable_terms": (
         "The data cannot estimate {names:items}: for each, one of the two arms has "
@@ -132,14 +138,19 @@ WARNINGS = {
 
 NOTES = {
     "refused_unsupported": (
-        "At step {step}, {fraction:percent} of the decisions that {name!r} reaches "
+        "At step {step}, {fraction:percent} of the episodes under {name!r} "
         "have no support in the data. Above 1%, an analysis raises OverlapError."
     ),
     "bounded_unsupported": (
-        "At step {step}, {fraction:percent} of the decisions that {name!r} reaches "
+        "At step {step}, {fraction:percent} of the episodes under {name!r} "
         "have no support in the data. Lower bounds and limits give them the lowest "
         "return, and upper ones the highest, also at {parameter} = 1. diagnose() "
         "identifies them."
+    ),
+    "bounded_absent_weight": (
+        "The importance weights of {name!r} or its baseline average clearly less than "
+        "1, so the sample lacks some large ones. Lower bounds and limits give that "
+        "weight the lowest return, and upper ones the highest, also at {parameter} = 1."
     ),
     "short_follow_up": (
         "{fraction:percent} of the population has no follow-up to the last time, in "
@@ -267,6 +278,35 @@ ERRORS = {
         "the action taken."
     ),
 }
+
+
+def format_overlap_error(overlap: Any, has_censoring: bool) -> str:
+    """Explain a row of the overlap table that has too many unsupported decisions."""
+    text = (
+        f"At step {overlap.step}, {format_percent(overlap.unsupported)} of the episodes"
+        f" under {overlap.policy!r} violate positivity: its action has a propensity"
+        " near 0 (or, for estimator='regression', no comparable rows), so its value is"
+        " not identified."
+    )
+    if overlap.deficit:
+        text += (
+            f" Its importance ratios average {format_percent(overlap.deficit)} less"
+            " than they should: if the logger did explore its actions, check that the"
+            " logged column is the probability of the action taken. Otherwise use a"
+            " policy closer to the logged one"
+        )
+    else:
+        text += (
+            " diagnose() shows those decisions. Leave them observed(), simplify the"
+            " formulas"
+        )
+    text += ", or pass on_no_overlap='extrapolate' to rely on the outcome model."
+    if has_censoring:
+        text += (
+            " Censoring that is certain has this effect too: for an event, ask for an"
+            " earlier times= or horizon=."
+        )
+    return text
 
 
 class _MessageFormatter(Formatter):

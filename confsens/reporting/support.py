@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from confsens.data.episodes import MAX_UNSUPPORTED
-from confsens.diagnostics.overlap import MIN_ESS
+from confsens.estimators.weights import MIN_ESS
 from confsens.reporting.formatting import blank_repeats, format_count, format_percent
 from confsens.reporting.summary import Block, Table
 
@@ -36,14 +36,16 @@ def describe_support(
         return f"These data cannot evaluate {name!r}: its weights overflow."
     if worst.unsupported > 0:
         step = f"at step {worst.step}, " * (len(steps) > 1)
-        violation = (
-            f"{step}it needs an action that is almost never taken in "
-            f"{format_count(int(worst.unsupported_rows), 'decision')} "
-            f"({format_percent(worst.unsupported)} of those that it reaches)"
-            + _describe_groups(
+        share = f"{format_percent(worst.unsupported)} of the episodes"
+        violation = f"{step}it needs an action that is almost never taken in "
+        if worst.deficit:  # the ratios' mean does not identify the rows
+            violation += share
+        else:
+            violation += (
+                f"{format_count(int(worst.unsupported_rows), 'decision')} ({share})"
+            ) + _describe_groups(
                 groups[groups.step == worst.step], worst.unsupported_rows
             )
-        )
         if worst.unsupported > 1 - 1e-9:
             return f"These data cannot evaluate {name!r} for anyone: {violation}."
         if worst.unsupported > MAX_UNSUPPORTED:
