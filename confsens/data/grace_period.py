@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from confsens.arrays import BoolArray
+from confsens.arrays import BoolArray, IntArray
 from confsens.data.actions import find_action_code
 from confsens.data.conditions import ConditionEvaluator
 from confsens.errors import PolicyError
@@ -21,8 +21,14 @@ class GracePeriodTracker:
     grace period accepts missing values in the episodes that never reach its branch.
     """
 
-    def __init__(self, policy: GracePeriod, conditions: ConditionEvaluator) -> None:
+    def __init__(
+        self,
+        policy: GracePeriod,
+        conditions: ConditionEvaluator,
+        allows_missing: bool = False,
+    ) -> None:
         self._policy, self._conditions = policy, conditions
+        self._allows_missing = allows_missing
         self._context = context = conditions.context
         if len(policy.conditions) > len(context.specs):
             raise PolicyError(
@@ -46,24 +52,27 @@ class GracePeriodTracker:
         self, step: int, required_mask: BoolArray | None
     ) -> list[tuple[Policy, BoolArray]]:
         """Return the policy of each phase, with a mask of its decisions at `step`."""
-        policy, episodes = (
-            self._policy,
-            self._context.history.timeline.get_episodes(step),
-        )
+        policy, phases = self._policy, self.compute_phases(step, required_mask)
+        return [
+            (policy.before, phases == 0),
+            (Observed(), (phases > 0) & (phases <= policy.steps)),
+            (policy.action, phases > policy.steps),
+            (policy.after, phases < 0),
+        ]
+
+    def compute_phases(self, step: int, required_mask: BoolArray | None) -> IntArray:
+        """Count the decisions since the condition first held, up to the deadline.
+
+        The phase is −1 once the action has been taken.
+        """
+        episodes = self._context.history.timeline.get_episodes(step)
         is_required = np.zeros(len(self._next_steps), dtype=bool)
         is_required[episodes] = True if required_mask is None else required_mask
         for t in range(self._next_steps[is_required].min(initial=step), step + 1):
             self._update_state(t, is_required & (self._next_steps <= t))
         self._next_steps[is_required] = step + 1
-        counts = self._decision_counts[episodes]
-        is_taken = self._is_taken_earlier[episodes]
-        is_pending = (counts > 0) & ~is_taken
-        return [
-            (policy.before, counts == 0),
-            (Observed(), is_pending & (counts <= policy.steps)),
-            (policy.action, is_pending & (counts > policy.steps)),
-            (policy.after, is_taken.copy()),
-        ]
+        counts = np.minimum(self._decision_counts[episodes], self._policy.steps + 1)
+        return np.where(self._is_taken_earlier[episodes], -1, counts)
 
     def _update_state(self, step: int, is_selected: BoolArray) -> None:
         """Add the decision at `step` to the state of the selected episodes."""
@@ -74,16 +83,16 @@ class GracePeriodTracker:
             self._decision_counts[episodes] > 0,
         )
         if (condition := conditions[min(step, len(conditions) - 1)]) is not None:
-            mask = is_selected & ~has_held
+            mask = is_selected & ~has_held & (not self._allows_missing)
             has_held |= self._conditions.evaluate_condition(
                 condition, replace(view, required_mask=None if mask.all() else mask)
             )
         is_active = is_selected & has_held
         self._decision_counts[episodes] += is_active
         self._is_taken_earlier[episodes] |= is_active & self._is_taken[episodes]
-        self._is_taken[episodes] |= is_active & self._find_takers(view, step)
+        self._is_taken[episodes] |= is_active & self._find_action_rows(view, step)
 
-    def _find_takers(self, view: HistoryView, step: int) -> BoolArray:
+    def _find_action_rows(self, view: HistoryView, step: int) -> BoolArray:
         column = self._context.specs[step].action
         codes, labels = factorize_column(view.get_values(column))
         code = find_action_code(self._policy.action.action, labels)

@@ -38,6 +38,7 @@ WARNINGS = {
         "extrapolates to them, and no interval covers its error. Use a policy closer "
         "to the observed one, fewer steps or more data."
     ),
+    "refused_estimator": "There is no result for {method!r}. {reason}",
     "inestimable_terms": (
         "The data cannot estimate {names:items}: for each, one of the two arms has "
         "fewer than 2 {unit}s that inform it. Such a term has an uninformative "
@@ -157,6 +158,10 @@ NOTES = {
         "some arm or subgroup. The bounds and limits allow for any outcome there, also "
         "at {parameter} = 1."
     ),
+    "policy_terms": (
+        "For 'regression', the outcome formula is crossed with what it lacks of the "
+        "policies' inputs: {terms}."
+    ),
     "point_treatment": (
         "No episode ever changes its action, so there is one decision, at step 1. "
         "Policies choose that action, and it stays fixed at the later steps."
@@ -265,10 +270,11 @@ NOTES = {
 }
 
 ERRORS = {
-    "unmodelled_history": (
-        "{name!r} depends on {terms}, which the pooled outcome formula lacks, so "
-        "'regression' would be biased. Add that to the formula, remove pooled(), or "
-        "use 'dr' or 'wdr'."
+    "unmodelled_inputs": (
+        "At step {step}, the action of {name!r} predicts its next action beyond the "
+        "outcome formula's terms (z = {z:.1f}). It reads something that the formula "
+        "lacks, so 'regression' would be biased. Add that to the formula, declare the "
+        "policy with rule() or from_column(), or use 'dr' or 'wdr'."
     ),
     "control_variate": (
         "At step {step}, the logged probabilities do not balance the outcome model's "

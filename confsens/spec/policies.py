@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -291,20 +292,24 @@ def allow_grace_period(
     )
 
 
-def list_nested_policies(policy: Policy) -> list[Policy]:
-    """Return `policy` and the distinct policies nested in it, at any depth."""
-    branches: Sequence[Policy] = ()
+def list_branches(policy: Policy) -> Sequence[Policy]:
+    """Return the policies that are nested directly in `policy`."""
     match policy:
         case Rule():
-            branches = (policy.then, policy.otherwise)
+            return policy.then, policy.otherwise
         case ByStep():
-            branches = policy.entries
+            return policy.entries
         case Mixture():
-            branches = policy.components
+            return policy.components
         case GracePeriod():
-            branches = (policy.before, policy.action, policy.after)
-    nested = (each for branch in branches for each in list_nested_policies(branch))
-    return list(dict.fromkeys((policy, *nested)))
+            return policy.before, policy.action, policy.after
+    return ()
+
+
+def list_nested_policies(policy: Policy) -> list[Policy]:
+    """Return `policy` and the distinct policies nested in it, at any depth."""
+    nested = map(list_nested_policies, list_branches(policy))
+    return list(dict.fromkeys(chain([policy], *nested)))
 
 
 def coerce_policy(declared: Any) -> Policy:

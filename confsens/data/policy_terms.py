@@ -1,0 +1,228 @@
+"""The inputs and the memory of policies, as further terms of the outcome formula.
+
+Iterated regression averages over whatever its formula omits. If a policy reads such a
+column, the regression evaluates a policy whose input is drawn afresh at every step.
+"""
+
+import ast
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from keyword import iskeyword
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from confsens.data.conditions import ConditionEvaluator
+from confsens.data.grace_period import GracePeriodTracker
+from confsens.data.policy_evaluation import SelfEvaluatingPolicy
+from confsens.data.preprocessing import FormulaContext
+from confsens.data.stacked_rules import has_common_times
+from confsens.errors import ConfsensError
+from confsens.formula.expressions import Expression, normalize_source, parse_expression
+from confsens.formula.history import broadcast_to_rows
+from confsens.formula.parsing import Formula, list_references, parse_formula
+from confsens.formula.references import ColumnReference
+from confsens.spec import policies, policy_sources
+
+
+@dataclass(frozen=True)
+class _Input:
+    """An expression that a policy reads, or else the phase of `grace_period`.
+
+    Only the numbers of a rule's column are terms, since its conditions cover labels.
+    """
+
+    text: str
+    scope: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    is_categorical: bool = False
+    is_numeric_only: bool = False
+    grace_period: policies.GracePeriod | None = None
+
+
+def add_policy_terms(
+    context: FormulaContext, declared: Iterable[policies.Policy]
+) -> tuple[FormulaContext, list[str]]:
+    """Cross each outcome formula with the inputs that it lacks, and also name those."""
+    history, step_count = context.history, len(context.specs)
+    read_steps: dict[_Input, list[int]] = {}
+    for policy in declared:
+        for step in range(step_count):
+            for each in _list_inputs(policy, step, context):
+                read_steps.setdefault(each, []).append(step)
+    columns: dict[str, pd.Series] = {}
+    names_by_step: list[list[str]] = [[] for _ in context.specs]
+    texts = []
+    for each, steps in read_steps.items():
+        # A step between two that read an input must pass it on.
+        span = range(min(steps), max(steps) + 1)
+        span = range(step_count) if context.specs[0].is_pooled else span
+        for group in [span] if history.timeline.is_long else [[t] for t in span]:
+            column, lacking = _evaluate_input(each, group, context)
+            if column is None:
+                continue
+            name = next((n for n, c in columns.items() if c.equals(column)), None)
+            if name is None:
+                columns[name := f"policy term {len(columns) + 1}"] = column
+                texts.append(each.text)
+            for step in lacking:
+                names_by_step[step].append(name)
+    if not columns:
+        return context, []
+    frame = history.frame.assign(**{name: c.array for name, c in columns.items()})
+    factors = {
+        name: parse_expression(f"Q({name!r})", frame, {}, False) for name in columns
+    }
+    specs = [
+        replace(spec, outcome=_cross_terms(spec.outcome, map(factors.get, names)))
+        for spec, names in zip(context.specs, names_by_step, strict=True)
+    ]
+    builder = replace(
+        context.design_builder,
+        history=replace(history, frame=frame, column_cache=dict(history.column_cache)),
+        cache=dict(context.design_builder.cache),
+    )
+    extended = replace(
+        context, design_builder=builder, specs=tuple(specs), original=context
+    )
+    return extended, list(dict.fromkeys(texts))
+
+
+def _cross_terms(formula: Formula, factors: Iterable[Any]) -> Formula:
+    products = [
+        (*term, factor)
+        for factor in dict.fromkeys(factors)
+        for term in ((), *formula.terms)
+    ]
+    return replace(formula, terms=(*formula.terms, *products))
+
+
+def _list_inputs(
+    policy: policies.Policy, step: int, context: FormulaContext
+) -> Iterator[_Input]:
+    branches: Sequence[policies.Policy] = policies.list_branches(policy)
+    history = context.history
+    match policy:
+        case policies.ByStep(entries):
+            branches = [entries[min(step, len(entries) - 1)]]
+        case policies.Rule():
+            yield from _list_condition_inputs(policy, context)
+        case policies.GracePeriod(conditions):
+            yield _Input("the grace period's phase", {}, True, grace_period=policy)
+            if condition := conditions[min(step, len(conditions) - 1)]:
+                yield from _list_condition_inputs(condition, context)
+        case policies.Table():
+            yield from (_Input(_quote_column(c), {}, True) for c in policy.on)
+        case policy_sources.FromColumn(column):
+            yield _Input(_quote_column(column), {}, True)
+        case policies.Stochastic(probabilities):
+            columns = (p for p in probabilities.values() if not isinstance(p, Number))
+            yield from (_Input(_quote_column(column)) for column in columns)
+        case policy_sources.FromEstimator(_, text, scope):
+            is_long = history.timeline.is_long
+            for factor in parse_formula(
+                text, history.frame, scope, is_long, False
+            ).factors:
+                yield from map(_Input, _format_references(factor.references))
+        case SelfEvaluatingPolicy():
+            yield from map(_Input, _format_references(policy.list_references()))
+    for branch in branches:
+        yield from _list_inputs(branch, step, context)
+
+
+def _list_condition_inputs(
+    source: policies.Rule | policies.Condition, context: FormulaContext
+) -> Iterator[_Input]:
+    """Yield the columns of a condition, and each operand of its and, or and not."""
+    references = ConditionEvaluator(context).parse_condition(source).references
+    for text in _format_references(references):
+        yield _Input(text, is_numeric_only=True)
+    nodes = [ast.parse(normalize_source(source.expression), mode="eval").body]
+    for node in nodes:
+        match node:
+            case ast.BoolOp(values=operands):
+                nodes += operands
+            case ast.BinOp(left, ast.BitAnd() | ast.BitOr(), right):
+                nodes += [left, right]
+            case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
+                nodes.append(operand)
+            case _:
+                yield _Input(ast.unparse(node), source.scope, is_categorical=True)
+
+
+def _format_references(references: Iterable[ColumnReference]) -> Iterator[str]:
+    """Yield each reference as an expression, and for a lag the shorter lags too."""
+    for reference in references:
+        texts = [_quote_column(reference.column)]
+        for kind, k in reversed(_normalize_path(reference)):
+            lags = ["", *(f", {j}" for j in range(2, k + 1))]
+            texts = [f"{kind}({text}{lag})" for text in texts for lag in lags]
+        yield from texts
+
+
+def _quote_column(column: Hashable) -> str:
+    is_name = isinstance(column, str) and column.isidentifier()
+    return str(column) if is_name and not iskeyword(str(column)) else f"Q({column!r})"
+
+
+def _normalize_path(reference: ColumnReference) -> tuple[tuple[str, int], ...]:
+    return tuple(
+        (kind.removeprefix("strict "), k)
+        for kind, k in reference.path
+        if kind != "initial"
+    )
+
+
+def _evaluate_input(
+    each: _Input, steps: Sequence[int], context: FormulaContext
+) -> tuple[pd.Series | None, list[int]]:
+    """Return the input as a column, and those of `steps` whose formula lacks it."""
+    history, parts = context.history, []
+    if each.grace_period is not None:
+        tracker = GracePeriodTracker(
+            each.grace_period, ConditionEvaluator(context), allows_missing=True
+        )
+        parts = [(t, pd.Series(tracker.compute_phases(t, None))) for t in steps]
+    else:
+        is_long = history.timeline.is_long
+        expression = parse_expression(each.text, history.frame, each.scope, is_long)
+        steps = _find_lacking_steps(expression, steps, context)
+        for step in steps:
+            view = history.build_view([step])
+            view = replace(view, required_mask=np.zeros(len(view), dtype=bool))
+            # A lag is undefined at first, and so is a sum of labels.
+            with suppress(ConfsensError):
+                references = list_references(expression, step)
+                context.leakage_checker.check_references(each.text, references, step)
+                values = broadcast_to_rows(expression.evaluate(view), len(view))
+                parts.append((step, values))
+    if not parts:
+        return None, []
+    get_rows = history.timeline.get_decision_rows
+    values = pd.concat([part.set_axis(get_rows(t)) for t, part in parts])
+    values = values.reindex(range(len(history.frame)))
+    is_numeric = values.dtype.kind in "iuf"
+    level_count = values.nunique()
+    if level_count < 2 or (each.is_numeric_only and not is_numeric):
+        return None, []
+    if is_numeric and level_count > 2 and not each.is_categorical:
+        values = values.where(np.isfinite(values))
+        return values.fillna(values.median()), list(steps)
+    codes = pd.factorize(values, use_na_sentinel=False)[0]
+    return pd.Series(codes, dtype="category"), list(steps)
+
+
+def _find_lacking_steps(
+    expression: Expression, steps: Sequence[int], context: FormulaContext
+) -> list[int]:
+    """Return the `steps` whose outcome formula omits a reference of `expression`."""
+
+    def list_keys(factors: Iterable[Expression]) -> set[Hashable]:
+        return {(r.column, _normalize_path(r)) for f in factors for r in f.references}
+
+    keys, time = list_keys([expression]), (context.settings.time, ())
+    if time in keys and has_common_times(context):  # it then only counts the steps
+        keys.remove(time)
+    return [t for t in steps if keys - list_keys(context.specs[t].outcome.factors)]
