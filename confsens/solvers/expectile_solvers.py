@@ -23,6 +23,7 @@ from confsens.solvers.report import SolverReport
 
 # Each attempt's explicit rows, and the relative gradient at which its presolve ends.
 _ATTEMPTS = ((8, 1e-5), (64, 1e-13), (1024, 1e-13))
+_MAX_POLISHED_GRADIENT = 1e-6
 # Limits on one batch of programs. Combining their Hessians is quadratic in its size.
 _MAX_HESSIAN_ENTRIES, _MAX_BATCH_SIZE = 4_000_000, 48
 # OSQP would replace the process's SIGINT handler, which is not thread-safe.
@@ -124,7 +125,22 @@ def _solve_programs(
     programs = map(build_hinge_program, problems, iterates, explicit_rows, strict=True)
     coefficients = solve_hinge_programs(list(programs), _BACKENDS)
     evaluate = ExpectileProblem.evaluate_loss
-    return list(map(evaluate, problems, coefficients, iterates, strict=True))
+    solutions = map(evaluate, problems, coefficients, iterates, strict=True)
+    return list(map(_polish_solution, problems, solutions, strict=True))
+
+
+def _polish_solution(
+    problem: ExpectileProblem, solution: ExpectileIterate
+) -> ExpectileIterate:
+    """Move a nearly optimal solution to the minimum of its own quadratic piece.
+
+    At a hinge whose residual is 0, as ties give, an interior-point method is accurate
+    only to the root of its tolerance.
+    """
+    if solution.is_optimal or not solution.relative_gradient < _MAX_POLISHED_GRADIENT:
+        return solution
+    step = problem.build_hessian(solution.gram).solve_system(solution.gradient)
+    return problem.evaluate_loss(solution.coefficients - step, solution)
 
 
 SOLVERS: dict[str, Callable[[Sequence[ExpectileProblem]], _Solutions]] = {

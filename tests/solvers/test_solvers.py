@@ -164,3 +164,16 @@ def test_status_line_names_the_role_of_each_solver(solver, expected):
     result = cs.policy_bounds(model, cs.always(1), 2, solver=solver, n_boot=0)
     assert expected in result.diagnostics.solver
     assert "optimal in all 2 programs" in result.diagnostics.solver
+
+
+@pytest.mark.parametrize("solver", ["cvxpy", "cvxpy-full"])
+def test_rows_that_lie_on_the_solution_pass_the_optimality_check(solver):
+    rng = np.random.default_rng(14)
+    data = pd.DataFrame({"g": rng.integers(8, size=60), "a": np.arange(60) % 2})
+    data["y"] = data.g % 3 + (data.g > 4) * rng.integers(3, size=60)
+    model = cs.DecisionModel(data, "a ~ 1", "y ~ C(g)", repeats=1)
+    actual, expected = (
+        cs.treatment_effect(model, 1, 0, gamma=[1.5, 3], n_boot=0, solver=name).tidy()
+        for name in (solver, "newton")
+    )
+    np.testing.assert_allclose(actual.lower, expected.lower, atol=1e-6)
