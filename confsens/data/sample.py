@@ -17,7 +17,8 @@ from confsens.data.termination import (
     get_reward_specs,
 )
 from confsens.errors import DataError
-from confsens.formula.history import History
+from confsens.formula.expressions import Expression
+from confsens.formula.history import History, HistoryView
 from confsens.formula.operators import unwrap_values
 from confsens.formula.parsing import list_reference_ranges
 from confsens.frame.columns import (
@@ -244,6 +245,9 @@ def _iter_required_values(
             yield name, step, decision_mask
         for formula in spec.formulas:
             for factor in formula.restrict_to_step(step, future_columns[step]).factors:
+                if factor.is_condition:
+                    yield from _iter_inputs(history, factor, step, decision_mask)
+                    continue
                 for name, source_steps in list_reference_ranges(factor, step):
                     if name in factor.optional_columns:
                         continue
@@ -267,14 +271,26 @@ def _iter_required_values(
             is_undecided = endings[step].is_observed & ~endings[step].is_event
             responses.insert(0, (spec.competing, is_undecided))
         for response, mask in responses:
-            for name, steps in (
-                list_reference_ranges(response, step) if response else ()
-            ):
-                if response and name not in response.optional_columns:
-                    yield from ((name, t, mask) for t in steps)
+            if response:
+                yield from _iter_inputs(history, response, step, mask)
         for name in (settings.weights, settings.cluster):
             if name is not None:
                 yield name, step, active_mask
+
+
+def _iter_inputs(
+    history: History, expression: Expression, step: int, mask: BoolArray
+) -> Iterator[tuple[Hashable, int, BoolArray]]:
+    """Yield the values that `expression` requires for the episodes in `mask`."""
+    if expression.allows_missing:
+        return
+    ranges = list(list_reference_ranges(expression, step))
+    if expression.is_condition:
+        view = HistoryView(history, ((step, history.timeline.rows[step]),))
+        mask = mask & expression.find_undecided_rows(view)
+    for name, source_steps in ranges:
+        if name not in expression.handled_columns:
+            yield from ((name, t, mask) for t in source_steps)
 
 
 def _encode_clusters(history: History, name: Hashable) -> IntArray:

@@ -1,6 +1,7 @@
 """Parsing and evaluation of one formula factor or rule condition."""
 
 import ast
+import decimal
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,8 +12,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
+from confsens.arrays import BoolArray
 from confsens.errors import DataError, FormulaError, LimitError
-from confsens.formula import operators
+from confsens.formula import comparisons, operators
 from confsens.formula.action_columns import select_by_action
 from confsens.formula.history import History, HistoryView
 from confsens.formula.names import FALLBACKS, HELPERS
@@ -24,6 +26,9 @@ from confsens.formula.rewriting import (
 from confsens.formula.transforms import apply_stateful_transform
 from confsens.spec.scope import Scope
 
+# int() of a Decimal takes time quadratic in its exponent.
+MAX_DECIMAL_EXPONENT = 400
+
 
 @dataclass(frozen=True, eq=False)
 class Expression:
@@ -31,6 +36,8 @@ class Expression:
 
     It handles the missing values of `handled_columns` itself, as `x.fillna(0)` does.
     With `allows_missing`, any column may have missing values, and so may the result.
+    With `is_condition`, it joins operands with and/or, and a column may be missing on
+    the rows where the other operands decide the result.
     """
 
     text: str
@@ -40,11 +47,12 @@ class Expression:
     variables: Scope = field(repr=False)
     handled_columns: frozenset[Hashable] = frozenset()
     allows_missing: bool = False
+    is_condition: bool = False
 
     @property
     def optional_columns(self) -> frozenset[Hashable]:
         """The columns that may have missing values."""
-        if self.allows_missing:
+        if self.allows_missing or self.is_condition:
             return frozenset(reference.column for reference in self.references)
         return self.handled_columns
 
@@ -60,7 +68,7 @@ class Expression:
     def _function(self) -> Any:
         names = {**FALLBACKS, **HELPERS, **self.variables, "_ops": operators}
         names |= {"_self": self, "_apply_transform": apply_stateful_transform}
-        names["_select_by_action"] = select_by_action
+        names |= {"_select_by_action": select_by_action, "_comparisons": comparisons}
         return eval(f"lambda _view: {self.code}", names)
 
     @cached_property
@@ -73,11 +81,42 @@ class Expression:
         if self.optional_columns:
             view = replace(view, optional_columns=self.optional_columns)
         value = self._execute(view)
+        if self.is_condition and not self.allows_missing:
+            self._check_decided(view, value)
         if self._uses_caller_objects and not any(
             reference.path for reference in self.references
         ):
             self._check_order_invariant(view, value)
         return value
+
+    def find_undecided_rows(self, view: HistoryView) -> BoolArray:
+        """Return the rows of `view` where missing values leave a condition unknown."""
+        no_rows = np.zeros(len(view), dtype=bool)
+        if not view.find_missing_rows(self.references).any():
+            return no_rows
+        return _find_unknown(self.evaluate(replace(view, required_mask=no_rows)))
+
+    def mask_operand(self, view: HistoryView, value: Any, inputs: list[Any]) -> Any:
+        """Return an operand of a condition, with NaN where one of `inputs` is missing.
+
+        `inputs` holds (column, path) pairs. Methods such as `isin` map NaN to False.
+        """
+        is_unknown = view.find_missing_rows(
+            ColumnReference(column, path)
+            for column, path in inputs
+            if column not in self.handled_columns
+        )
+        return operators.mask_unknown(is_unknown, value)
+
+    def _check_decided(self, view: HistoryView, value: Any) -> None:
+        """Raise DataError, naming the column, if a required row is undecided."""
+        mask = _find_unknown(value)
+        if view.required_mask is not None:
+            mask = mask & view.required_mask
+        if mask.any():
+            self._execute(
+                replace(view, required_mask=mask, optional_columns=self.handled_columns)
+            )
 
     @property
     def _uses_caller_objects(self) -> bool:
@@ -105,7 +144,10 @@ class Expression:
 
     def _execute(self, view: HistoryView) -> Any:
         try:
-            with np.errstate(all="ignore"):
+            with (
+                np.errstate(all="ignore"),
+                decimal.localcontext(Emax=MAX_DECIMAL_EXPONENT),
+            ):
                 value = self._function(view)
             np.shape(operators.unwrap_values(value))  # raises on a ragged list
             return view.require_rows(value) if self.references else value
@@ -149,16 +191,25 @@ def parse_expression(
             'punctuation as Q("my column"), and equality as ==.'
         ) from error
     rewriter = Rewriter(source, frame, scope, is_long, action)
-    code = ast.unparse(rewriter.visit(tree))
+    code = ast.unparse(rewriter.rewrite_root(tree))
     references = tuple(dict.fromkeys(rewriter.references))
     is_column = len(references) == 1 and code == format_column_access(
         references[0].column
     )
     column = references[0].column if is_column else None
-    handled_columns = frozenset(rewriter.handled_columns)
     return Expression(
-        text, references, column, code, rewriter.variables, handled_columns
+        text,
+        references,
+        column,
+        code,
+        rewriter.variables,
+        frozenset(rewriter.handled_columns),
+        is_condition=bool(rewriter.logical_operands),
     )
+
+
+def _find_unknown(value: Any) -> BoolArray:
+    return np.asarray(pd.isna(operators.unwrap_values(value)))
 
 
 def _is_reverse_of(value: Any, reversed_value: Any, row_count: int) -> bool:

@@ -15,9 +15,10 @@ from confsens.formula.operators import CategoricalValues, unwrap_values
 from confsens.frame.columns import (
     convert_values,
     factorize_column,
+    has_mixed_labels,
     has_numeric_labels,
-    is_missing,
     is_temporal,
+    list_numeric_labels,
 )
 from confsens.frame.text_checks import MAX_CHECKED_LEVELS, check_not_numeric_text
 from confsens.spec.validation import format_row_count
@@ -70,6 +71,7 @@ def evaluate_factor(
     if declared is None and ("checked", factor.text) not in view.transform_state:
         # The non-numeric value may occur at another step, so check all levels.
         _check_undeclared_levels(list(all_levels[:MAX_CHECKED_LEVELS]), factor, view)
+        _check_mixed_levels(levels, factor, view)
         view.transform_state["checked", factor.text] = True
     categorical = CategoricalFactor(codes, levels)
     if codes.min() < 0 and not factor.allows_missing:
@@ -125,7 +127,8 @@ def _validate_numbers(
     is_invalid = ~np.isfinite(numbers).all(axis=0)
     if factor.allows_missing:
         missing_mask = _find_missing_inputs(factor, view)
-        if factor.handled_columns or any(r.path for r in factor.references):
+        has_history = any(reference.path for reference in factor.references)
+        if factor.handled_columns or factor.is_condition or has_history:
             missing_mask |= np.isnan(numbers).any(axis=0)
         is_invalid &= ~missing_mask
         numbers = _encode_missing_numbers(numbers, missing_mask, factor, view)
@@ -144,13 +147,11 @@ def _validate_numbers(
 
 def _find_missing_inputs(factor: Expression, view: HistoryView) -> BoolArray:
     """Return the rows with an unhandled missing input, which `between` would hide."""
-    mask = np.zeros(len(view), dtype=bool)
-    for reference in factor.references:
-        if not reference.path and reference.column not in factor.handled_columns:
-            mask |= is_missing(
-                view.history.get_column(reference.column).take(view.rows)
-            )
-    return mask
+    return view.find_missing_rows(
+        reference
+        for reference in (() if factor.is_condition else factor.references)
+        if not reference.path and reference.column not in factor.handled_columns
+    )
 
 
 def _encode_missing_numbers(
@@ -179,6 +180,24 @@ def _check_undeclared_levels(
             "a level per value."
         )
     check_not_numeric_text(levels, factor.text)
+
+
+def _check_mixed_levels(
+    levels: list[Any], factor: Expression, view: HistoryView
+) -> None:
+    """Raise DataError if `levels` has numbers from a column that also has text."""
+    numbers = set(list_numeric_labels(levels))
+    for reference in factor.references if numbers else ():
+        column: Any = view.history.get_column(reference.column)
+        # A number that comes only from lag(..., initial=0) is not in the column.
+        if has_mixed_labels(column) and (shared := numbers & set(column.categories)):
+            label = next(x for x in column.categories if isinstance(x, str))
+            raise DataError(
+                f"Column {reference.column!r} mixes numbers, such as {min(shared)}, "
+                f"with labels, such as {label!r}, so each number would become a "
+                "separate level. Replace the labels with numbers (or pass "
+                f"convert_categoricals=False to read_stata), or write C({factor.text})."
+            )
 
 
 def _get_declared_levels(

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import FloatArray, IntArray
+from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.errors import DataError, FormulaError
 from confsens.formula.operators import unwrap_values
+from confsens.formula.references import ColumnReference
 from confsens.frame.columns import (
     Column,
     build_sorted_categorical,
@@ -124,6 +125,18 @@ class HistoryView:
                 "values, or drop those episodes."
             )
         return values
+
+    def find_missing_rows(self, references: Iterable[ColumnReference]) -> BoolArray:
+        """Return the decisions at which one of `references` reads a missing value."""
+        masks = [np.zeros(len(rows), dtype=bool) for _, rows in self.parts]
+        timeline = self.history.timeline
+        for reference in references:
+            column = self.history.get_column(reference.column)
+            for mask, (step, rows) in zip(masks, self.parts, strict=True):
+                for t in reference.get_source_steps(step):
+                    source_rows = rows if t == step else timeline.rows[t][: len(rows)]
+                    mask |= is_missing(column.take(source_rows))
+        return np.concatenate(masks)
 
     def column(self, name: Hashable) -> pd.Series:
         """Return column `name` for an expression, with text as a categorical."""
@@ -258,6 +271,10 @@ def _repeat_value(value: Any, row_count: int, template: Column | None = None) ->
 
 def _extend_categories(values: pd.Categorical, dtype: Any) -> pd.Categorical:
     """Use the categories of `dtype`, followed by any others in `values`."""
+    if "boolean" in (values.categories.inferred_type, dtype.categories.inferred_type):
+        # An index does not match True with 1, but a dict does.
+        known = {label: label for label in dtype.categories}
+        values = values.rename_categories(lambda label: known.get(label, label))
     new_labels = [x for x in factorize_column(values)[1] if x not in dtype.categories]
     labels = pd.Index([*dtype.categories, *new_labels], dtype=object)
     return values.set_categories(labels, ordered=dtype.ordered and not new_labels)

@@ -17,6 +17,7 @@ from confsens.formula.expressions import Expression
 from confsens.formula.factors import CategoricalFactor, check_row_wise, evaluate_factor
 from confsens.formula.history import HistoryView
 from confsens.formula.parsing import Formula, Term, format_term
+from confsens.frame.columns import factorize_column
 
 MAX_MAGNITUDE = 1e100
 MAX_SPARSE_LEVELS = 1_000
@@ -70,6 +71,7 @@ class DesignEncoding:
     ) -> FloatArray | CategoricalFactor:
         """Evaluate `factor` on new rows, using the fitted levels."""
         values = evaluate_factor(factor, view)
+        values = _convert_booleans(values, self.levels.get(factor))
         if isinstance(values, CategoricalFactor) != (factor in self.levels):
             raise DataError(
                 f"{factor.text!r} must hold the same kind of values, numbers or "
@@ -130,6 +132,22 @@ def build_design(
     return Design(
         _build_dense_columns(encoding, values, len(view)), codes, len(keys) + 1
     ), encoding
+
+
+def _convert_booleans(
+    values: FloatArray | CategoricalFactor, fitted_levels: list[Any] | None
+) -> FloatArray | CategoricalFactor:
+    """Convert booleans to 0/1 for a numeric factor, and numbers for a boolean one."""
+    if isinstance(values, CategoricalFactor):
+        if fitted_levels is None and _are_booleans(values.levels):
+            return np.array(values.levels, dtype=float)[None, values.codes]
+    elif len(values) == 1 and fitted_levels and _are_booleans(fitted_levels):
+        return CategoricalFactor(*factorize_column(values[0]))
+    return values
+
+
+def _are_booleans(levels: list[Any]) -> bool:
+    return all(map(pd.api.types.is_bool, levels))
 
 
 def _count_columns(values: FloatArray | CategoricalFactor) -> int:

@@ -51,7 +51,7 @@ def to_boolean(values: Any) -> Any:
             "comparison, such as x > 0"
         )
     is_unknown = pd.isna(array)
-    return _mask_unknown(is_unknown, np.where(is_unknown, 0, array) == 1)
+    return mask_unknown(is_unknown, np.where(is_unknown, 0, array) == 1)
 
 
 def logical_and(*values: Any) -> Any:
@@ -59,7 +59,7 @@ def logical_and(*values: Any) -> Any:
     operands = [to_boolean(each) for each in values]
     is_not_false = reduce(np.logical_and, [each != 0 for each in operands])
     is_unknown = reduce(np.logical_or, map(np.isnan, operands))
-    return _mask_unknown(is_unknown & is_not_false, is_not_false)
+    return mask_unknown(is_unknown & is_not_false, is_not_false)
 
 
 def logical_or(*values: Any) -> Any:
@@ -73,7 +73,7 @@ def logical_not(value: Any) -> Any:
 
 def select_where(condition: Any, then: Any, otherwise: Any) -> Any:
     mask = to_boolean(condition)
-    return _mask_unknown(np.isnan(mask), np.where(mask == 1, then, otherwise))
+    return mask_unknown(np.isnan(mask), np.where(mask == 1, then, otherwise))
 
 
 def promote_to_float(value: Any) -> Any:
@@ -101,10 +101,10 @@ def promote_bool_to_int(value: Any) -> Any:
 def compare(kind: str, left: Any, right: Any) -> Any:
     """Apply the comparison whose `ast` class name is `kind`. NaN propagates."""
     is_unknown = pd.isna(left) | (False if kind in ("In", "NotIn") else pd.isna(right))
-    return _mask_unknown(np.asarray(is_unknown), _apply_comparison(kind, left, right))
+    return mask_unknown(np.asarray(is_unknown), _apply_comparison(kind, left, right))
 
 
-def _mask_unknown(is_unknown: Any, values: Any) -> Any:
+def mask_unknown(is_unknown: Any, values: Any) -> Any:
     if not np.any(is_unknown):
         return values
     is_numeric = np.asarray(values).dtype.kind in "biuf"
@@ -116,7 +116,7 @@ def _mask_unknown(is_unknown: Any, values: Any) -> Any:
 def _apply_comparison(kind: str, left: Any, right: Any) -> Any:
     if kind in ("In", "NotIn"):
         options = [right] if isinstance(right, str) else list(right)
-        for option in options:
+        for option in _sample_unmatched_options(left, options):
             left = _parse_digit_labels(left, option)
             _check_comparable(left, option, must_occur=True)
         if _get_value_dtype(left) == np.float32:  # isin() compares in float64
@@ -135,6 +135,16 @@ def _apply_comparison(kind: str, left: Any, right: Any) -> Any:
     elif _has_labels(left) and _has_labels(right):
         left, right = left.astype(object), right.astype(object)
     return _COMPARISONS[kind](left, right)
+
+
+def _sample_unmatched_options(values: Any, options: list[Any]) -> list[Any]:
+    """Return one option of each type that is not a label. Its type decides a check."""
+    labels = set(values.cat.categories) if _has_labels(values) else set()
+    samples: dict[type, Any] = {}
+    for option in options:
+        if not (pd.api.types.is_hashable(option) and option in labels):
+            samples.setdefault(type(option), option)
+    return list(samples.values())
 
 
 def _parse_digit_labels(values: Any, other: Any) -> Any:

@@ -39,6 +39,15 @@ class Formula:
         return list(dict.fromkeys(factor for term in self.terms for factor in term))
 
     @property
+    def columns(self) -> list[Hashable]:
+        """The columns that the right-hand side reads, at any step."""
+        return list(dict.fromkeys(r.column for f in self.factors for r in f.references))
+
+    @property
+    def has_history_terms(self) -> bool:
+        return any(r.path for factor in self.factors for r in factor.references)
+
+    @property
     def right_side(self) -> str:
         return " + ".join(map(format_term, self.terms)) or "1"
 

@@ -14,6 +14,7 @@ import pandas as pd
 
 from confsens.errors import FormulaError
 from confsens.formula.action_columns import find_action_columns
+from confsens.formula.comparisons import EQUALITY_FUNCTIONS
 from confsens.formula.names import FALLBACKS, HELPERS, NameResolver
 from confsens.formula.references import ColumnReference
 from confsens.frame.columns import get_raw_column
@@ -45,6 +46,22 @@ def _wrap_node(function: str, node: ast.expr) -> ast.expr:
     return ast.Call(_parse_code(function), [node], [])
 
 
+def _list_logical_operands(node: ast.expr) -> list[ast.expr]:
+    """Return the leaves of the tree of and, or and not whose root is `node`."""
+    match node:
+        case ast.BoolOp(_, children):
+            pass
+        case ast.BinOp(left, ast.BitAnd() | ast.BitOr(), right):
+            children = [left, right]
+        case ast.UnaryOp(ast.Not() | ast.Invert(), child) | ast.Call(
+            ast.Name("I"), [child]
+        ):
+            children = [child]
+        case _:
+            return [node]
+    return [leaf for child in children for leaf in _list_logical_operands(child)]
+
+
 class Rewriter(NameResolver, ast.NodeTransformer):
     def __init__(
         self,
@@ -61,6 +78,18 @@ class Rewriter(NameResolver, ast.NodeTransformer):
         self.handled_columns: set[Hashable] = set()
         # Arithmetic is in float64, except where pandas' rounding decides a comparison.
         self.keeps_float32 = False
+        self.logical_operands: set[ast.AST] = set()
+
+    def rewrite_root(self, root: ast.expr) -> ast.expr:
+        """Rewrite a whole expression, and find its operands if it is a condition.
+
+        Only the outermost logic counts: np.where() would read an unknown as true.
+        """
+        match root:
+            case ast.Call(ast.Name("C"), [condition, *_]) | condition:
+                operands = _list_logical_operands(condition)
+        self.logical_operands = set(operands) if len(operands) > 1 else set()
+        return self.visit(root)
 
     def visit(self, node: ast.AST) -> Any:
         """Rewrite `node`, and check at run time that it does not aggregate rows."""
@@ -80,7 +109,12 @@ class Rewriter(NameResolver, ast.NodeTransformer):
         if function_name in MISSING_VALUE_FUNCTIONS:
             self.handled_columns |= columns
         if is_row_wise and columns:
-            return _wrap_node("_view.require_rows", rewritten)
+            rewritten = _wrap_node("_view.require_rows", rewritten)
+        if node in self.logical_operands and columns:
+            inputs = [(r.column, r.path) for r in self.references[start:]]
+            return _parse_code(
+                f"_self.mask_operand(_view, {ast.unparse(rewritten)}, {inputs!r})"
+            )
         return rewritten
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
@@ -134,6 +168,9 @@ class Rewriter(NameResolver, ast.NodeTransformer):
                 ]
         else:
             function = self.visit(node.func)
+        if getattr(node.func, "attr", name) in EQUALITY_FUNCTIONS:
+            wrapper = _parse_code("_comparisons.wrap_function")
+            function = ast.Call(wrapper, [ast.Name("_view"), function], [])
         rewrite = self.visit if name in ("C", "I") else self._rewrite_argument
         arguments += map(rewrite, node.args)
         keywords = [ast.keyword(k.arg, rewrite(k.value)) for k in node.keywords]
@@ -192,7 +229,8 @@ class Rewriter(NameResolver, ast.NodeTransformer):
             )
         operand_codes = [self._rewrite_operand(operand) for operand in operands]
         comparisons = [
-            f"_ops.compare({type(op).__name__!r}, {left}, {right})"
+            f"_comparisons.compare_operands(_view, {type(op).__name__!r}, {left}, "
+            f"{right})"
             for op, left, right in zip(
                 node.ops, operand_codes, operand_codes[1:], strict=False
             )

@@ -10,7 +10,7 @@ from patsy.state import Standardize
 
 from confsens.errors import LimitError
 from confsens.formula.design import MAX_COLUMNS, MAX_ENTRIES
-from confsens.formula.operators import widen_float32
+from confsens.formula.operators import promote_bool_to_int, widen_float32
 
 # For each transform, the patsy attribute that holds each parameter of a policy file.
 _CUBIC_SPLINE_ATTRIBUTES = {"knots": "_all_knots", "constraints": "_constraints"}
@@ -40,6 +40,7 @@ def apply_stateful_transform(
     if not args and "x" in keywords:
         args = (keywords.pop("x"),)
     values, *options = map(widen_float32, args)
+    values = promote_bool_to_int(values)
     is_missing = np.asarray(pd.isna(values))
     if is_missing.ndim != 1 or not is_missing.any():
         return _transform_values(transform(), states, key, values, options, keywords)

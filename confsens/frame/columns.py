@@ -4,7 +4,7 @@ A converted `Column` is an int64, float32, float64 or bool array, or a Categoric
 labels. Dates, and integers that neither int64 nor float64 holds exactly, are labels.
 """
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -20,6 +20,7 @@ from confsens.frame.text_checks import (
     is_numeric_text,
     normalize_label,
 )
+from confsens.spec.frames import CONVERSION_ERRORS_KEY
 from confsens.spec.frames import coerce_frame as coerce_frame
 from confsens.spec.validation import suggest_name, unwrap_scalar
 
@@ -53,6 +54,11 @@ def get_raw_column(frame: pd.DataFrame, name: Any) -> pd.Series:
 
 def suggest_column(frame: pd.DataFrame, name: Any) -> str:
     """Return a hint on the likely cause of a missing column `name`."""
+    if reason := frame.attrs.get(CONVERSION_ERRORS_KEY, {}).get(name):
+        return (
+            f"It cannot be converted to pandas: {reason}. Cast it to a string or a "
+            "64-bit number."
+        )
     if name in frame.index.names:
         return "It is in the index: call reset_index() first."
     if len(frame.columns) == 1 and set(str(frame.columns[0])) & set(";|\t"):
@@ -108,6 +114,19 @@ def has_text_labels(values: pd.Categorical) -> bool:
 
 def has_numeric_labels(values: pd.Categorical) -> bool:
     return all(map(_is_real, values.categories))
+
+
+def has_mixed_labels(values: Column) -> bool:
+    """Return whether `values` has both text and numbers as categories."""
+    return (
+        isinstance(values, pd.Categorical)
+        and has_text_labels(values)
+        and bool(list_numeric_labels(values.categories))
+    )
+
+
+def list_numeric_labels(labels: Iterable[Any]) -> list[Any]:
+    return [x for x in labels if _is_real(x) and not types.is_bool(x)]
 
 
 def is_numeric(values: pd.Series) -> bool:
