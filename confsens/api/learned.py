@@ -12,13 +12,14 @@ from confsens.api.diagnostics import Diagnostics
 from confsens.api.learned_rules import LearnedRules
 from confsens.data.features import build_decision_view
 from confsens.data.preprocessing import FormulaContext
+from confsens.data.time_grid import check_complete_history
 from confsens.diagnostics.findings import Finding, build_finding
 from confsens.errors import ConfsensError
-from confsens.frame.columns import coerce_frame
 from confsens.learning.rules import DEFER, LinearRule
 from confsens.reporting.rule_plots import plot_rule
 from confsens.reporting.rules import LOADED_POLICY_TEXT, StepRule, build_rule_blocks
 from confsens.reporting.summary import Block, KeyValueBlock, Summary, TextBlock
+from confsens.spec.frames import coerce_new_data
 from confsens.spec.validation import validate_integer, validate_step
 
 if TYPE_CHECKING:
@@ -61,17 +62,20 @@ class LearnedPolicy(LearnedRules):
         if self._has_costs:
             yield build_finding("costs_excluded")
 
-    def predict(self, new_data: pd.DataFrame, step: int | None = None) -> pd.Series:
+    def predict(self, new_data: Any, step: int | None = None) -> pd.Series:
         """Apply the printed rule to any rows.
 
         Parameters
         ----------
-        new_data : pandas.DataFrame
+        new_data : DataFrame, dict or list of dicts
             A row for each decision, with the columns that the features read. Or whole
             episodes of long data, as history terms need: their rows at `step` are used.
+            A dict is one row, or maps each column to its values.
         step : int, optional
             Whose rule to apply; by default 1. It is never inferred from a time column.
             A stationary policy accepts any step, and by default labels every row.
+            If it has history terms, ``step=1`` declares that rows without earlier rows
+            are first decisions.
 
         Returns
         -------
@@ -82,14 +86,16 @@ class LearnedPolicy(LearnedRules):
         """
         is_default, step = step is None, 1 if step is None else step
         learned = self._get_step_rule(step)
-        new_data = coerce_frame(new_data, "new_data")
+        formula = learned.features.formula
+        all_steps = is_default and self._is_stationary
+        new_data = coerce_new_data(new_data, [*formula.columns, *self._id_columns])
         view = build_decision_view(
-            new_data,
-            learned.features.formula,
-            int(step) - 1,
-            *self._id_columns,
-            all_steps=is_default and self._is_stationary,
+            new_data, formula, int(step) - 1, *self._id_columns, all_steps=all_steps
         )
+        if formula.has_history_terms:
+            check_complete_history(
+                view, learned.features.time_grid, *self._id_columns, all_steps
+            )
         order = np.argsort(view.rows)
         decisions = learned.rule.predict_actions(learned.features.evaluate(view))[order]
         codes, distinct = pd.factorize(decisions)
@@ -137,7 +143,7 @@ class LearnedPolicy(LearnedRules):
         return self.summary().as_latex()
 
     def to_json(self, path: str | os.PathLike[str]) -> None:
-        """Write the policy to a JSON file that `load_policy` reads, atomically.
+        """Write the policy to a JSON file that `load_policy` reads.
 
         The file holds the rules, the fitted features and the recorded gain, and no
         training rows. Your own functions in a formula are stored by name only.
@@ -146,6 +152,8 @@ class LearnedPolicy(LearnedRules):
         ------
         ConfsensError
             If `load_policy` could not read the policy back. Nothing is written.
+        PermissionError
+            If `path` is read-only. A writable file is overwritten in place.
         """
         from confsens.api.policy_files import write_policy  # imports msgspec
 

@@ -15,7 +15,8 @@ from confsens.learning.rules import DEFER, TreeRule
 from confsens.learning.tree import Leaf
 from confsens.reporting.summary import Block, Table, TextBlock
 from confsens.storage import files, schema
-from confsens.storage.checks import check_condition
+from confsens.storage.checks import check_condition, check_limit
+from confsens.storage.expression_checker import MAX_POLICY_LENGTH
 from confsens.storage.factors import Functions, MissingFunctionError
 from confsens.storage.rules import decode_step, encode_step
 from confsens.storage.values import (
@@ -73,10 +74,12 @@ def write_policy(policy: LearnedPolicy, path: Any) -> None:
         if callable(value)
     }
     try:
+        record = _encode_policy(policy)
         document = schema.Document(
             schema.FORMAT,
-            schema.VERSION,
-            _encode_policy(policy),
+            # The lowest version that has the fields, so that more releases read it.
+            2 if any(step.features.time_grid for step in record.steps) else 1,
+            record,
             None if candidate is None else _encode_policy(candidate),
         )
         content = files.serialize_document(document)
@@ -86,7 +89,7 @@ def write_policy(policy: LearnedPolicy, path: Any) -> None:
             f"Cannot store this policy. {_format_reason(error)} To keep the policy as "
             "it is, use pickle."
         ) from error
-    files.write_file_atomically(path, content)
+    files.write_file(path, content)
 
 
 def read_policy(path: Any, functions: Functions) -> LearnedPolicy:
@@ -138,6 +141,8 @@ def _encode_policy(policy: LearnedPolicy) -> schema.Policy:
 def _decode_policy(
     record: schema.Policy, functions: Functions, candidate: LearnedPolicy | None
 ) -> LearnedPolicy:
+    length = sum(len(f.expression) for x in record.steps for f in x.features.factors)
+    check_limit(length, MAX_POLICY_LENGTH, "The total length of the expressions")
     actions = tuple(decode_labels(record.actions, "actions"))
     steps = tuple(decode_step(step, actions, functions) for step in record.steps)
     check_condition(

@@ -1,7 +1,7 @@
 """The features of a learned rule at one step, on the training data or new data."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from keyword import iskeyword
 from typing import Any
 
@@ -10,13 +10,14 @@ import pandas as pd
 
 from confsens.arrays import BoolArray, FloatArray
 from confsens.data.preprocessing import FormulaContext
+from confsens.data.time_grid import TimeGrid, fit_time_grid
 from confsens.errors import DataError
 from confsens.formula.expressions import Expression, parse_expression
 from confsens.formula.factors import CategoricalFactor, evaluate_factor
 from confsens.formula.history import History, HistoryView
 from confsens.formula.matrices import DesignEncoding, build_design
 from confsens.formula.parsing import Formula
-from confsens.frame.columns import is_missing, is_temporal
+from confsens.frame.columns import has_mixed_labels, is_missing, is_temporal
 from confsens.frame.timeline import Timeline, build_long_timeline
 
 
@@ -25,12 +26,14 @@ class Features:
     """One row of codes per categorical term in `levels`, then `encoding`'s columns.
 
     `text_columns` are the input columns that held text without a categorical dtype.
+    `time_grid` is fitted only if the formula has history terms.
     """
 
     formula: Formula
     levels: Mapping[Expression, list[Any]]
     encoding: DesignEncoding
     text_columns: frozenset[Hashable] = frozenset()
+    time_grid: TimeGrid = field(default_factory=TimeGrid)
 
     @property
     def names(self) -> list[str]:
@@ -77,6 +80,9 @@ def read_features(
     features, values = _encode_features(restricted, view, use_dummies, check_width)
     first_view = context.history.build_view(steps[:1])
     features.encoding.check_row_wise_factors(first_view, features.formula.factors)
+    if restricted.has_history_terms:
+        time_grid = fit_time_grid(context.history, context.settings.time)
+        features = replace(features, time_grid=time_grid)
     return features, values
 
 
@@ -100,7 +106,7 @@ def read_covariates(context: FormulaContext, step: int) -> tuple[Features, Float
 
 
 def build_decision_view(
-    frame: Any,
+    frame: pd.DataFrame,
     formula: Formula,
     step: int,
     episode: Hashable,
@@ -113,8 +119,8 @@ def build_decision_view(
     row as a decision, which is valid only if `formula` has no history terms. With
     `all_steps`, long episodes keep all their rows.
     """
-    if not isinstance(frame, pd.DataFrame) or frame.empty:
-        raise DataError("new_data must be a DataFrame with at least one row.")
+    if not len(frame):
+        raise DataError("new_data must have at least one row.")
     if episode is not None and episode in frame and frame[episode].duplicated().any():
         timeline = build_long_timeline(frame, episode, time)
         if step >= timeline.n_steps:
@@ -203,7 +209,7 @@ def _iter_raw_columns(
         text = name if is_identifier else f"Q({reference.column!r})"
         column = history.get_column(reference.column)
         texts = [text]
-        if is_temporal(history.frame[reference.column]):
+        if is_temporal(history.frame[reference.column]) or has_mixed_labels(column):
             texts = [f"C({text})"]
         elif isinstance(column, np.ndarray) and is_missing(column[rows]).any():
             texts = [f"{text}.isna()", f"{text}.fillna(0)"]

@@ -15,7 +15,7 @@ import pandas as pd
 from confsens.errors import FormulaError
 
 OPERATORS = {"Mult": operator.mul, "Pow": operator.pow, "Mod": operator.mod}
-_MAX_INTEGER_BITS = 1_024
+MAX_INTEGER_BITS = 1_024
 
 
 def apply_operator(name: str, left: Any, right: Any) -> Any:
@@ -25,8 +25,8 @@ def apply_operator(name: str, left: Any, right: Any) -> Any:
     bit_count = left.bit_length() + right.bit_length()
     if name == "Pow":
         bit_count = (left.bit_length() - 1) * max(right, 0)
-    if bit_count > _MAX_INTEGER_BITS:
-        raise FormulaError(f"an integer result exceeds {_MAX_INTEGER_BITS:,} bits")
+    if bit_count > MAX_INTEGER_BITS:
+        raise FormulaError(f"an integer result exceeds {MAX_INTEGER_BITS:,} bits")
     return OPERATORS[name](left, right)
 
 

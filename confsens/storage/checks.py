@@ -14,6 +14,11 @@ def check_condition(condition: Any, message: str) -> None:
         raise ConfsensError(message)
 
 
+def check_limit(value: int, limit: int, name: str) -> None:
+    if value > limit:
+        raise ConfsensError(f"{name} is {value:,}, above the limit of {limit:,}.")
+
+
 def check_unique(items: Sequence[Any], name: str) -> None:
     check_condition(len(set(items)) == len(items), f"{name} has duplicate entries.")
 

@@ -13,9 +13,15 @@ import numpy as np
 from confsens.errors import FormulaError
 from confsens.formula.design import MAX_COLUMNS
 from confsens.storage import allowlist, arithmetic
+from confsens.storage.checks import check_limit
+from confsens.storage.values import MAX_TEXT_LENGTH
 
 MAX_LENGTH = 10_000
+# Totals over expressions. A step's bounds a prediction, and a policy's bounds loading.
+MAX_STEP_LENGTH = 250_000
+MAX_POLICY_LENGTH = 2_000_000
 MAX_DEPTH = 64
+_MAX_VARIABLE_ITEMS = 2_000_000
 _MAX_DECIMALS = 300
 _DYNAMIC = object()  # a value that is not known until evaluation
 _LINEAR_OPERATORS = {
@@ -47,6 +53,7 @@ class ExpressionChecker:
     """Raises FormulaError on any syntax or name that is not explicitly allowed.
 
     `transform_calls` collects (call, qualified name, is inside a history term).
+    `generated_item_count` sums the size arguments of `range` and `linspace`.
     """
 
     def __init__(
@@ -63,6 +70,9 @@ class ExpressionChecker:
             if name not in variables and name not in functions
         }
         self.transform_calls: list[tuple[ast.Call, str, bool]] = []
+        self.generated_item_count = 0
+        self._variable_item_count = 0
+        self._variable_text_length = 0
         self._history_depth = 0
         self._container_count = 0
 
@@ -131,11 +141,22 @@ class ExpressionChecker:
         return [self.check_node(node) for node in nodes]
 
     def _check_variable(self, node: ast.expr, value: Any) -> Any:
+        """Count every use of a variable, because + concatenates text and lists."""
+        items: Any = [value]
         if isinstance(value, _CONTAINERS):
             self._container_count += 1
             items = value.values() if isinstance(value, dict) else value
             if any(isinstance(item, _CONTAINERS) for item in items):
                 raise _build_error(node, "is a nested list")
+        self._variable_item_count += len(items)
+        self._variable_text_length += max(
+            (len(item) for item in items if isinstance(item, str | bytes)), default=0
+        )
+        for total, limit, name in (
+            (self._variable_item_count, _MAX_VARIABLE_ITEMS, "item count"),
+            (self._variable_text_length, MAX_TEXT_LENGTH, "text length"),
+        ):
+            check_limit(total, limit, f"the {name} of its variables, over all uses,")
         return value
 
     def _check_container(self, node: ast.expr, items: list[ast.expr]) -> list[Any]:
@@ -246,6 +267,7 @@ class ExpressionChecker:
             ):
                 raise _build_error(node, "must start with two constant numbers")
             _check_magnitudes(node, sizes, 10 * MAX_COLUMNS)
+            self.generated_item_count += sum(abs(int(size)) for size in sizes)
         elif name.endswith(".round"):
             _check_magnitudes(node, values[min(len(node.args), 1) :], _MAX_DECIMALS)
         elif name == "pandas.cut":

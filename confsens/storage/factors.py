@@ -12,11 +12,12 @@ import msgspec
 import pandas as pd
 
 from confsens.errors import ConfsensError, FormulaError
+from confsens.formula.design import MAX_COLUMNS
 from confsens.formula.expressions import Expression, normalize_source, parse_expression
 from confsens.formula.rewriting import Rewriter, format_column_access
 from confsens.spec.scope import Scope
 from confsens.storage import allowlist, arithmetic, schema
-from confsens.storage.checks import check_condition, check_unique
+from confsens.storage.checks import check_condition, check_limit, check_unique
 from confsens.storage.expression_checker import ExpressionChecker, parse_source
 from confsens.storage.transforms import decode_transforms, encode_transforms
 from confsens.storage.values import (
@@ -38,12 +39,16 @@ class MissingFunctionError(ConfsensError):
 
 @dataclass(frozen=True, eq=False)
 class DecodedFactor:
-    """`width` is the column count of a numeric factor, or None if it is unknown."""
+    """`width` is the column count of a numeric factor, or None if it is unknown.
+
+    `length` counts the characters of its source and the items that it generates.
+    """
 
     expression: Expression
     levels: list[Any] | None
     transform_state: dict[Any, Any]
     width: int | None
+    length: int
 
 
 def encode_factor(
@@ -82,7 +87,8 @@ def decode_factor(record: schema.Factor, functions: Functions) -> DecodedFactor:
         root, checker, parse = _check_expression(record, functions)
         states, width = decode_transforms(record, root, checker)
         levels = record.levels and decode_labels(record.levels, "levels")
-        return DecodedFactor(parse(), levels, states, width)
+        length = len(record.expression) + checker.generated_item_count
+        return DecodedFactor(parse(), levels, states, width, length)
 
 
 def parse_factor_text(text: str) -> ast.expr:
@@ -209,6 +215,7 @@ def _build_placeholder_frame(
     record: schema.Factor, variables: dict[str, Any]
 ) -> pd.DataFrame:
     """Return a frame that makes the parser resolve names as on the training data."""
+    check_limit(len(record.columns), MAX_COLUMNS, "its column count")
     columns = decode_labels(record.columns, "columns")
     for column in columns:  # the rewriter inserts its repr into the code
         try:

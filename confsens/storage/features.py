@@ -9,16 +9,20 @@ import numpy as np
 import pandas as pd
 
 from confsens.data.features import Features
+from confsens.data.time_grid import TimeGrid
 from confsens.formula.design import MAX_COLUMNS
 from confsens.formula.matrices import DesignEncoding
 from confsens.formula.parsing import Formula
+from confsens.frame.text_checks import normalize_label
 from confsens.storage import schema
 from confsens.storage.checks import (
     build_matrix,
     check_condition,
+    check_limit,
     check_unique,
     get_item,
 )
+from confsens.storage.expression_checker import MAX_STEP_LENGTH
 from confsens.storage.factors import (
     DecodedFactor,
     Functions,
@@ -38,6 +42,7 @@ def encode_features(features: Features) -> schema.Features:
     encoding, factors = features.encoding, features.formula.factors
     levels = {**encoding.levels, **features.levels}
     indices = {factor: index for index, factor in enumerate(factors)}
+    grid = features.time_grid
     return schema.Features(
         features.formula.text,
         [encode_factor(f, levels.get(f), encoding.transform_state) for f in factors],
@@ -54,12 +59,15 @@ def encode_features(features: Features) -> schema.Features:
             ]
             for block in encoding.blocks
         ],
+        None if grid == TimeGrid() else schema.TimeGrid(grid.start, grid.interval),
     )
 
 
 def decode_features(record: schema.Features, functions: Functions) -> Features:
     check_unique([factor.expression for factor in record.factors], "factors")
     factors = [decode_factor(factor, functions) for factor in record.factors]
+    length = sum(factor.length for factor in factors)
+    check_limit(length, MAX_STEP_LENGTH, "The total length of a step's expressions")
     terms = tuple(
         tuple(get_item(factors, index, "A term's factor").expression for index in term)
         for term in record.terms
@@ -91,8 +99,12 @@ def decode_features(record: schema.Features, functions: Functions) -> Features:
         transform_state=state,
     )
     main_effects = [term[0] for term in terms if len(term) == 1]
+    grid = record.time_grid
     features = Features(
-        formula, {f: levels[f] for f in main_effects if f in levels}, encoding
+        formula,
+        {f: levels[f] for f in main_effects if f in levels},
+        encoding,
+        time_grid=TimeGrid(grid.start, grid.interval) if grid else TimeGrid(),
     )
     check_unique(features.names, "The list of feature names")
     return features
@@ -136,7 +148,8 @@ def _encode_categories(features: Features) -> Iterator[schema.Categories]:
     """Yield the categories of each column, without text that predictions do not need.
 
     The fitted state has every distinct value of a text column, even of an identifier
-    or an address that the formula only tests.
+    or an address that the formula only tests. Other fitted spellings of a required
+    label are kept, so that `predict` does not reject them.
     """
     required_labels: set[str] = set()
     coded_columns = set()
@@ -150,21 +163,25 @@ def _encode_categories(features: Features) -> Iterator[schema.Categories]:
         values += features.levels.get(factor, features.encoding.levels.get(factor, []))
         for value in values:
             items = value if pd.api.types.is_list_like(value) else [value]
-            required_labels.update(item for item in items if isinstance(item, str))
+            required_labels.update(
+                normalize_label(x) for x in items if isinstance(x, str)
+            )
         if any(isinstance(x, ast.Attribute) and x.attr == "cat" for x in nodes):
             coded_columns |= {reference.column for reference in factor.references}
         elif any(map(callable, factor.variables.values())):
             # A function receives text as text, but can read a categorical's codes.
             columns = {reference.column for reference in factor.references}
             coded_columns |= columns - features.text_columns
-    for column in dict.fromkeys(r.column for f in factors for r in f.references):
+    for column in features.formula.columns:
         dtype = features.encoding.transform_state.get(("labels", column))
         if dtype is None:
             continue
         labels = list(dtype.categories)
         if not dtype.ordered and column not in coded_columns:
             labels = [
-                x for x in labels if not isinstance(x, str) or x in required_labels
+                x
+                for x in labels
+                if not isinstance(x, str) or normalize_label(x) in required_labels
             ]
         yield schema.Categories(
             encode_value(column),

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -44,24 +42,14 @@ def read_file(path: Any) -> bytes:
         return file.read(MAX_FILE_BYTES + 1)
 
 
-def write_file_atomically(path: Any, content: bytes) -> None:
-    """Replace `path` with `content`, or leave it unchanged on any error."""
-    target = _validate_path(path).resolve()
+def write_file(path: Any, content: bytes) -> None:
+    """Write in place, so that an existing file keeps its owner and permissions."""
+    target = _validate_path(path)
     if not target.parent.is_dir():
         raise ConfsensError(
             f"The directory {str(target.parent)!r} does not exist. Create it first."
         )
-    temporary = target.with_name(f".confsens-{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, temporary)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    target.write_bytes(content)
 
 
 def _validate_path(path: Any) -> Path:

@@ -1,4 +1,4 @@
-"""Version 1 of the policy file format, as documented in docs/policy-files.md.
+"""The policy file format, as documented in docs/policy-files.md.
 
 Every later release must read these records. A change to them requires a new version.
 The members of a union are identified by their tag, in the field "type".
@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 FORMAT = "confsens-policy"
-VERSION = 1
+VERSION = 2
 
 type Count = Annotated[int, Meta(ge=0, le=2**53)]
 type Matrix = list[list[float]]
@@ -167,6 +167,11 @@ class BlockFactor(Record):
     contrast: Matrix | None = None
 
 
+class TimeGrid(Record):
+    start: float | None
+    interval: Annotated[float, Meta(gt=0)] | None
+
+
 class Features(Record):
     formula: str
     factors: list[Factor]
@@ -174,6 +179,7 @@ class Features(Record):
     categories: list[Categories]
     design_columns: list[str]
     design_blocks: list[NonEmpty[BlockFactor]]
+    time_grid: TimeGrid | None = None  # from version 2
 
 
 class ThresholdSplit(Record, tag="threshold"):

@@ -10,13 +10,24 @@ import numpy as np
 import pandas as pd
 
 from confsens.errors import ConfsensError
+from confsens.formula.expressions import MAX_DECIMAL_EXPONENT
 from confsens.storage import schema
-from confsens.storage.checks import check_condition, check_unique
+from confsens.storage.arithmetic import MAX_INTEGER_BITS
+from confsens.storage.checks import check_condition, check_limit, check_unique
+
+MAX_TEXT_LENGTH = 10_000
+
+
+def _parse_decimal(text: str) -> Decimal:
+    value = Decimal(text)
+    check_limit(abs(value.adjusted()), MAX_DECIMAL_EXPONENT, "A decimal's exponent")
+    return value
+
 
 _SCALAR_PARSERS: dict[str, Any] = {
     "date": datetime.date.fromisoformat,
     "time": datetime.time.fromisoformat,
-    "decimal": Decimal,
+    "decimal": _parse_decimal,
     "timedelta": pd.Timedelta,
     "bytes": bytes.fromhex,
 }
@@ -73,12 +84,16 @@ def encode_values(values: Any) -> list[schema.Value]:
 
 def decode_value(record: schema.Value) -> Any:
     match record:
+        case int():
+            check_limit(record.bit_length(), MAX_INTEGER_BITS, "An integer's bit count")
+        case str():
+            check_limit(len(record), MAX_TEXT_LENGTH, "The length of a text")
         case schema.NonFinite():
             return float(record.value)
         case schema.TextScalar():
-            return _SCALAR_PARSERS[record.kind](record.value)
+            return _SCALAR_PARSERS[record.kind](decode_value(record.value))
         case schema.Timestamp():
-            timestamp = pd.Timestamp(record.value)
+            timestamp = pd.Timestamp(decode_value(record.value))
             if record.time_zone is None:
                 return timestamp
             return timestamp.tz_convert(ZoneInfo(record.time_zone))

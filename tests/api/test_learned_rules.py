@@ -116,7 +116,7 @@ def test_history_terms_require_earlier_rows():
     policy = cs.learn_policy(
         build_visits_model(data), "~ x + lag(a) + lag(x)", n_boot=0
     )
-    new_data = pd.DataFrame({"id": list("ppqq"), "t": [9, 2, 2, 9], "x": [-1, 1, 1, 1]})
+    new_data = pd.DataFrame({"id": list("ppqq"), "t": [2, 1, 1, 2], "x": [-1, 1, 1, 1]})
     new_data["a"] = [None, 1, 0, None]
     assert policy.predict(new_data, step=2).to_dict() == {0: 1, 3: 0}
     assert policy.predict(pd.DataFrame({"x": [-1, 1]})).tolist() == [0, 1]

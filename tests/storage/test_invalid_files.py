@@ -33,7 +33,7 @@ def write_factor(directory, expression, **fields):
 @pytest.mark.parametrize(
     ("name", "field", "value", "message"),
     [
-        ("tree", "version", 2, "version 2.*Upgrade confsens"),
+        ("tree", "version", 99, "version 99.*Upgrade confsens"),
         ("tree", "version", "1", "Expected `int`"),
         ("tree", "format", "other", "format is 'other'"),
         ("tree", "policy.unknown", 1, "unknown field"),
@@ -124,6 +124,52 @@ def test_arithmetic_is_bounded_at_prediction(expression, message, tmp_path):
     policy = load_policy(write_factor(tmp_path, expression))
     with pytest.raises(ConfsensError, match=message):
         policy.predict(simulate_data(10))
+
+
+def build_decimal(text):
+    return {"type": "scalar", "kind": "decimal", "value": text}
+
+
+def build_list(items):
+    return {"type": "collection", "kind": "list", "items": items}
+
+
+@pytest.mark.parametrize(
+    ("expression", "value", "message"),
+    [
+        ("z + round(v)", build_decimal("7e888888"), "exponent is 888,888"),
+        ("z + int(1 / v)", build_decimal("1e-888888"), "exponent is 888,888"),
+        ("z in v", build_list([build_decimal("1e5000")]), "exponent is 5,000"),
+        ("z + v", 2**2000, "bit count is 2,001"),
+        ("site == v", "n" * 10_001, "length of a text is 10,001"),
+        ("site == v + v + v", "n" * 4_000, "text length .* is 12,000"),
+        (" or ".join(["z in v"] * 201), build_list([0] * 10_000), "item count"),
+    ],
+    ids=["large", "small", "nested", "integer", "text", "repeated", "items"],
+)
+def test_oversized_variable_is_rejected(expression, value, message, tmp_path):
+    with pytest.raises(ConfsensError, match=message):
+        load_policy(write_factor(tmp_path, expression, variables={"v": value}))
+
+
+@pytest.mark.parametrize("expression", ["z + int(v**3000)", "z + int(v / (1 / v))"])
+def test_decimal_result_is_bounded_at_prediction(expression, tmp_path):
+    variables = {"v": build_decimal("1e300")}
+    policy = load_policy(write_factor(tmp_path, expression, variables=variables))
+    with pytest.raises(ConfsensError, match="Overflow"):
+        policy.predict(simulate_data(10))
+
+
+def test_total_expression_length_is_limited(tmp_path):
+    path = write_factor(tmp_path, " or ".join(["z in range(20000)"] * 13))
+    with pytest.raises(ConfsensError, match="total length of a step's expressions"):
+        load_policy(path)
+    path = write_factor(tmp_path, f"site == '{'n' * 9_000}'")
+    document = json.loads(path.read_text())
+    document["policy"]["steps"] *= 250
+    path.write_text(json.dumps(document))
+    with pytest.raises(ConfsensError, match="total length of the expressions"):
+        load_policy(path)
 
 
 def test_function_must_be_passed_by_name():

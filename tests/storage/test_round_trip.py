@@ -1,10 +1,11 @@
 """A stored and loaded policy equals the original."""
 
 import datetime
-import json
 import math
 import os
+from contextlib import ExitStack
 from decimal import Decimal
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from confsens.storage.values import decode_value, encode_value
 from tests.storage.helpers import FUNCTIONS, learn_test_policy, simulate_data
 
 DATA, NEW_DATA = simulate_data(), simulate_data(60, seed=1)
+IS_ROOT = os.name == "posix" and os.geteuid() == 0
 
 
 @pytest.fixture(scope="module")
@@ -186,17 +188,52 @@ def test_unsupported_expression_is_not_written(features, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_failed_write_keeps_the_existing_file(tree_policy, tmp_path, monkeypatch):
-    def raise_disk_full(descriptor):
-        raise OSError("No space left on device")
+@pytest.mark.slow
+def test_large_variables_are_stored(tmp_path):
+    variables = {"codes": list(range(1, 70_000)), "cutoff": Decimal("2.5")}
+    features = "dose.isin(codes) + I(z > cutoff) + I(dose in range(2, 20000))"
+    policy = learn_test_policy(DATA, features, depth=1, variables=variables)
+    assert_round_trip(policy, NEW_DATA, tmp_path)
 
+
+def test_policy_above_a_limit_keeps_the_existing_file(tmp_path):
+    variables = {"names": ["north", "n" * 10_001]}
+    policy = learn_test_policy(DATA, "site.isin(names)", depth=1, variables=variables)
     path = tmp_path / "policy.json"
-    path.write_text(json.dumps("previous"))
-    monkeypatch.setattr(os, "fsync", raise_disk_full)
-    with pytest.raises(OSError, match="No space"):
-        tree_policy.to_json(path)
-    assert list(tmp_path.iterdir()) == [path]
-    assert json.loads(path.read_text()) == "previous"
+    path.write_text("previous")
+    with pytest.raises(cs.ConfsensError, match=r"Cannot store.*above the limit"):
+        policy.to_json(path)
+    assert path.read_text() == "previous"
+
+
+def test_overwritten_file_keeps_its_owner_mode_and_links(tree_policy, tmp_path):
+    path, link = tmp_path / "policy.json", tmp_path / "link.json"
+    path.write_text("previous" * 10_000)
+    path.chmod(0o640)
+    link.hardlink_to(path)
+    if IS_ROOT:
+        os.chown(path, 1234, 5678)
+    get_metadata = attrgetter("st_uid", "st_gid", "st_mode")
+    expected = get_metadata(path.stat())
+    tree_policy.to_json(path)
+    assert get_metadata(path.stat()) == expected
+    assert str(load_policy(link)) == str(tree_policy)
+
+
+def test_read_only_file_is_not_overwritten(tree_policy, tmp_path, monkeypatch):
+    path = tmp_path / "policy.json"
+    tree_policy.to_json(path)
+    path.write_text("previous")
+    path.chmod(0o444)
+    tmp_path.chmod(0o777)
+    monkeypatch.chdir(tmp_path)
+    with ExitStack() as stack:
+        if IS_ROOT:  # root may write to any file
+            os.seteuid(1234)
+            stack.callback(os.seteuid, 0)
+        with pytest.raises(PermissionError, match=r"policy\.json"):
+            tree_policy.to_json("policy.json")
+    assert path.read_text() == "previous"
 
 
 def test_invalid_path_is_rejected(tree_policy, tmp_path):
