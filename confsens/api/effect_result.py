@@ -14,12 +14,12 @@ from confsens.arrays import make_chunks
 from confsens.data.modifiers import EffectModifiers
 from confsens.data.profiles import build_profile
 from confsens.errors import ConfsensError
-from confsens.frame.columns import coerce_frame
 from confsens.inference.result import EstimationResult
 from confsens.reporting.effects import build_subgroup_blocks, label_subgroups
 from confsens.reporting.plot_curves import plot_conditional_effect
 from confsens.reporting.plot_forest import plot_forest
 from confsens.reporting.summary import Block
+from confsens.spec.frames import coerce_new_data
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -93,7 +93,7 @@ class EffectResult(BoundsResult):
             self._results[0], self._subgroup_columns
         )
 
-    def predict(self, new_data: pd.DataFrame) -> pd.DataFrame:
+    def predict(self, new_data: Any) -> pd.DataFrame:
         """Give the conditional effect, its bounds and intervals, for new rows.
 
         The bounds are on the effect's linear projection on the `by` design, so they
@@ -102,7 +102,7 @@ class EffectResult(BoundsResult):
 
         Parameters
         ----------
-        new_data : pandas.DataFrame
+        new_data : DataFrame, dict or list of dicts
             With the columns that `by` names.
 
         Returns
@@ -117,7 +117,7 @@ class EffectResult(BoundsResult):
                 "This effect is one average. To predict, run treatment_effect() with "
                 "by=, such as by='~ age'."
             )
-        new_data = coerce_frame(new_data, "new_data")
+        new_data = coerce_new_data(new_data, self._modifiers.encoding.formula.columns)
         points, inverse = np.unique(
             self._modifiers.build_design(new_data).T, axis=0, return_inverse=True
         )
