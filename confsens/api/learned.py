@@ -143,7 +143,7 @@ class LearnedPolicy(LearnedRules):
         return self.summary().as_latex()
 
     def to_json(self, path: str | os.PathLike[str]) -> None:
-        """Write the policy to a JSON file that `load_policy` reads.
+        """Write the policy to a JSON file that `load_policy` reads, atomically.
 
         The file holds the rules, the fitted features and the recorded gain, and no
         training rows. Your own functions in a formula are stored by name only.
@@ -153,7 +153,8 @@ class LearnedPolicy(LearnedRules):
         ConfsensError
             If `load_policy` could not read the policy back. Nothing is written.
         PermissionError
-            If `path` is read-only. A writable file is overwritten in place.
+            If `path` is read-only. A file with another owner or with hard links keeps
+            them, and so is overwritten in place.
         """
         from confsens.api.policy_files import write_policy  # imports msgspec
 

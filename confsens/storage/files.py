@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +44,33 @@ def read_file(path: Any) -> bytes:
 
 
 def write_file(path: Any, content: bytes) -> None:
-    """Write in place, so that an existing file keeps its owner and permissions."""
-    target = _validate_path(path)
+    """Replace `path` atomically, unless the new file would differ in its metadata."""
+    target = _validate_path(path).resolve()
     if not target.parent.is_dir():
         raise ConfsensError(
             f"The directory {str(target.parent)!r} does not exist. Create it first."
         )
-    target.write_bytes(content)
+    temporary = target.with_name(f".confsens-{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            if target.exists():
+                target.open("ab").close()  # a rename would ignore a read-only mode
+                temporary.chmod(target.stat().st_mode)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists() and _get_ownership(target) != _get_ownership(temporary):
+            target.write_bytes(content)
+        else:
+            os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _get_ownership(path: Path) -> tuple[int, int, int]:
+    """Return the owner, the group and the number of hard links."""
+    status = path.stat()
+    return status.st_uid, status.st_gid, status.st_nlink
 
 
 def _validate_path(path: Any) -> Path:

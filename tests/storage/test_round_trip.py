@@ -6,6 +6,8 @@ import os
 from contextlib import ExitStack
 from decimal import Decimal
 from operator import attrgetter
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -206,6 +208,19 @@ def test_policy_above_a_limit_keeps_the_existing_file(tmp_path):
     assert path.read_text() == "previous"
 
 
+def test_failed_write_keeps_the_existing_file(tree_policy, tmp_path, monkeypatch):
+    def raise_disk_full(descriptor):
+        raise OSError("No space left on device")
+
+    path = tmp_path / "policy.json"
+    path.write_text("previous")
+    monkeypatch.setattr(os, "fsync", raise_disk_full)
+    with pytest.raises(OSError, match="No space"):
+        tree_policy.to_json(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_text() == "previous"
+
+
 def test_overwritten_file_keeps_its_owner_mode_and_links(tree_policy, tmp_path):
     path, link = tmp_path / "policy.json", tmp_path / "link.json"
     path.write_text("previous" * 10_000)
@@ -220,20 +235,20 @@ def test_overwritten_file_keeps_its_owner_mode_and_links(tree_policy, tmp_path):
     assert str(load_policy(link)) == str(tree_policy)
 
 
-def test_read_only_file_is_not_overwritten(tree_policy, tmp_path, monkeypatch):
-    path = tmp_path / "policy.json"
-    tree_policy.to_json(path)
-    path.write_text("previous")
-    path.chmod(0o444)
-    tmp_path.chmod(0o777)
-    monkeypatch.chdir(tmp_path)
+def test_read_only_file_is_not_overwritten(tree_policy):
     with ExitStack() as stack:
+        # Unlike tmp_path, this directory is reachable for another user.
+        directory = Path(stack.enter_context(TemporaryDirectory()))
+        directory.chmod(0o777)
+        tree_policy.to_json(path := directory / "policy.json")
+        path.write_text("previous")
+        path.chmod(0o444)
         if IS_ROOT:  # root may write to any file
             os.seteuid(1234)
             stack.callback(os.seteuid, 0)
         with pytest.raises(PermissionError, match=r"policy\.json"):
-            tree_policy.to_json("policy.json")
-    assert path.read_text() == "previous"
+            tree_policy.to_json(path)
+        assert path.read_text() == "previous"
 
 
 def test_invalid_path_is_rejected(tree_policy, tmp_path):
