@@ -107,6 +107,7 @@ class DecisionModel:
     fits: NuisanceFits
     outcome: Outcome
     higher_is_better: bool
+    has_declared_direction: bool  # by higher_is_better=, or by an event outcome
     on_no_overlap: str
 
     def __init__(
@@ -179,8 +180,12 @@ class DecisionModel:
         context = preprocess_data(
             data.copy(deep=False), propensity, outcome, censoring, settings
         )
+        is_event = context.specs[0].is_event
+        vars(self).update(
+            has_declared_direction=higher_is_better is not None or is_event
+        )
         if higher_is_better is None:
-            higher_is_better = not context.specs[0].is_event
+            higher_is_better = not is_event
         vars(self).update(
             higher_is_better=validation.validate_flag(
                 "higher_is_better", higher_is_better
