@@ -17,7 +17,7 @@ from confsens.data.preprocessing import FormulaContext, preprocess_data
 from confsens.data.stacked_rules import attach_stacked_rules
 from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy
 from confsens.errors import ConfsensError, DataError, LimitError
-from confsens.estimators.horizons import restrict_outcome, validate_times
+from confsens.estimators.horizons import truncate_follow_up, validate_times
 from confsens.estimators.truncation import truncate_weights
 from confsens.frame.columns import coerce_frame, get_raw_column
 from confsens.nuisance.fits import NuisanceFits, fit_nuisance_models
@@ -49,6 +49,9 @@ class DecisionModel:
         decision, write ``"Surv(months, status == 1) ~ age"``.
     episode, time : column names, optional
         Give both for long data. Steps count from 1 within an episode, in time order.
+    calendar_time : bool, default False
+        `time` is a calendar, and each episode's clock starts at its first row. Dates
+        imply it. Otherwise, with an event outcome, all episodes must start at one time.
     returns : {"sum", "final", "event"}, optional
         Add the rewards up, use the last one, or end the episode at its first 1. By
         default long data are summed, and wide data with one left side use it once.
@@ -67,14 +70,16 @@ class DecisionModel:
         A model for a 0/1 column that marks drop-out after that row's action. For one
         decision, that means a missing outcome; a time to an event needs `Surv`. For an
         event, a formula with no left side censors whoever ends early without one. With
-        `Surv`, the default is the action plus the outcome's right side.
+        `Surv`, the default is the action plus the terms of the outcome and propensity
+        formulas.
     competing : column name or condition, or a list by step, optional
         An event that precludes the outcome, such as ``"status == 2"``.
     competing_effect : {"total", "direct"}, default "total"
         The cumulative incidence, or the risk had the competing event been prevented.
     horizon : float, optional
         The time by which analyses read the risk of an event: by default the last step.
-        With `Surv`, every analysis of the outcome but `estimate_risk` requires it.
+        With `Surv`, every analysis of the outcome but `estimate_risk` requires it,
+        and the Cox models ignore later follow-up.
     missing : {"raise", "drop"}, default "raise"
         With "drop", episodes that lack a value in use are left out and counted.
     min_propensity : float, optional
@@ -118,6 +123,7 @@ class DecisionModel:
         *,
         episode: Hashable | None = None,
         time: Hashable | None = None,
+        calendar_time: bool = False,
         returns: str | None = None,
         discount: float = 1.0,
         family: str | None = None,
@@ -152,6 +158,7 @@ class DecisionModel:
             competing,
             _validate_competing_effect(competing_effect, competing),
             horizon,
+            validation.validate_flag("calendar_time", calendar_time),
         )
         data = coerce_frame(data, "data (the first argument of DecisionModel)")
         _check_frame(data, settings)
@@ -211,7 +218,7 @@ class DecisionModel:
             and (horizon := context.settings.horizon) is not None
         ):
             (time,) = validate_times("horizon", [horizon], fits.data)
-            outcome = restrict_outcome(fits, outcome, time)
+            fits, outcome = truncate_follow_up(fits, outcome, time)
         vars(self).update(context=context, fits=fits, outcome=outcome)
 
     def _select_competing_effect(self, effect: str) -> DecisionModel:

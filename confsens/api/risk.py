@@ -10,12 +10,13 @@ from confsens.api.compare import resolve_baseline
 from confsens.api.model import DecisionModel
 from confsens.api.risk_result import RiskResult
 from confsens.errors import ConfsensError
-from confsens.estimators.horizons import validate_times
+from confsens.estimators.horizons import truncate_follow_up, validate_times
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.estimation import resolve_bootstrap
 from confsens.inference.ratios import RATIO
-from confsens.inference.risk_curves import find_default_times
+from confsens.inference.risk_curves import find_default_horizon, list_times
 from confsens.inference.risk_result import run_curve_estimation
+from confsens.nuisance.folds import FoldSet
 from confsens.reporting import risk as reporting
 from confsens.spec import validation
 from confsens.spec.policies import coerce_named_policies
@@ -50,7 +51,8 @@ def estimate_risk(
     times : float or list of them, optional
         In long or wide data they are steps, by default all. With `Surv` the default is
         the distinct times, or 200 of their quantiles, up to the model's `horizon` or
-        else for as long as every policy has 30 followers at risk.
+        else for as long as every policy has 30 followers at risk. The Cox models are
+        fitted to the follow-up until the last of `times`.
     baseline : policy, or one of the names in `policies`, optional
         Each curve is then a contrast with it.
     gamma, confounded, sensitivity_model, gamma_power
@@ -119,7 +121,12 @@ def estimate_risk(
             evaluated[baseline_names[0]] if baseline_names else None,
         )
     ]
-    times = times or find_default_times(estimands[0])
+    horizon = times[-1] if times else find_default_horizon(estimands[0])
+    fits, outcome = truncate_follow_up(model.fits, model.outcome, horizon)
+    assert fits.data.follow_up is not None
+    times = times or list_times(fits.data.follow_up, horizon)
+    folds = FoldSet(fits, fits.splits)
+    estimands = [replace(e, folds=folds, outcome=outcome) for e in estimands]
     bootstraps = [resolve_bootstrap(options.bootstrap, e) for e in estimands]
     results = [
         run_curve_estimation(estimand, times, options.gammas, resolved, scale)

@@ -13,6 +13,7 @@ from confsens.api.compare import ComparisonResult
 from confsens.api.pipeline import Analysis
 from confsens.api.result import Result
 from confsens.arrays import FloatArray, IntArray
+from confsens.data.episodes import FollowUp
 from confsens.errors import ConfsensError
 from confsens.estimators.horizons import count_at_risk, validate_times
 from confsens.inference.curves import BoundCurves
@@ -56,6 +57,12 @@ class RiskResult(Result):
             wording,
         )
 
+    @property
+    def _follow_up(self) -> FollowUp:
+        follow_up = self._results[0].estimand.fits.data.follow_up
+        assert follow_up is not None
+        return follow_up
+
     def compute_restricted_mean(self, horizon: float) -> pd.DataFrame:
         """Return the mean time free of the event up to `horizon`, or its contrasts.
 
@@ -96,7 +103,7 @@ class RiskResult(Result):
             index = int(
                 np.abs(times - validation.validate_number("time", time)).argmin()
             )
-            if not np.isclose(times[index], time, rtol=1e-9, atol=0):
+            if not np.isclose(times[index], time, 1e-9, self._follow_up.tolerance):
                 raise ConfsensError(
                     f"The table has no time={time:g}; the nearest is {times[index]:g}. "
                     "Run estimate_risk() again with it in times=."
@@ -194,17 +201,16 @@ class RiskResult(Result):
                 for name, policy in zip(names, policies, strict=False)
             }
 
-        follow_up = first.estimand.fits.data.follow_up
-        assert follow_up is not None
-        skipped = (follow_up.times < first.times[-1]) & ~np.isin(
-            follow_up.times, first.times
+        starts, stops = (
+            self._follow_up.count_times(first.times, side) for side in ("left", "right")
         )
+        has_skipped_times = (starts > np.append(0, stops[:-1])).any()
         return plot_risk_curves(
             curves,
             (wording.time_label, wording.axis_label),
             f"{100 * first.options.level:g}% {'joint band' if joint else 'interval'}",
             float(wording.effect_scale != DIFFERENCE) if wording.baseline else None,
-            len(first.times) <= _MAX_POINTS and bool(skipped.any()),
+            len(first.times) <= _MAX_POINTS and bool(has_skipped_times),
             count_followers,
             ax,
             self.diagnostics.scale.symbol,

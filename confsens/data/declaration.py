@@ -32,6 +32,7 @@ class Settings:
     competing: Any = None
     competing_effect: str = "total"
     horizon: Any = None
+    calendar_time: bool = False
 
     @property
     def is_direct(self) -> bool:

@@ -1,9 +1,11 @@
 """How each episode's follow-up ends, when the outcome is a time to an event."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from confsens.arrays import BoolArray, FloatArray
 from confsens.data.declaration import Settings, StepSpec
@@ -15,9 +17,17 @@ from confsens.frame.columns import (
     convert_to_flags,
     convert_to_floats,
     convert_values,
+    factorize_column,
+    has_text_labels,
     is_missing,
 )
-from confsens.frame.timeline import Timeline
+from confsens.frame.timeline import (
+    Timeline,
+    has_common_time,
+    has_dates,
+    rank_durations,
+    read_time_values,
+)
 from confsens.spec.validation import format_row_count
 
 
@@ -165,8 +175,6 @@ def read_durations(history: History, spec: StepSpec) -> FloatArray:
             f"({format_row_count(is_invalid.sum())}). A time runs from the decision, "
             "so it must be finite and not negative. Correct it, or remove the episode."
         )
-    if durations.dtype == np.float32:  # so that times=0.1 includes float32(0.1)
-        return durations.astype(str).astype(float)
     return durations
 
 
@@ -185,10 +193,69 @@ def build_follow_up(
         codes[active][is_stopped] = Ending.COMPETING
         codes[active][endings.is_competing] = competing
         codes[active][endings.is_event] = Ending.EVENT
-    times = np.arange(1.0, len(specs) + 1)
+    times, tolerance = np.arange(1.0, len(specs) + 1), 0.0
     if specs[0].outcome.duration:
-        times, ranks = np.unique(read_durations(history, specs[0]), return_inverse=True)
-    return FollowUp(times, ranks, codes.astype(np.int8))
+        times, ranks, tolerance = rank_durations(read_durations(history, specs[0]))
+    return FollowUp(times, ranks, codes.astype(np.int8), tolerance=tolerance)
+
+
+def list_censored_labels(
+    history: History, specs: Sequence[StepSpec], follow_up: FollowUp
+) -> dict[Hashable, list[Any]]:
+    """Return the labels of each text status column in censored episodes' last rows."""
+    labels: dict[Hashable, dict[Any, None]] = {}
+    last_steps = np.minimum(follow_up.ranks, len(specs) - 1)
+    for step, (spec, rows) in enumerate(zip(specs, history.timeline.rows, strict=True)):
+        is_censored = (follow_up.endings == Ending.CENSORED) & (last_steps == step)
+        for expression in filter(None, (spec.reward, spec.competing)):
+            for name in (reference.column for reference in expression.references):
+                column = history.get_column(name)
+                if isinstance(column, pd.Categorical) and has_text_labels(column):
+                    values = column.take(rows[is_censored[: len(rows)]])
+                    levels = factorize_column(values)[1]
+                    labels.setdefault(name, {}).update(dict.fromkeys(levels))
+    return {name: list(levels) for name, levels in labels.items() if levels}
+
+
+def check_event_data(
+    history: History, specs: Sequence[StepSpec], settings: Settings
+) -> None:
+    """Raise DataError on a condition that matches no row, or on possible late entry."""
+    has_match: dict[tuple[str, str], bool] = {}
+    for step, spec in enumerate(specs):
+        conditions = {"event": spec.reward, "competing event": spec.competing}
+        for role, condition in conditions.items():
+            if condition is None or condition.column is not None:
+                continue
+            if not has_match.get(key := (role, condition.text)):
+                has_match[key] = 1 in _read_indicator(history, condition, step)
+    for (role, text), is_matched in has_match.items():
+        if not is_matched:
+            raise DataError(
+                f"The {role} condition {text!r} matches no row. Check its values "
+                f"against the data. If the {role} never occurs, give it as a 0/1 "
+                "column, which may be all 0."
+            )
+    if settings.time is not None and not specs[0].outcome.duration:
+        _check_common_origin(history, settings)
+
+
+def _check_common_origin(history: History, settings: Settings) -> None:
+    name, timeline = settings.time, history.timeline
+    if settings.calendar_time or has_dates(history.frame, name):
+        return
+    times, rows = read_time_values(history.frame, name), timeline.rows[0]
+    if not has_common_time(timeline, times, 0):
+        first, last = history.frame[name].take(
+            rows[[times[rows].argmin(), times[rows].argmax()]]
+        )
+        raise DataError(
+            f"Episodes start at different values of {name!r}, from {first} to {last}, "
+            "which is ambiguous for the risk of an event. If it is a calendar, and "
+            "each episode's follow-up starts at its first row, pass "
+            "calendar_time=True. If it is the time since a common origin, these are "
+            f"late entries: keep only the episodes that have a row at {name} = {first}."
+        )
 
 
 def _read_indicator(history: History, expression: Expression, step: int) -> FloatArray:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -143,7 +143,9 @@ class FollowUp:
 
     With `Surv`, `regressors` and `censoring_designs` are those of the Cox models.
     The `stratified` censoring is fitted for each action, and each of `subgroups` needs
-    its own follow-up. Without `Surv`, the times are the steps, counted from 1.
+    its own follow-up. The Cox models and the `knots` ignore times after `horizon`. A
+    requested time within `tolerance` of one of `times` is tied with it. Without
+    `Surv`, the times are the steps, counted from 1.
     """
 
     times: FloatArray
@@ -153,6 +155,8 @@ class FollowUp:
     censoring_designs: Mapping[Ending, Design] = field(default_factory=dict)
     stratified: frozenset[Ending] = frozenset()
     subgroups: tuple[BoolArray, ...] = ()
+    horizon: float = np.inf
+    tolerance: float = 0.0
 
     @cached_property
     def durations(self) -> FloatArray:
@@ -169,10 +173,23 @@ class FollowUp:
     @cached_property
     def knots(self) -> FloatArray:
         """At most `MAX_KNOTS` quantiles of the distinct times; all steps."""
-        count = len(self.times)
+        count = self.count_times(self.horizon, "right")
         if count <= MAX_KNOTS or self.regressors is None:
-            return self.times
+            return self.times[:count]
         return self.times[np.arange(1, MAX_KNOTS + 1) * count // MAX_KNOTS - 1]
+
+    def count_times(self, time: Any, side: Literal["left", "right"] = "left") -> Any:
+        """Count the `times` before each `time`; with side="right", a tied one too."""
+        margin = self.tolerance if side == "right" else -self.tolerance
+        return np.searchsorted(self.times, np.add(time, margin), side)
+
+    def is_exhausted(self, rows: RowIndex = ALL_ROWS) -> bool:
+        """Return whether none of `rows` is censored at their last time.
+
+        Their survival curve is then 0, so the risk is constant at later times.
+        """
+        ranks = self.ranks[rows]
+        return not self.is_censored[rows][ranks == ranks.max()].any()
 
     def add_terms(self, terms: FloatArray) -> FollowUp:
         """Append (terms, episodes) `terms` to the design of every Cox model."""
@@ -197,9 +214,9 @@ class FollowUp:
 
         Return each interval's start and stop, and the number of horizons that it ends.
         """
-        ends, knots = (
-            np.searchsorted(self.times, x, side="right") for x in (horizons, self.knots)
-        )
+        assert horizons[-1] <= self.horizon, "the Cox models end at the horizon"
+        ends = self.count_times(horizons, "right")
+        knots = np.searchsorted(self.times, self.knots, side="right")
         stops, counts = (
             np.union1d(ends, knots[knots < ends[-1]]).tolist(),
             Counter(ends.tolist()),

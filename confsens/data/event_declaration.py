@@ -16,6 +16,7 @@ from confsens.data.declaration import (
 )
 from confsens.errors import ConfsensError, FormulaError
 from confsens.formula.expressions import Expression, parse_expression
+from confsens.formula.parsing import Term
 from confsens.spec.models import FittedModel
 from confsens.spec.scope import capture_caller_scope
 
@@ -132,13 +133,25 @@ def _parse_competing(
 def _build_default_censoring(
     frame: pd.DataFrame, spec: StepSpec, is_long: bool
 ) -> PropensitySpec:
-    """Return a model of the action and the right side of the outcome formula."""
+    """Return a model of the action and the outcome's and the propensity's terms.
+
+    Weighting must hold without the outcome model, so it needs every confounder.
+    """
     action = parse_expression(f"C({_quote_name(spec.action)})", frame, {}, is_long)
+    propensity = spec.propensity.formula
+    declared = [
+        (action,),
+        *spec.outcome.terms,
+        *(propensity.terms if propensity else ()),
+    ]
+    # Each formula has its own instance of a factor, and patsy requires a single one.
+    factors: dict[str, Expression] = {}
+    terms: dict[frozenset[Expression], Term] = {}
+    for term in declared:
+        term = tuple(factors.setdefault(factor.text, factor) for factor in term)
+        terms.setdefault(frozenset(term), term)
     formula = replace(
-        spec.outcome,
-        response=None,
-        duration=None,
-        terms=((action,), *spec.outcome.terms),
+        spec.outcome, response=None, duration=None, terms=tuple(terms.values())
     )
     return PropensitySpec(None, FittedModel(f"~ {formula.right_side}"), formula)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
-from confsens.data.episodes import MAX_UNSUPPORTED, EpisodeData, Stage
+from confsens.data.episodes import MAX_UNSUPPORTED, EpisodeData, FollowUp, Stage
 from confsens.data.outcome import Horizon, Outcome
 from confsens.data.step_policy import EvaluatedPolicy
 from confsens.errors import ConfsensError, DataError, LimitError, OverlapError
@@ -32,7 +32,8 @@ def restrict_outcome(fits: NuisanceFits, outcome: Outcome, time: float) -> Outco
             hazards.compute_horizon_weights(time),
             is_unobservable if is_unobservable.any() else None,
         )
-        rewards = 1.0 * (follow_up.is_event & (follow_up.durations <= time))
+        is_reached = follow_up.ranks < follow_up.count_times(time, "right")
+        rewards = 1.0 * (follow_up.is_event & is_reached)
         return replace(outcome, rewards=[rewards[None]], horizon=horizon)
     *steps, last = data.steps[: int(time)]
     stages = dict(last.censoring)
@@ -45,6 +46,19 @@ def restrict_outcome(fits: NuisanceFits, outcome: Outcome, time: float) -> Outco
     return replace(outcome, data=data, rewards=outcome.rewards[: int(time)])
 
 
+def truncate_follow_up(
+    fits: NuisanceFits, outcome: Outcome, horizon: float
+) -> tuple[NuisanceFits, Outcome]:
+    """With `Surv`, fit the Cox models up to `horizon`, and count the event by then.
+
+    Later follow-up, such as the end of a study, need not have the same hazard ratios.
+    """
+    follow_up = fits.data.follow_up
+    if follow_up is None or not fits.data.has_durations or follow_up.horizon == horizon:
+        return fits, outcome
+    return _replace_follow_up(fits, outcome, replace(follow_up, horizon=horizon))
+
+
 def add_modifiers(
     fits: NuisanceFits, outcome: Outcome, subgroups: Sequence[BoolArray]
 ) -> tuple[NuisanceFits, Outcome]:
@@ -53,16 +67,25 @@ def add_modifiers(
         return fits, outcome
     assert fits.data.follow_up is not None
     follow_up = fits.data.follow_up.add_terms(outcome.modifiers)
-    data = replace(fits.data, follow_up=replace(follow_up, subgroups=tuple(subgroups)))
-    fits = replace(fits, data=data)
-    time = get_horizon_time(outcome)
-    return fits, restrict_outcome(fits, replace(outcome, data=data), time)
+    follow_up = replace(
+        follow_up, subgroups=tuple(subgroups), horizon=get_horizon_time(outcome)
+    )
+    return _replace_follow_up(fits, outcome, follow_up)
+
+
+def _replace_follow_up(
+    fits: NuisanceFits, outcome: Outcome, follow_up: FollowUp
+) -> tuple[NuisanceFits, Outcome]:
+    data = replace(fits.data, follow_up=follow_up)
+    fits, outcome = replace(fits, data=data), replace(outcome, data=data)
+    return fits, restrict_outcome(fits, outcome, follow_up.horizon)
 
 
 def validate_times(name: str, times: Any, data: EpisodeData) -> list[float]:
     """Return `times` in increasing order. Raise if one is outside the follow-up."""
-    assert data.follow_up is not None
-    values, last = coerce_list(name, times), data.follow_up.times[-1]
+    follow_up = data.follow_up
+    assert follow_up is not None
+    values, last = coerce_list(name, times), follow_up.times[-1]
     if not values or len(values) > MAX_TIMES:
         raise LimitError(
             f"{name} must hold 1 to {MAX_TIMES:,} values, not {len(values):,}."
@@ -73,7 +96,7 @@ def validate_times(name: str, times: Any, data: EpisodeData) -> list[float]:
         ]
         return sorted({validate_step(name, t, len(data.steps)) + 1.0 for t in steps})
     values = sorted({validate_number(name, time, 0) for time in values})
-    if values[-1] > last:
+    if values[-1] > last + follow_up.tolerance and not follow_up.is_exhausted():
         raise DataError(
             f"{name}={values[-1]:g} is past the end of follow-up, at {last:g}. Ask for "
             "an earlier time, in the units of the time in Surv()."
@@ -97,12 +120,13 @@ def count_at_risk(
     fits: NuisanceFits, policy: EvaluatedPolicy, times: FloatArray
 ) -> IntArray:
     """Count the episodes that have followed `policy`, and are at risk at `times`."""
-    assert fits.data.follow_up is not None
-    exits = fits.data.follow_up.durations.copy()
+    follow_up = fits.data.follow_up
+    assert follow_up is not None
+    exits = follow_up.ranks.copy()
     for t in reversed(range(len(policy))):
         deviates = compute_importance_ratio(fits, policy, t) == 0
-        exits[np.arange(len(exits))[fits.steps[t].rows][deviates]] = t or -1
-    return len(exits) - np.searchsorted(np.sort(exits), times)
+        exits[np.arange(len(exits))[fits.steps[t].rows][deviates]] = t - 1
+    return len(exits) - np.searchsorted(np.sort(exits), follow_up.count_times(times))
 
 
 def compute_unobservable_mass(

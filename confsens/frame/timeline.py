@@ -1,13 +1,14 @@
-"""The mapping from episodes and steps to rows of the data frame."""
+"""The mapping from episodes and steps to rows of the data frame, and tied times."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, IntArray, RowIndex
+from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex
 from confsens.errors import DataError, LimitError
 from confsens.frame.columns import (
     convert_column,
@@ -19,6 +20,13 @@ from confsens.frame.columns import (
 from confsens.spec.validation import unwrap_scalar
 
 MAX_STEPS = 10_000
+# Relative to the upper decile of the durations. The first admits the float32 storage
+# of a duration, and the second a difference of two float32 values, such as ages.
+_DURATION_TOLERANCE = 2e-7
+_FLOAT32_DURATION_TOLERANCE = 2e-5
+# Relative to the mean interval between steps. Timestamps can be close but distinct.
+_DUPLICATE_TOLERANCE = 1e-10
+_COMMON_TIME_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,16 +106,18 @@ def build_long_timeline(
     is_sorted = (codes[1:] > codes[:-1]) | (
         (codes[1:] == codes[:-1]) & (times[1:] > times[:-1])
     )
-    order = np.arange(len(frame))
-    if not is_sorted.all():
-        order = np.lexsort((times, codes))
-        is_duplicate = (np.diff(codes[order]) == 0) & (np.diff(times[order]) == 0)
-        if is_duplicate.any():
-            row = order[is_duplicate.argmax()]
-            raise DataError(
-                f"Episode {unwrap_scalar(ids.iloc[row])!r} has more than one row at "
-                f"{time} = {frame[time].iloc[row]}. Keep one row for each decision."
-            )
+    order = np.arange(len(frame)) if is_sorted.all() else np.lexsort((times, codes))
+    has_next = np.diff(codes[order]) == 0
+    intervals = np.diff(times[order])[has_next]
+    tolerance = 0.0
+    if times.dtype.kind == "f" and has_next.any():
+        tolerance = _DUPLICATE_TOLERANCE * intervals.mean()
+    if (is_duplicate := np.abs(intervals) <= tolerance).any():
+        row = order[:-1][has_next][is_duplicate.argmax()]
+        raise DataError(
+            f"Episode {unwrap_scalar(ids.iloc[row])!r} has more than one row at "
+            f"{time} = {frame[time].iloc[row]}. Keep one row for each decision."
+        )
     lengths = np.bincount(codes)
     if lengths.max() > MAX_STEPS:
         raise LimitError(
@@ -169,14 +179,55 @@ def _convert_times(values: pd.Series, name: Hashable) -> np.ndarray:
     return column.astype(np.int64) if column.dtype == bool else column
 
 
+def has_dates(frame: pd.DataFrame, name: Hashable) -> bool:
+    """Return whether column `name` holds calendar values, not numbers or durations."""
+    values = get_raw_column(frame, name)
+    first = values.iloc[0]
+    return is_temporal(pd.Series([first])) and not isinstance(first, timedelta)
+
+
 def has_uneven_gaps(timeline: Timeline, times: np.ndarray) -> bool:
     """Return whether the time interval between consecutive steps varies."""
+    intervals = _compute_intervals(timeline, times)
+    # The tolerance admits calendar months, whose lengths differ by 11%.
+    return bool(intervals.max() > 1.15 * intervals.min())
+
+
+def has_common_time(timeline: Timeline, times: np.ndarray, step: int) -> bool:
+    """Return whether all episodes have one time at `step`, up to rounding error."""
+    tolerance = _COMMON_TIME_TOLERANCE * _compute_intervals(timeline, times).mean()
+    values = times[timeline.rows[step]]
+    return bool(float(values.max()) - float(values.min()) <= tolerance)
+
+
+def _compute_intervals(timeline: Timeline, times: np.ndarray) -> np.ndarray:
+    """Return the time intervals between consecutive steps; [0] for a single step."""
     intervals = [
         times[later] - times[earlier[: len(later)]]
-        for earlier, later in zip(timeline.rows, timeline.rows[1:], strict=False)
+        for earlier, later in pairwise(timeline.rows)
     ]
-    if not intervals:
-        return False
-    longest, shortest = max(x.max() for x in intervals), min(x.min() for x in intervals)
-    # The tolerance admits calendar months, whose lengths differ by 11%.
-    return bool(longest > 1.15 * shortest)
+    return np.concatenate(intervals) if intervals else np.zeros(1)
+
+
+def rank_durations(durations: FloatArray) -> tuple[FloatArray, IntArray, float]:
+    """Return the distinct times, each duration's index, and the tolerance for ties.
+
+    Durations that differ by rounding error become one time.
+    """
+    values, ranks = np.unique(durations, return_inverse=True)
+    is_float32 = (values.astype(np.float32) == values).all() and (values % 1).any()
+    tolerance = float(np.quantile(durations, 0.9, method="lower")) * (
+        _FLOAT32_DURATION_TOLERANCE if is_float32 else _DURATION_TOLERANCE
+    )
+    is_start = np.diff(values, prepend=-np.inf) > tolerance
+    is_end = np.append(is_start[1:], True)
+    # A long run of close values is a dense continuous distribution, and not one time.
+    widths = values[is_end] - values[is_start]
+    is_start |= widths[is_start.cumsum() - 1] > tolerance
+    lowest, highest = values[is_start], values[np.append(is_start[1:], True)]
+    # Prefer a short decimal: 0.1 to 0.10000000149, or to 0.09999999999999432.
+    rounded = lowest.round(-int(np.ceil(np.log10(tolerance or 1))))
+    is_rounded = (lowest <= rounded) & (rounded <= highest)
+    is_rounded |= is_float32 & (rounded.astype(np.float32) == lowest)
+    times = np.where(is_rounded, rounded, lowest)
+    return times, (is_start.cumsum() - 1)[ranks], tolerance

@@ -12,8 +12,10 @@ from confsens.data.outcome import place_final_rewards
 from confsens.errors import LimitError
 from confsens.estimators.horizons import (
     count_at_risk,
+    get_horizon_time,
     measure_unobservable,
     restrict_outcome,
+    truncate_follow_up,
 )
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.inference.bootstrap import MANY_STATISTICS, BootstrapOptions, merge_blocks
@@ -21,6 +23,7 @@ from confsens.inference.contrast_scores import subtract_scores
 from confsens.inference.estimand import Estimand
 from confsens.inference.estimate import Estimate, concatenate_estimates
 from confsens.inference.estimation import run_refits, summarize_scores
+from confsens.nuisance.fits import NuisanceFits
 from confsens.parallel import SERIAL, ParallelConfig
 
 MAX_STATISTICS = 50_000
@@ -45,27 +48,41 @@ class CurveEstimation:
     last_scores: Sequence[Scores]
 
 
-def find_default_times(estimand: Estimand) -> list[float]:
-    """Return the knots up to the horizon, or as far as every policy has follow-up."""
-    fits, follow_up = estimand.fits, estimand.fits.data.follow_up
+def find_default_horizon(estimand: Estimand) -> float:
+    """Return the model's horizon, or the last knot where every policy has follow-up."""
+    fits, outcome, follow_up = (
+        estimand.fits,
+        estimand.outcome,
+        estimand.fits.data.follow_up,
+    )
     assert follow_up is not None
+    if outcome.horizon or not fits.data.has_durations:
+        return get_horizon_time(outcome)
     times = follow_up.knots.tolist()
-    if horizon := estimand.outcome.horizon:
-        return [time for time in times if time < horizon.time] + [horizon.time]
     policies = [policy for pair in estimand.contrasts for policy in pair]
-    if fits.data.has_durations:
-        for policy in policies:
-            counts = count_at_risk(fits, policy, np.array(times))
-            times = times[: (counts >= min(_MIN_AT_RISK, counts[0] / 2)).sum()]
+    for policy in policies:
+        counts = count_at_risk(fits, policy, np.array(times))
+        times = times[: (counts >= min(_MIN_AT_RISK, counts[0] / 2)).sum()]
+
+    def lacks_follow_up(fits: NuisanceFits, time: float) -> bool:
+        restricted = restrict_outcome(fits, outcome, time)
+        fractions = [measure_unobservable(fits, p, restricted) for p in policies]
+        return max(fractions) > MAX_UNSUPPORTED
+
+    # The censoring models depend on the horizon, so a refit confirms each candidate.
     while len(times) > 1:
-        outcome = restrict_outcome(fits, estimand.outcome, times[-1])
-        if (
-            max(measure_unobservable(fits, p, outcome) for p in policies)
-            <= MAX_UNSUPPORTED
-        ):
+        fits, _ = truncate_follow_up(fits, outcome, horizon := times[-1])
+        while len(times) > 1 and lacks_follow_up(fits, times[-1]):
+            times.pop()
+        if times[-1] == horizon:
             break
-        times.pop()
-    return times
+    return float(times[-1])
+
+
+def list_times(follow_up: FollowUp, horizon: float) -> list[float]:
+    """Return the knots before `horizon`, followed by `horizon`."""
+    knots = follow_up.knots
+    return [*knots[knots < horizon - follow_up.tolerance].tolist(), horizon]
 
 
 def estimate_curves(
@@ -167,7 +184,7 @@ def _integrate_horizons(
 ) -> Iterator[tuple[Estimand, list[Scores]]]:
     fits, follow_up = estimand.fits, estimand.fits.data.follow_up
     assert follow_up is not None
-    times = np.append(follow_up.knots[follow_up.knots < horizon], horizon)
+    times = np.array(list_times(follow_up, horizon))
     coefficients = _compute_quadrature(follow_up, fits.weights, times) / horizon
     totals: list[list[Scores]] = []
     for coefficient, (restricted, scores) in zip(  # noqa: B007 (the last is used)

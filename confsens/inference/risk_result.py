@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from confsens.estimators.horizons import truncate_follow_up
 from confsens.estimators.scores import BoundGrid
 from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.curves import BoundCurves, build_bound_curves
@@ -19,6 +20,7 @@ from confsens.inference.risk_curves import (
     estimate_curves,
     estimate_event_free_fraction,
 )
+from confsens.nuisance.folds import FoldSet
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,7 @@ class CurveResult:
         assert follow_up is not None
         # Late times rest on few episodes, so they must not move the earlier ones.
         at_risk = np.bincount(follow_up.ranks, fits.weights)[::-1].cumsum()[::-1]
-        weights = at_risk[np.searchsorted(follow_up.times, self.times)]
+        weights = at_risk.take(follow_up.count_times(self.times), mode="clip")
         estimates, grid = [part.estimate for part in self.parts], self.parts[0].grid
         if self.estimand.baseline is None:
             curves = self._build_curves(estimates, grid)
@@ -83,7 +85,7 @@ class CurveResult:
 
     def compute_restricted_mean(self, horizon: float) -> BoundCurves:
         """Return the mean time free of the event up to `horizon`, or its contrasts."""
-        estimands = [part.estimand for part in self.parts]
+        estimands = [_truncate_estimand(part.estimand, horizon) for part in self.parts]
         grid = _build_grid(estimands, horizon, self.gammas)
         estimates = [
             estimate_event_free_fraction(estimand, horizon, grid, self.options).estimate
@@ -126,6 +128,13 @@ def pool_curve_results(results: Sequence[CurveResult]) -> CurveResult:
                 part.estimand, first.times, grid, first.options
             )
     return replace(first, parts=tuple(parts))
+
+
+def _truncate_estimand(estimand: Estimand, horizon: float) -> Estimand:
+    fits, outcome = truncate_follow_up(estimand.fits, estimand.outcome, horizon)
+    if fits is estimand.fits:
+        return estimand
+    return replace(estimand, folds=FoldSet(fits, fits.splits), outcome=outcome)
 
 
 def _build_grid(

@@ -26,6 +26,8 @@ from confsens.solvers.cox import (
 _PRIOR_PRECISION = 0.16
 # Keeps relative risks representable if a covariate orders the times, as entry does.
 _SHRINKAGE = 1e-3
+# A ridge leaves a censoring model at least this many events per effective parameter.
+_MIN_EVENTS_PER_PARAMETER = 2
 _MIN_PROBABILITY = 1e-12
 
 
@@ -53,15 +55,26 @@ def build_cox_problem(
     rows: RowIndex = ALL_ROWS,
 ) -> CoxProblem:
     """Return the problem for the hazard of any of `causes`, fitted on `rows`."""
-    assert data.follow_up is not None
+    follow_up = data.follow_up
+    assert follow_up is not None
     # The event and a competing event are simultaneous; other endings follow in order.
-    endings = data.follow_up.endings[rows]
+    endings, ranks = follow_up.endings[rows], follow_up.ranks[rows]
     is_event, own = np.isin(endings, causes), max(*causes, Ending.COMPETING)
     exposure = (1 + np.sign(np.maximum(endings, Ending.COMPETING) - own)) / 2
-    risk_sets = RiskSets(data.follow_up.ranks[rows], is_event, exposure * ~is_event)
+    # Censoring at the horizon follows the events there, so it does not hide any.
+    is_censoring = own > Ending.COMPETING
+    is_event &= ranks < follow_up.count_times(
+        follow_up.horizon, "left" if is_censoring else "right"
+    )
+    risk_sets = RiskSets(ranks, is_event, exposure * ~is_event)
     # Counting in units of the smallest weight makes weights equal to repeated rows.
-    penalty = _PRIOR_PRECISION * max(float(data.weights.min()), 1e-3)
-    penalty += _SHRINKAGE * float(data.weights[rows] @ is_event)
+    unit = max(float(data.weights.min()), 1e-3)
+    event_weight = float(data.weights[rows] @ is_event)
+    penalty = _PRIOR_PRECISION * unit + _SHRINKAGE * event_weight
+    if is_censoring:
+        # Each event carries about one unit of information on each whitened coefficient.
+        required_weight = _MIN_EVENTS_PER_PARAMETER * len(design.dense) * unit
+        penalty = max(penalty, required_weight - event_weight)
     return CoxProblem(
         take_rows(design.dense, rows), risk_sets, weights[None, rows], penalty
     )
@@ -128,35 +141,33 @@ class CensoringHazards:
 
     def compute_horizon_weights(self, time: float) -> FloatArray:
         """Return the weights of the episodes whose status at `time` is known."""
-        count = int(np.searchsorted(self._follow_up.times, time))
+        count = self._follow_up.count_times(time)
         is_at_risk = self._follow_up.ranks >= count
         return np.where(is_at_risk, self.compute_weights(count), self.failure_weights)
 
     def find_unobservable(self, time: float, threshold: float) -> BoolArray:
         """Mark the episodes that could reach `time`, but hardly ever uncensored."""
-        count = int(np.searchsorted(self._follow_up.times, time))
+        count = self._follow_up.count_times(time)
         log_ratio = self._sum_hazards(count, ALL_ROWS)
         if log_ratio.max() > -np.log(threshold):
             log_ratio -= self._failure_model.compute_hazards(count, ALL_ROWS)
-        return (log_ratio > -np.log(threshold)) | (self._last_times < time)
+        return (log_ratio > -np.log(threshold)) | (self._last_ranks < count)
 
     @cached_property
-    def _last_times(self) -> FloatArray:
+    def _last_ranks(self) -> FloatArray:
         """Where the follow-up of each episode's arm ends, within any of its subgroups.
 
-        Without censoring, it never does.
+        It never does if the survival curve reaches 0.
         """
         actions, follow_up = self._data.steps[0].actions, self._follow_up
-        last_times: FloatArray = np.full(len(actions), np.inf)
+        last_ranks: FloatArray = np.full(len(actions), np.inf)
         for is_member in (np.ones(len(actions), dtype=bool), *follow_up.subgroups):
-            codes: IntArray = actions[is_member]
-            censored_counts = np.bincount(codes, follow_up.is_censored[is_member])
-            by_action = np.where(censored_counts > 0, 0.0, np.inf)
-            np.maximum.at(by_action, codes, follow_up.durations[is_member])
-            ends: FloatArray = np.full(len(actions), np.inf)
-            ends[is_member] = by_action.take(codes)
-            np.minimum(last_times, ends, out=last_times)
-        return last_times
+            for action in np.unique(actions[is_member]):
+                rows = np.flatnonzero(is_member & (actions == action))
+                if not follow_up.is_exhausted(rows):
+                    last_rank = follow_up.ranks[rows].max()
+                    last_ranks[rows] = np.minimum(last_ranks[rows], last_rank)
+        return last_ranks
 
     @cached_property
     def _failure_model(self) -> _StratifiedHazard:

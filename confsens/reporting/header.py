@@ -6,11 +6,13 @@ from itertools import groupby
 import numpy as np
 
 from confsens.data.declaration import PropensitySpec
+from confsens.data.endings import list_censored_labels
 from confsens.data.episodes import Ending, FollowUp
 from confsens.data.outcome import Outcome
 from confsens.data.point_treatment import list_propensity_specs
 from confsens.data.preprocessing import FormulaContext
 from confsens.formula.parsing import Formula
+from confsens.frame.timeline import has_common_time, read_time_values
 from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.result import EstimationResult
 from confsens.nuisance.fits import NuisanceFits
@@ -81,6 +83,9 @@ def _describe_follow_up(
     if follow_up.regressors is not None:
         parts.append(f"{censored:,} censored; the last time is {follow_up.times[-1]:g}")
     pairs = [("Follow-up", ", ".join(parts))]
+    labels = list_censored_labels(context.history, context.specs, follow_up)
+    if texts := [f"{name} = {format_items(x, 30)}" for name, x in labels.items()]:
+        pairs.append(("Censored", "; ".join(texts)))
     if names := dict.fromkeys(s.competing.text for s in context.specs if s.competing):
         effect = "total effect (cumulative incidence)"
         if context.settings.is_direct:
@@ -259,9 +264,12 @@ def format_step_time(context: FormulaContext, steps: list[int]) -> str:
     history, column = context.history, context.settings.time
     if column is None or len(steps) > 1:
         return ""
-    times = history.frame[column].take(history.timeline.rows[steps[0]]).unique()
-    text = f" ({column} = {times[0]})"
-    return text if len(times) == 1 and text != f" (step = {steps[0] + 1})" else ""
+    timeline, (step,) = history.timeline, steps
+    if not has_common_time(timeline, read_time_values(history.frame, column), step):
+        return ""
+    times = history.frame[column].take(timeline.rows[step]).unique()
+    text = f" ({column} = {min(map(str, times), key=len)})"
+    return text if text != f" (step = {step + 1})" else ""
 
 
 def _format_spec(
