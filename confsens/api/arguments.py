@@ -57,9 +57,19 @@ def parse_options(arguments: Mapping[str, Any]) -> AnalysisOptions:
     name = arguments.get("sensitivity_model", ROSENBAUM.name)
     scale = scales[validation.validate_choice("sensitivity_model", name, list(scales))]
     bounds = _parse_bounds(scale, confounding, arguments)
-    return AnalysisOptions(
+    options = AnalysisOptions(
         bootstrap, gammas, solver, confounding, bounds, arguments.get("basis")
     )
+    if model.fits.data.has_durations:
+        _reject_basis_options(options, "Surv(), whose bounds have a closed form")
+    if all(bound.name == "naive" for bound in bounds):
+        _reject_basis_options(options, "bound='naive', which only rescales weights")
+    if bounds[0].normalize and model.n_steps == 1:
+        raise ConfsensError(
+            "normalize=True applies to the weights of earlier steps, but this model "
+            "has one step. Remove it."
+        )
+    return options
 
 
 def select_estimators(estimator: Any, options: AnalysisOptions) -> Sequence[Estimator]:
@@ -76,12 +86,20 @@ def select_estimators(estimator: Any, options: AnalysisOptions) -> Sequence[Esti
             "estimator= is for gamma=1, which assumes no hidden confounding. For"
             " bounds, leave it out and choose with bound=."
         )
+    if not any(point_estimator.default_bound for point_estimator in estimators):
+        _reject_basis_options(options, f"estimator={estimator!r}, which has no bounds")
     for index, point_estimator in enumerate(estimators):
         if point_estimator.default_bound:
             # The bound gives the same estimate, and also a critical Γ.
             estimators[index] = copy(options.bounds[0])
             estimators[index].name = point_estimator.name
     return estimators
+
+
+def _reject_basis_options(options: AnalysisOptions, subject: str) -> None:
+    if options.basis is not None or options.confounding.penalty:
+        name = "penalty" if options.basis is None else "basis"
+        raise ConfsensError(f"{name}= does not apply to {subject}. Remove it.")
 
 
 def _parse_bootstrap(arguments: Mapping[str, Any]) -> BootstrapOptions:

@@ -174,6 +174,11 @@ class DecisionModel:
         seed = validation.validate_integer("seed", seed, 0)
         if repeats is not None:
             repeats = validation.validate_integer("repeats", repeats, 1)
+            if folds == 1 and repeats > 1:
+                raise ConfsensError(
+                    "folds=1 fits in sample, so there is no split to repeat. Remove "
+                    "repeats=, or raise folds=."
+                )
         if folds * (repeats or 1) > MAX_FITS:
             raise LimitError(
                 f"folds × repeats may be at most {MAX_FITS:,}, since each fits every "
@@ -187,6 +192,7 @@ class DecisionModel:
         context = preprocess_data(
             data.copy(deep=False), propensity, outcome, censoring, settings
         )
+        _reject_multistep_options(context)
         is_event = context.specs[0].is_event
         vars(self).update(
             has_declared_direction=higher_is_better is not None or is_event
@@ -349,4 +355,28 @@ def _check_frame(data: pd.DataFrame, settings: Settings) -> None:
         raise ConfsensError(
             "Long data need both episode= and time=. For a row per episode give "
             "neither, and use cluster= for rows that belong together."
+        )
+    if settings.calendar_time and settings.time is None:
+        raise ConfsensError(
+            "calendar_time=True describes the time= column of long data. Give "
+            "episode= and time=, or remove it."
+        )
+
+
+def _reject_multistep_options(context: FormulaContext) -> None:
+    """Raise ConfsensError on an option that the one declared step cannot use."""
+    settings, (spec, *later_specs) = context.settings, context.specs
+    if settings.time is not None or later_specs or settings.horizon is not None:
+        return
+    is_given = {
+        "discount=": settings.discount != 1,
+        "terminal=": settings.terminal is not None,
+        "A censoring formula with no left side": (
+            spec.censors_after and not spec.outcome.duration
+        ),
+    }
+    if name := next(filter(is_given.get, is_given), None):
+        raise ConfsensError(
+            f"{name} applies between steps, but this model has one step. Remove it, "
+            "or give episode= and time= if the rows are the steps of episodes."
         )

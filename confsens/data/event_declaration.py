@@ -91,7 +91,7 @@ def _check_durations(specs: Sequence[StepSpec], settings: Settings) -> None:
         f"returns={settings.returns!r} does not apply. Remove it": (
             settings.returns in ("sum", "final")
         ),
-        "family='gaussian' does not apply. Remove it": settings.family == "gaussian",
+        "family= does not apply to a Cox model. Remove it": settings.family is not None,
     }
     for problem, is_present in problems.items():
         if is_present:
