@@ -25,9 +25,9 @@ class CurveErrors:
         return self.table
 
 
-def build_event_model(population, data, **options):
+def build_event_model(population, data, predictors="x", **options):
     if isinstance(population, Cohort):
-        outcome = "Surv(time, status == 1) ~ x"
+        outcome = f"Surv(time, status == 1) ~ {predictors}"
         return cs.DecisionModel(
             data, "a ~ x", outcome, competing="status == 2", **options
         )
@@ -108,6 +108,9 @@ SCENARIOS = [
         [1],
     ),
     build_scenario("Surv, wrong hazard", Cohort(0.25, event_curvature=0.5), 2000),
+    build_scenario(
+        "Surv, no outcome covariates", Cohort(0.25), 2000, [1], {"predictors": "1"}
+    ),
     build_scenario("4 steps", Visits(), 1000, model_options=ONE_SPLIT),
     build_scenario(
         "4 steps, marginal",

@@ -10,11 +10,15 @@ from confsens.api.compare import resolve_baseline
 from confsens.api.model import DecisionModel
 from confsens.api.risk_result import RiskResult
 from confsens.errors import ConfsensError
-from confsens.estimators.horizons import truncate_follow_up, validate_times
+from confsens.estimators.horizons import (
+    get_horizon_time,
+    truncate_follow_up,
+    validate_times,
+)
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.estimation import resolve_bootstrap
 from confsens.inference.ratios import RATIO
-from confsens.inference.risk_curves import find_default_horizon, list_times
+from confsens.inference.risk_curves import list_times, truncate_at_default_horizon
 from confsens.inference.risk_result import run_curve_estimation
 from confsens.nuisance.folds import FoldSet
 from confsens.reporting import risk as reporting
@@ -121,10 +125,13 @@ def estimate_risk(
             evaluated[baseline_names[0]] if baseline_names else None,
         )
     ]
-    horizon = times[-1] if times else find_default_horizon(estimands[0])
-    fits, outcome = truncate_follow_up(model.fits, model.outcome, horizon)
+    fits, outcome = (
+        truncate_follow_up(model.fits, model.outcome, times[-1])
+        if times
+        else truncate_at_default_horizon(estimands[0])
+    )
     assert fits.data.follow_up is not None
-    times = times or list_times(fits.data.follow_up, horizon)
+    times = times or list_times(fits.data.follow_up, get_horizon_time(outcome))
     folds = FoldSet(fits, fits.splits)
     estimands = [replace(e, folds=folds, outcome=outcome) for e in estimands]
     bootstraps = [resolve_bootstrap(options.bootstrap, e) for e in estimands]

@@ -16,6 +16,7 @@ from confsens.data.endings import (
     get_censoring_mask,
 )
 from confsens.data.episodes import (
+    MIN_EVENTS_PER_PARAMETER,
     Censoring,
     Ending,
     EpisodeData,
@@ -81,8 +82,30 @@ def list_censoring_specs(
         return [None if spec.censors_after else spec.censoring for spec in specs]
     if stage == Stage.AFTER_OUTCOME:
         return [s.censoring if s.censors_after else None for s in specs[:-1]] + [None]
-    is_used = context.settings.is_direct and not specs[0].outcome.duration
-    return [spec.competing_model if is_used else None for spec in specs]
+    if not context.settings.is_direct or specs[0].outcome.duration:
+        return [None] * len(specs)
+    endings = find_endings(context.history, specs, context.settings)
+    return [
+        _select_competing_model(context, step, int(ended.is_competing.sum()))
+        for step, ended in enumerate(endings)
+    ]
+
+
+def _select_competing_model(
+    context: FormulaContext, step: int, event_count: int
+) -> PropensitySpec | None:
+    """Return the largest logistic model that `event_count` events can support.
+
+    A larger one separates them, which would read as a violation of positivity.
+    """
+    models = context.specs[step].competing_models
+    for model in reversed(models[1:]):
+        formula = resolve_propensity_formula(context, model, [step])
+        design = context.design_builder.build_whitened(formula, [step]).design
+        slope_count = len(design.dense) + design.n_groups - 1
+        if event_count >= MIN_EVENTS_PER_PARAMETER * slope_count:
+            return model
+    return models[0] if models else None
 
 
 def _build_pooled_regressors(context: FormulaContext) -> Regressors | None:
@@ -158,7 +181,8 @@ def _build_follow_up(context: FormulaContext) -> FollowUp:
     spec = context.specs[0]
     if spec.outcome.duration is None:
         return follow_up
-    models = {Ending.PREVENTED: spec.competing_model, Ending.CENSORED: spec.censoring}
+    competing_model = spec.competing_models[-1] if spec.competing_models else None
+    models = {Ending.PREVENTED: competing_model, Ending.CENSORED: spec.censoring}
     builder = context.design_builder
     return replace(
         follow_up,

@@ -72,7 +72,10 @@ class PropensitySpec:
 
 @dataclass(frozen=True, eq=False)
 class StepSpec:
-    """The models declared for one step. `competing_model` serves a direct effect."""
+    """The models declared for one step.
+
+    A direct effect uses one of the nested `competing_models`, which grow in size.
+    """
 
     propensity: PropensitySpec
     censoring: PropensitySpec | None
@@ -81,7 +84,7 @@ class StepSpec:
     estimator: Any
     is_event: bool = False
     competing: Expression | None = None
-    competing_model: PropensitySpec | None = None
+    competing_models: tuple[PropensitySpec, ...] = ()
     is_pooled: bool = False  # of the outcome model
 
     @property

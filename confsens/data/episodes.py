@@ -30,6 +30,8 @@ from confsens.formula.design import Design
 MAX_UNSUPPORTED = 0.01
 # An action expected more often than this and never observed is structurally absent.
 MIN_EXPECTED_COUNT = 10
+# A censoring model is shrunk or reduced to this many events per effective parameter.
+MIN_EVENTS_PER_PARAMETER = 2
 MAX_KNOTS = 200
 
 

@@ -48,14 +48,14 @@ def declare_events(
     for spec, competing in zip(
         specs, _parse_competing(frame, settings, len(specs)), strict=True
     ):
-        default = _build_default_censoring(frame, spec, is_long)
+        defaults = _list_default_censoring_models(frame, spec, is_long)
         results.append(
             replace(
                 spec,
                 is_event=True,
-                censoring=spec.censoring or (default if has_durations else None),
+                censoring=spec.censoring or (defaults[-1] if has_durations else None),
                 competing=competing,
-                competing_model=default if competing else None,
+                competing_models=defaults if competing else (),
             )
         )
     return results
@@ -130,30 +130,29 @@ def _parse_competing(
     return expand_to_steps("competing", list(map(parse_entry, entries)), n_steps)
 
 
-def _build_default_censoring(
+def _list_default_censoring_models(
     frame: pd.DataFrame, spec: StepSpec, is_long: bool
-) -> PropensitySpec:
-    """Return a model of the action and the outcome's and the propensity's terms.
+) -> tuple[PropensitySpec, ...]:
+    """Return nested models: the action, then the outcome's and the propensity's terms.
 
-    Weighting must hold without the outcome model, so it needs every confounder.
+    The last is the default, since the weights must be valid without the outcome model.
     """
     action = parse_expression(f"C({_quote_name(spec.action)})", frame, {}, is_long)
     propensity = spec.propensity.formula
-    declared = [
-        (action,),
-        *spec.outcome.terms,
-        *(propensity.terms if propensity else ()),
-    ]
     # Each formula has its own instance of a factor, and patsy requires a single one.
     factors: dict[str, Expression] = {}
     terms: dict[frozenset[Expression], Term] = {}
-    for term in declared:
-        term = tuple(factors.setdefault(factor.text, factor) for factor in term)
-        terms.setdefault(frozenset(term), term)
-    formula = replace(
-        spec.outcome, response=None, duration=None, terms=tuple(terms.values())
-    )
-    return PropensitySpec(None, FittedModel(f"~ {formula.right_side}"), formula)
+    models = []
+    for added in ([(action,)], spec.outcome.terms, propensity and propensity.terms):
+        for term in added or ():
+            term = tuple(factors.setdefault(factor.text, factor) for factor in term)
+            terms.setdefault(frozenset(term), term)
+        formula = replace(
+            spec.outcome, response=None, duration=None, terms=tuple(terms.values())
+        )
+        model = FittedModel(f"~ {formula.right_side}")
+        models.append(PropensitySpec(None, model, formula))
+    return tuple(models)
 
 
 def _quote_name(name: Hashable) -> str:

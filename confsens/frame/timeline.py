@@ -219,15 +219,12 @@ def rank_durations(durations: FloatArray) -> tuple[FloatArray, IntArray, float]:
     tolerance = float(np.quantile(durations, 0.9, method="lower")) * (
         _FLOAT32_DURATION_TOLERANCE if is_float32 else _DURATION_TOLERANCE
     )
+    # Recover decimal times: 0.1 from 0.10000000149, or from 0.09999999999999432.
+    rounded = values.round(-int(np.ceil(np.log10(10 * tolerance or 1))))
+    if np.abs(rounded - values).max() <= tolerance / 2:
+        values = rounded
     is_start = np.diff(values, prepend=-np.inf) > tolerance
-    is_end = np.append(is_start[1:], True)
     # A long run of close values is a dense continuous distribution, and not one time.
-    widths = values[is_end] - values[is_start]
+    widths = values[np.append(is_start[1:], True)] - values[is_start]
     is_start |= widths[is_start.cumsum() - 1] > tolerance
-    lowest, highest = values[is_start], values[np.append(is_start[1:], True)]
-    # Prefer a short decimal: 0.1 to 0.10000000149, or to 0.09999999999999432.
-    rounded = lowest.round(-int(np.ceil(np.log10(tolerance or 1))))
-    is_rounded = (lowest <= rounded) & (rounded <= highest)
-    is_rounded |= is_float32 & (rounded.astype(np.float32) == lowest)
-    times = np.where(is_rounded, rounded, lowest)
-    return times, (is_start.cumsum() - 1)[ranks], tolerance
+    return values[is_start], (is_start.cumsum() - 1)[ranks], tolerance

@@ -8,11 +8,10 @@ import numpy as np
 
 from confsens.arrays import FloatArray, divide_or_zero
 from confsens.data.episodes import MAX_UNSUPPORTED, FollowUp
-from confsens.data.outcome import place_final_rewards
+from confsens.data.outcome import Outcome, place_final_rewards
 from confsens.errors import LimitError
 from confsens.estimators.horizons import (
     count_at_risk,
-    get_horizon_time,
     measure_unobservable,
     restrict_outcome,
     truncate_follow_up,
@@ -48,35 +47,29 @@ class CurveEstimation:
     last_scores: Sequence[Scores]
 
 
-def find_default_horizon(estimand: Estimand) -> float:
-    """Return the model's horizon, or the last knot where every policy has follow-up."""
-    fits, outcome, follow_up = (
-        estimand.fits,
-        estimand.outcome,
-        estimand.fits.data.follow_up,
-    )
-    assert follow_up is not None
+def truncate_at_default_horizon(estimand: Estimand) -> tuple[NuisanceFits, Outcome]:
+    """Truncate at the model's horizon, or the last knot with enough follow-up."""
+    fits, outcome = estimand.fits, estimand.outcome
     if outcome.horizon or not fits.data.has_durations:
-        return get_horizon_time(outcome)
-    times = follow_up.knots.tolist()
+        return fits, outcome
+    assert fits.data.follow_up is not None
+    times = fits.data.follow_up.knots.tolist()
     policies = [policy for pair in estimand.contrasts for policy in pair]
     for policy in policies:
         counts = count_at_risk(fits, policy, np.array(times))
         times = times[: (counts >= min(_MIN_AT_RISK, counts[0] / 2)).sum()]
 
-    def lacks_follow_up(fits: NuisanceFits, time: float) -> bool:
+    def lacks_follow_up(time: float) -> bool:
         restricted = restrict_outcome(fits, outcome, time)
         fractions = [measure_unobservable(fits, p, restricted) for p in policies]
         return max(fractions) > MAX_UNSUPPORTED
 
     # The censoring models depend on the horizon, so a refit confirms each candidate.
-    while len(times) > 1:
-        fits, _ = truncate_follow_up(fits, outcome, horizon := times[-1])
-        while len(times) > 1 and lacks_follow_up(fits, times[-1]):
+    while outcome.horizon is None or outcome.horizon.time != times[-1]:
+        fits, outcome = truncate_follow_up(fits, outcome, times[-1])
+        while len(times) > 1 and lacks_follow_up(times[-1]):
             times.pop()
-        if times[-1] == horizon:
-            break
-    return float(times[-1])
+    return fits, outcome
 
 
 def list_times(follow_up: FollowUp, horizon: float) -> list[float]:

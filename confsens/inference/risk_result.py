@@ -112,6 +112,7 @@ def run_curve_estimation(
     options: BootstrapOptions,
     effect_scale: str,
 ) -> CurveResult:
+    estimand = _truncate_estimand(estimand, times[-1])
     grid = _build_grid([estimand], times[-1], gammas)
     part = estimate_curves(estimand, times, grid, options)
     return CurveResult((part,), times, gammas, options, effect_scale)

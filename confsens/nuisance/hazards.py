@@ -13,7 +13,12 @@ from confsens.arrays import (
     RowIndex,
     take_rows,
 )
-from confsens.data.episodes import Ending, EpisodeData, FollowUp
+from confsens.data.episodes import (
+    MIN_EVENTS_PER_PARAMETER,
+    Ending,
+    EpisodeData,
+    FollowUp,
+)
 from confsens.formula.design import Design
 from confsens.solvers.cox import (
     CoxProblem,
@@ -26,8 +31,6 @@ from confsens.solvers.cox import (
 _PRIOR_PRECISION = 0.16
 # Keeps relative risks representable if a covariate orders the times, as entry does.
 _SHRINKAGE = 1e-3
-# A ridge leaves a censoring model at least this many events per effective parameter.
-_MIN_EVENTS_PER_PARAMETER = 2
 _MIN_PROBABILITY = 1e-12
 
 
@@ -73,7 +76,7 @@ def build_cox_problem(
     penalty = _PRIOR_PRECISION * unit + _SHRINKAGE * event_weight
     if is_censoring:
         # Each event carries about one unit of information on each whitened coefficient.
-        required_weight = _MIN_EVENTS_PER_PARAMETER * len(design.dense) * unit
+        required_weight = MIN_EVENTS_PER_PARAMETER * len(design.dense) * unit
         penalty = max(penalty, required_weight - event_weight)
     return CoxProblem(
         take_rows(design.dense, rows), risk_sets, weights[None, rows], penalty
