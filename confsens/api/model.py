@@ -366,6 +366,7 @@ def _check_frame(data: pd.DataFrame, settings: Settings) -> None:
 def _reject_multistep_options(context: FormulaContext) -> None:
     """Raise ConfsensError on an option that the one declared step cannot use."""
     settings, (spec, *later_specs) = context.settings, context.specs
+    # Long data may happen to have one step, and horizon= may have removed later ones.
     if settings.time is not None or later_specs or settings.horizon is not None:
         return
     is_given = {

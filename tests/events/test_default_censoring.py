@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
+from sklearn.tree import DecisionTreeClassifier
 
 import confsens as cs
 from benchmarks.coverage.event_populations import Cohort, Visits
@@ -47,6 +48,16 @@ def test_default_formula_has_each_term_once():
     data = simulate_cohort(400).assign(site=np.arange(400) % 3)
     model = cs.DecisionModel(data, "a ~ C(site) * x", "Surv(t, e) ~ x * C(a)")
     assert "~ C(a) + x + x:C(a) + C(site) + C(site):x\n" in str(model.summary())
+
+
+def test_default_formula_allows_the_propensitys_missing_values():
+    data = simulate_cohort(300)
+    data["z"] = np.where(data.index % 5, data.index % 7, np.nan)
+    classifier = DecisionTreeClassifier(min_samples_leaf=60)
+    propensity = cs.sklearn("a ~ x + z", classifier)
+    model = cs.DecisionModel(data, propensity, "Surv(t, e) ~ x", horizon=1, repeats=1)
+    assert "~ C(a) + x + z\n" in str(model.summary())
+    assert model.outcome.horizon_weights.mean() == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("seed", range(2))
