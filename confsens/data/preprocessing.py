@@ -19,7 +19,7 @@ from confsens.data.declaration import (
     list_entries,
 )
 from confsens.data.design_builder import DesignBuilder
-from confsens.data.endings import remove_ended_decisions
+from confsens.data.endings import check_event_data, remove_ended_decisions
 from confsens.data.episodes import Regressors
 from confsens.data.event_declaration import declare_events
 from confsens.data.leakage import (
@@ -135,6 +135,7 @@ def preprocess_data(
         history = _drop_episodes(history, has_zero_weight, "has a weight of 0")
         specs = specs[: history.timeline.n_steps]
     if specs[0].is_event:
+        check_event_data(history, specs, settings)
         history = remove_ended_decisions(history, specs, settings)
         if settings.horizon is not None and not specs[0].outcome.duration:
             specs = specs[: validate_step("horizon", settings.horizon, len(specs)) + 1]

@@ -246,6 +246,8 @@ def models(draw, steps, excluded_terms=()):
     if steps > 1:
         keywords |= {"episode": "id", "time": "t", "terminal": True}
     optional = {name: st.sampled_from(values) for name, values in KEYWORDS.items()}
+    if steps == 1:
+        del optional["discount"]
     return keywords | draw(st.fixed_dictionaries({}, optional=optional))
 
 
