@@ -17,7 +17,7 @@ from confsens.data.preprocessing import FormulaContext, preprocess_data
 from confsens.data.stacked_rules import attach_stacked_rules
 from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy
 from confsens.errors import ConfsensError, DataError, LimitError
-from confsens.estimators.horizons import restrict_outcome, validate_times
+from confsens.estimators.horizons import truncate_follow_up, validate_times
 from confsens.estimators.truncation import truncate_weights
 from confsens.frame.columns import coerce_frame, get_raw_column
 from confsens.nuisance.fits import NuisanceFits, fit_nuisance_models
@@ -49,6 +49,9 @@ class DecisionModel:
         decision, write ``"Surv(months, status == 1) ~ age"``.
     episode, time : column names, optional
         Give both for long data. Steps count from 1 within an episode, in time order.
+    calendar_time : bool, default False
+        `time` is a calendar, and each episode's clock starts at its first row. Dates
+        imply it. Otherwise, with an event outcome, all episodes must start at one time.
     returns : {"sum", "final", "event"}, optional
         Add the rewards up, use the last one, or end the episode at its first 1. By
         default long data are summed, and wide data with one left side use it once.
@@ -67,14 +70,16 @@ class DecisionModel:
         A model for a 0/1 column that marks drop-out after that row's action. For one
         decision, that means a missing outcome; a time to an event needs `Surv`. For an
         event, a formula with no left side censors whoever ends early without one. With
-        `Surv`, the default is the action plus the outcome's right side.
+        `Surv`, the default is the action plus the terms of the outcome and propensity
+        formulas.
     competing : column name or condition, or a list by step, optional
         An event that precludes the outcome, such as ``"status == 2"``.
     competing_effect : {"total", "direct"}, default "total"
         The cumulative incidence, or the risk had the competing event been prevented.
     horizon : float, optional
         The time by which analyses read the risk of an event: by default the last step.
-        With `Surv`, every analysis of the outcome but `estimate_risk` requires it.
+        With `Surv`, every analysis of the outcome but `estimate_risk` requires it,
+        and the Cox models ignore later follow-up.
     missing : {"raise", "drop"}, default "raise"
         With "drop", episodes that lack a value in use are left out and counted.
     min_propensity : float, optional
@@ -107,6 +112,7 @@ class DecisionModel:
     fits: NuisanceFits
     outcome: Outcome
     higher_is_better: bool
+    has_declared_direction: bool  # by higher_is_better=, or by an event outcome
     on_no_overlap: str
 
     def __init__(
@@ -117,6 +123,7 @@ class DecisionModel:
         *,
         episode: Hashable | None = None,
         time: Hashable | None = None,
+        calendar_time: bool = False,
         returns: str | None = None,
         discount: float = 1.0,
         family: str | None = None,
@@ -151,6 +158,7 @@ class DecisionModel:
             competing,
             _validate_competing_effect(competing_effect, competing),
             horizon,
+            validation.validate_flag("calendar_time", calendar_time),
         )
         data = coerce_frame(data, "data (the first argument of DecisionModel)")
         _check_frame(data, settings)
@@ -166,6 +174,11 @@ class DecisionModel:
         seed = validation.validate_integer("seed", seed, 0)
         if repeats is not None:
             repeats = validation.validate_integer("repeats", repeats, 1)
+            if folds == 1 and repeats > 1:
+                raise ConfsensError(
+                    "folds=1 fits in sample, so there is no split to repeat. Remove "
+                    "repeats=, or raise folds=."
+                )
         if folds * (repeats or 1) > MAX_FITS:
             raise LimitError(
                 f"folds × repeats may be at most {MAX_FITS:,}, since each fits every "
@@ -179,8 +192,13 @@ class DecisionModel:
         context = preprocess_data(
             data.copy(deep=False), propensity, outcome, censoring, settings
         )
+        _reject_multistep_options(context)
+        is_event = context.specs[0].is_event
+        vars(self).update(
+            has_declared_direction=higher_is_better is not None or is_event
+        )
         if higher_is_better is None:
-            higher_is_better = not context.specs[0].is_event
+            higher_is_better = not is_event
         vars(self).update(
             higher_is_better=validation.validate_flag(
                 "higher_is_better", higher_is_better
@@ -206,7 +224,7 @@ class DecisionModel:
             and (horizon := context.settings.horizon) is not None
         ):
             (time,) = validate_times("horizon", [horizon], fits.data)
-            outcome = restrict_outcome(fits, outcome, time)
+            fits, outcome = truncate_follow_up(fits, outcome, time)
         vars(self).update(context=context, fits=fits, outcome=outcome)
 
     def _select_competing_effect(self, effect: str) -> DecisionModel:
@@ -337,4 +355,29 @@ def _check_frame(data: pd.DataFrame, settings: Settings) -> None:
         raise ConfsensError(
             "Long data need both episode= and time=. For a row per episode give "
             "neither, and use cluster= for rows that belong together."
+        )
+    if settings.calendar_time and settings.time is None:
+        raise ConfsensError(
+            "calendar_time=True describes the time= column of long data. Give "
+            "episode= and time=, or remove it."
+        )
+
+
+def _reject_multistep_options(context: FormulaContext) -> None:
+    """Raise ConfsensError on an option that the one declared step cannot use."""
+    settings, (spec, *later_specs) = context.settings, context.specs
+    # Long data may happen to have one step, and horizon= may have removed later ones.
+    if settings.time is not None or later_specs or settings.horizon is not None:
+        return
+    is_given = {
+        "discount=": settings.discount != 1,
+        "terminal=": settings.terminal is not None,
+        "A censoring formula with no left side": (
+            spec.censors_after and not spec.outcome.duration
+        ),
+    }
+    if name := next(filter(is_given.get, is_given), None):
+        raise ConfsensError(
+            f"{name} applies between steps, but this model has one step. Remove it, "
+            "or give episode= and time= if the rows are the steps of episodes."
         )

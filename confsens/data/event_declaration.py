@@ -16,6 +16,7 @@ from confsens.data.declaration import (
 )
 from confsens.errors import ConfsensError, FormulaError
 from confsens.formula.expressions import Expression, parse_expression
+from confsens.formula.parsing import Term
 from confsens.spec.models import FittedModel
 from confsens.spec.scope import capture_caller_scope
 
@@ -47,14 +48,14 @@ def declare_events(
     for spec, competing in zip(
         specs, _parse_competing(frame, settings, len(specs)), strict=True
     ):
-        default = _build_default_censoring(frame, spec, is_long)
+        defaults = _list_default_censoring_models(frame, spec, is_long)
         results.append(
             replace(
                 spec,
                 is_event=True,
-                censoring=spec.censoring or (default if has_durations else None),
+                censoring=spec.censoring or (defaults[-1] if has_durations else None),
                 competing=competing,
-                competing_model=default if competing else None,
+                competing_models=defaults if competing else (),
             )
         )
     return results
@@ -90,7 +91,7 @@ def _check_durations(specs: Sequence[StepSpec], settings: Settings) -> None:
         f"returns={settings.returns!r} does not apply. Remove it": (
             settings.returns in ("sum", "final")
         ),
-        "family='gaussian' does not apply. Remove it": settings.family == "gaussian",
+        "family= does not apply to a Cox model. Remove it": settings.family is not None,
     }
     for problem, is_present in problems.items():
         if is_present:
@@ -129,18 +130,29 @@ def _parse_competing(
     return expand_to_steps("competing", list(map(parse_entry, entries)), n_steps)
 
 
-def _build_default_censoring(
+def _list_default_censoring_models(
     frame: pd.DataFrame, spec: StepSpec, is_long: bool
-) -> PropensitySpec:
-    """Return a model of the action and the right side of the outcome formula."""
+) -> tuple[PropensitySpec, ...]:
+    """Return nested models: the action, then the outcome's and the propensity's terms.
+
+    The last is the default, since the weights must be valid without the outcome model.
+    """
     action = parse_expression(f"C({_quote_name(spec.action)})", frame, {}, is_long)
-    formula = replace(
-        spec.outcome,
-        response=None,
-        duration=None,
-        terms=((action,), *spec.outcome.terms),
-    )
-    return PropensitySpec(None, FittedModel(f"~ {formula.right_side}"), formula)
+    propensity = spec.propensity.formula
+    # Each formula has its own instance of a factor, and patsy requires a single one.
+    factors: dict[str, Expression] = {}
+    terms: dict[frozenset[Expression], Term] = {}
+    models = []
+    for added in ([(action,)], spec.outcome.terms, propensity and propensity.terms):
+        for term in added or ():
+            term = tuple(factors.setdefault(factor.text, factor) for factor in term)
+            terms.setdefault(frozenset(term), term)
+        formula = replace(
+            spec.outcome, response=None, duration=None, terms=tuple(terms.values())
+        )
+        model = FittedModel(f"~ {formula.right_side}")
+        models.append(PropensitySpec(None, model, formula))
+    return tuple(models)
 
 
 def _quote_name(name: Hashable) -> str:
