@@ -35,6 +35,15 @@ def simulate_modified_effect(rng: np.random.Generator) -> pd.DataFrame:
     return pd.DataFrame({"x": x, "a": a, "y": x + a * 2 * x + rng.normal(size=500)})
 
 
+def simulate_level_confounding(rng: np.random.Generator) -> pd.DataFrame:
+    """Sample an effect of 1, which `x` confounds in one level and `z` in the other."""
+    (x, z), group = rng.normal(size=(2, 1000)), rng.integers(2, size=1000)
+    confounder = np.where(group, x, z)
+    a = 1 * (rng.random(1000) < special.expit(confounder / 2))
+    y = a + confounder + rng.normal(size=1000)
+    return pd.DataFrame({"x": x, "z": z, "group": group, "a": a, "y": y})
+
+
 def build_ratio_scenario(
     intercept: float, scale: str, target: str, gamma: float
 ) -> Scenario:
@@ -115,6 +124,18 @@ SCENARIOS = [
         {"the rest": 1.0, "the subgroup": 1.0},
         _ONE_SPLIT,
         subgroups="group",
+    ),
+    *(
+        build_scenario(
+            f"subgroups= with a confounder for each level, {estimator}, n = 1,000",
+            simulate_level_confounding,
+            ("a ~ x + z + group", "y ~ x + z + group"),
+            {"level 0": 1.0, "level 1": 1.0},
+            _ONE_SPLIT,
+            subgroups="group",
+            estimator=estimator,
+        )
+        for estimator in ("dr", "wis", "regression")
     ),
     build_scenario(
         "target control, n = 400",

@@ -12,8 +12,9 @@ from confsens.api.effect_target import resolve_target
 from confsens.api.model import DecisionModel
 from confsens.api.result import Result
 from confsens.data.balance_terms import BalanceTerms
-from confsens.diagnostics.balance import ARMS, measure_balance
+from confsens.diagnostics.balance import measure_balance
 from confsens.errors import ConfsensError
+from confsens.inference.arm_counts import ARM_NAMES
 from confsens.reporting import balance
 from confsens.reporting.header import describe_data
 from confsens.reporting.summary import KeyValueBlock, Summary
@@ -79,7 +80,8 @@ def check_balance(
     covariates : formula, or a list of them by step, optional
         Such as ``"~ age + I(age**2) + C(site)"``. A list without "~" names columns
         for every step. By default, the terms of the model's propensity, censoring and
-        outcome formulas.
+        outcome formulas. A term with missing values is compared on the rows that have
+        one, and gets a further row for the share that is missing.
 
     Returns
     -------
@@ -101,13 +103,15 @@ def check_balance(
     0  old           0.5           0.5       0.707
     """
     arms = [coerce_policy(treated), coerce_policy(control)]
-    named: dict[Hashable, Policy] = dict(zip(ARMS, arms, strict=True))
+    named: dict[Hashable, Policy] = dict(zip(ARM_NAMES, arms, strict=True))
     resolved = resolve_target(model, named, target, None)
     fits, evaluated, is_focal = resolved.fits, resolved.evaluated, resolved.arm_mask
     if resolved.population is not None:
         fits = replace(fits, weights=fits.weights * resolved.compute_weights())
     terms = BalanceTerms(model.context, _join_column_names(model, covariates))
-    table = measure_balance(fits, terms, evaluated, is_focal, include_unweighted=True)
+    table = measure_balance(
+        fits, terms, evaluated, is_focal, is_contrast=True, include_unweighted=True
+    )
     if table.empty:
         raise ConfsensError(
             "There are no covariates to compare: the formulas have no terms. Name some "

@@ -1,6 +1,7 @@
 """`treatment_effect`: average and conditional effects, with bounds over Γ."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from confsens.inference.arm_counts import count_arms
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.projection import Projection
 from confsens.inference.ratios import EFFECT_SCALES, require_scale_defined
+from confsens.nuisance.recalibration import recalibrate_models
 from confsens.reporting import conclusions, effects, header
 from confsens.spec import validation
 from confsens.spec.policies import Always, Policy, coerce_policy
@@ -75,7 +77,8 @@ def treatment_effect(
         such as (0.1, 0.9). The models are still fitted on everyone.
     subgroups : column name or list of them, optional
         Baseline columns. The result has a term for each level, and a heterogeneity
-        test for each column.
+        test for each column. The models are recalibrated within each level, as far
+        as its size allows.
     estimator : str or list of them, optional
         At Γ = 1 only, as in `policy_value`; its name fills the `bound` column.
     gamma, confounded, basis, bound, solver, gamma_power, penalty, normalize
@@ -99,8 +102,8 @@ def treatment_effect(
       term  estimate
     0  ATE       1.0
     """
-    options = parse_options(locals())
-    estimators = select_estimators(estimator, options)
+    arguments = locals()
+    options = parse_options(arguments)
     scale = validation.validate_choice("scale", scale, EFFECT_SCALES)
     require_scale_defined(model.outcome, scale)
     if by is not None:
@@ -110,9 +113,13 @@ def treatment_effect(
         "control": coerce_policy(control),
     }
     contrast = _format_contrast(model, list(named.values()))
+    levels = [] if subgroups is None else read_subgroups(model.context, subgroups)
+    if levels:
+        model = _recalibrate_model(model, named, levels)
+        options = parse_options(arguments | {"model": model})  # for its bases
+    estimators = select_estimators(estimator, options)
     population = resolve_target(model, named, target, trim)
     trim = population.population.trim if population.population else None
-    levels = [] if subgroups is None else read_subgroups(model.context, subgroups)
     names = [level.name for level in levels] or [TERM_NAMES[target]]
     modifiers, projection = None, Projection(subgroup_mask=population.arm_mask)
     outcome = model.outcome
@@ -146,7 +153,9 @@ def treatment_effect(
         contrast, target, trim, _count_population(population), by
     ) + conclusions.describe_scale(scale)
     terms = names if modifiers is None else modifiers.names
-    diagnostics = population.diagnose_overlap(model, estimators)
+    diagnostics = population.diagnose_overlap(model, estimators, levels)._add_settings(
+        {"target": target, "trim": trim}
+    )
     analysis = pipeline.run_analysis(
         model,
         estimands,
@@ -190,6 +199,24 @@ def _check_conditional_options(
             f"by= fits a linear model of the difference, and cannot take {options[0]}. "
             "Leave by= out, and use subgroups= for the effect at each level."
         )
+
+
+def _recalibrate_model(
+    model: DecisionModel, named: Mapping[Hashable, Policy], levels: Sequence[Subgroup]
+) -> DecisionModel:
+    """Return a copy of `model` whose fits are calibrated within each of `levels`."""
+    actions = {
+        action
+        for policy in pipeline.evaluate_policies(model, named).values()
+        for step in policy
+        for action in step.action_probabilities
+    }
+    members, recalibrated = np.array([level.members for level in levels]), copy(model)
+    recalibrated._store_fits(
+        model.context,
+        *recalibrate_models(model.fits, model.outcome, members, sorted(actions)),
+    )
+    return recalibrated
 
 
 def _count_population(target: EffectTarget) -> tuple[int, int, float]:

@@ -10,9 +10,11 @@ from confsens.api import pipeline
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.model import DecisionModel
 from confsens.arrays import BoolArray, FloatArray
+from confsens.data.balance_terms import BalanceTerms
 from confsens.data.policy_evaluation import get_action_code
 from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy, StepPolicy
 from confsens.data.subgroups import Subgroup
+from confsens.diagnostics.balance import measure_balance
 from confsens.errors import ConfsensError, DataError, OverlapError
 from confsens.estimators.base import Estimator
 from confsens.estimators.truncation import truncate_weights
@@ -58,7 +60,10 @@ class EffectTarget:
         return tuple(replace(population, members=s.members) for s in subgroups)
 
     def diagnose_overlap(
-        self, model: DecisionModel, estimators: Sequence[Estimator]
+        self,
+        model: DecisionModel,
+        estimators: Sequence[Estimator],
+        subgroups: Sequence[Subgroup],
     ) -> Diagnostics:
         """Diagnose the policies with their probabilities weighted by the population."""
         evaluated, mask = self.evaluated, self.arm_mask
@@ -67,8 +72,14 @@ class EffectTarget:
             if mask is not None:  # the mask's own mean normalises the weights
                 mask, weights = mask & (weights > 0), 1.0 * (weights > 0)
             evaluated = {n: _weight_policy(p, weights) for n, p in evaluated.items()}
+        balance = None
+        if self.fits.data.propensity_designs:
+            terms = BalanceTerms(model.context)
+            balance = measure_balance(
+                self.fits, terms, evaluated, mask, is_contrast=True, subgroups=subgroups
+            )
         return pipeline.diagnose_overlap(
-            model, self.named, evaluated, self.fits, mask, estimators
+            model, self.named, evaluated, self.fits, mask, estimators, balance=balance
         )
 
 

@@ -2,18 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, FloatArray, IntArray, make_chunks, sum_by_group
+from confsens.arrays import (
+    ALL_ROWS,
+    BoolArray,
+    FloatArray,
+    IntArray,
+    RowIndex,
+    make_chunks,
+)
 from confsens.data.preprocessing import FormulaContext
 from confsens.formula.expressions import Expression
 from confsens.formula.factors import MISSING_LEVEL, CategoricalFactor, evaluate_factor
-from confsens.formula.history import HistoryView
 from confsens.formula.parsing import Formula, Term, list_references
 
 
@@ -22,7 +28,8 @@ class TermColumns:
     """The columns `values * (codes == level)`, one for each name, without dummies.
 
     A numeric column has no `codes`, and its `values` are centred at `offset`. The
-    indicators of a categorical term have no `values`.
+    indicators of a categorical term have no `values`. Rows that `is_missing` marks
+    have arbitrary entries.
     """
 
     names: list[str]
@@ -30,6 +37,14 @@ class TermColumns:
     codes: IntArray | None
     offset: float
     is_binary: bool
+    is_missing: BoolArray | None = None
+
+    def select_rows(self, rows: IntArray) -> TermColumns:
+        values, codes, is_missing = (
+            None if array is None else array[rows]
+            for array in (self.values, self.codes, self.is_missing)
+        )
+        return replace(self, values=values, codes=codes, is_missing=is_missing)
 
     def sum_columns(self, weights: FloatArray) -> FloatArray:
         """Return the (batch, columns) sums for (batch, rows) `weights`."""
@@ -53,7 +68,8 @@ class TermColumns:
         if self.codes is None:
             assert values is not None
             return (weights @ values)[:, None]
-        return sum_by_group(weights if values is None else weights * values, self.codes)
+        weighted = weights if values is None else weights * values
+        return np.array([np.bincount(self.codes, w, len(self.names)) for w in weighted])
 
 
 class BalanceTerms:
@@ -64,19 +80,34 @@ class BalanceTerms:
         self._formulas = (
             None
             if covariates is None
-            else context.parse_right_sides("covariates", covariates)
+            else [
+                formula.allow_missing()
+                for formula in context.parse_right_sides("covariates", covariates)
+            ]
         )
         self._pooled_state = _fit_pooled_transforms(context)
 
     def iterate_columns(self, step: int) -> Iterator[TermColumns]:
         """Yield the columns of each distinct term, on the decisions of `step`."""
         view = self._context.history.build_view([step])
-        view = replace(view, transform_state=dict(self._pooled_state))
+        view = replace(view, transform_state=dict(self._pooled_state), keeps_nan=True)
         terms: dict[frozenset[str], Term] = {}
         for term in self._list_terms(step):
             terms.setdefault(frozenset(factor.text for factor in term), term)
+        indicators: dict[str, BoolArray] = {}
         for term in terms.values():
-            yield from _iterate_term_columns(term, view)
+            evaluated = {factor: evaluate_factor(factor, view) for factor in term}
+            masks = {
+                factor.text: mask
+                for factor, values in evaluated.items()
+                if factor.allows_missing and (mask := _find_missing_rows(values)).any()
+            }
+            is_missing = np.any(list(masks.values()), axis=0) if masks else None
+            if is_missing is None or not is_missing.all():
+                yield from _iterate_term_columns(evaluated, is_missing)
+            indicators |= masks
+        for text, mask in indicators.items():
+            yield TermColumns([f"{text}[{MISSING_LEVEL}]"], 1.0 * mask, None, 0.0, True)
 
     def _list_terms(self, step: int) -> list[Term]:
         context, spec = self._context, self._context.specs[step]
@@ -111,44 +142,57 @@ def _fit_pooled_transforms(context: FormulaContext) -> dict[Any, Any]:
     return state
 
 
-def _iterate_term_columns(term: Term, view: HistoryView) -> Iterator[TermColumns]:
-    evaluated = {factor: evaluate_factor(factor, view) for factor in term}
+def _find_missing_rows(values: FloatArray | CategoricalFactor) -> BoolArray:
+    if isinstance(values, CategoricalFactor):
+        return values.recode([MISSING_LEVEL]).codes == 0
+    return np.isnan(values).any(axis=0)
+
+
+def _iterate_term_columns(
+    evaluated: Mapping[Expression, FloatArray | CategoricalFactor],
+    is_missing: BoolArray | None,
+) -> Iterator[TermColumns]:
+    """Yield the columns of the product of the `evaluated` factors."""
+    available = ALL_ROWS if is_missing is None else np.flatnonzero(~is_missing)
     codes, level_names = _combine_levels(
-        {f: v for f, v in evaluated.items() if isinstance(v, CategoricalFactor)}
+        {f: v for f, v in evaluated.items() if isinstance(v, CategoricalFactor)},
+        available,
     )
     numeric = {f: v for f, v in evaluated.items() if isinstance(v, np.ndarray)}
     choices = [
-        zip(_name_numeric_columns(factor, len(rows), view), rows, strict=True)
-        for factor, rows in numeric.items()
+        [(f"{f.text}[{i}]" if len(rows) > 1 else f.text, x) for i, x in enumerate(rows)]
+        for f, rows in numeric.items()
     ]
     for parts in itertools.product(*choices):
         own_names = dict(zip(numeric, (name for name, _ in parts), strict=True))
         names = [
-            ":".join((own_names | levels)[factor] for factor in term)
+            ":".join((own_names | levels)[factor] for factor in evaluated)
             for levels in level_names
         ]
         if not parts:
-            yield TermColumns(names, None, codes, 0.0, True)
+            yield TermColumns(names, None, codes, 0.0, True, is_missing)
             continue
         values = math.prod((row for _, row in parts[1:]), start=parts[0][1])
-        low, high = values.min(), values.max()
+        known = values[available]
+        low, high = known.min(), known.max()
         if codes is not None:
             low = 0  # the value outside each level
-        is_extreme: BoolArray = (values == low) | (values == high)
+        is_binary = bool(((known == low) | (known == high)).all())
         # Centring avoids cancellation in the variance, and is exact for a constant.
-        offset = float(np.clip(values.mean(), low, high)) if codes is None else 0.0
-        yield TermColumns(names, values - offset, codes, offset, bool(is_extreme.all()))
+        offset = float(np.clip(known.mean(), low, high)) if codes is None else 0.0
+        yield TermColumns(names, values - offset, codes, offset, is_binary, is_missing)
 
 
 def _combine_levels(
-    factors: dict[Expression, CategoricalFactor],
+    factors: dict[Expression, CategoricalFactor], rows: RowIndex
 ) -> tuple[IntArray | None, list[dict[Expression, str]]]:
-    """Return a code for each combination of levels that occurs, with their names."""
+    """Return a code for each combination of levels in `rows`, with their names."""
     if not factors:
         return None, [{}]
     shape = [len(each.levels) for each in factors.values()]
     keys = np.ravel_multi_index([each.codes for each in factors.values()], shape)
-    codes, distinct_keys = pd.factorize(keys, sort=True)
+    codes = np.zeros(len(keys), dtype=np.intp)
+    codes[rows], distinct_keys = pd.factorize(keys[rows], sort=True)
     return codes, [
         {
             factor: f"{factor.text}[{each.levels[index]}]"
@@ -156,16 +200,3 @@ def _combine_levels(
         }
         for indices in zip(*np.unravel_index(distinct_keys, shape), strict=True)
     ]
-
-
-def _name_numeric_columns(
-    factor: Expression, column_count: int, view: HistoryView
-) -> Sequence[str]:
-    has_indicator = factor.allows_missing and bool(
-        view.transform_state.get(("missing", factor.text))
-    )
-    count = column_count - has_indicator
-    names = (
-        [f"{factor.text}[{i}]" for i in range(count)] if count > 1 else [factor.text]
-    )
-    return names + [f"{factor.text}[{MISSING_LEVEL}]"] * has_indicator

@@ -2,20 +2,23 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, FloatArray
-from confsens.data.balance_terms import BalanceTerms
+from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex
+from confsens.data.balance_terms import BalanceTerms, TermColumns
 from confsens.data.step_policy import EvaluatedPolicy
+from confsens.data.subgroups import Subgroup
 from confsens.diagnostics.balance_moments import (
     FOLLOWERS,
     FOLLOWERS_BEFORE,
     RISK_SET,
     RISK_SET_BEFORE,
     Moments,
+    StepWeights,
     iterate_step_weights,
 )
 from confsens.diagnostics.findings import Finding, build_finding
@@ -23,8 +26,14 @@ from confsens.diagnostics.overlap import MIN_ESS
 from confsens.nuisance.fits import NuisanceFits
 
 MAX_SMD = 0.1
-ARMS = ("treated", "control")
 _FALSE_ALARM_RATE = 0.01
+_LABEL_TYPES = {
+    "step": int,
+    "term": str,
+    "ess": float,
+    "missing_count": int,
+    "is_subgroup": bool,
+}
 _COLUMNS = [
     "mean_treated",
     "mean_control",
@@ -55,71 +64,103 @@ class WorstBalance:
         return bool(self.smd > MAX_SMD and not self.is_doubtful)
 
 
+@dataclass(frozen=True, eq=False)
+class _Comparison:
+    """One step's weights of one or two arms; in a `subgroup`, those of its `rows`."""
+
+    policy: Hashable | None
+    arms: Sequence[StepWeights]
+    subgroup: Subgroup | None = None
+    rows: IntArray | None = None
+
+    def select_subgroup(self, subgroup: Subgroup, episodes: RowIndex) -> _Comparison:
+        rows = np.flatnonzero(subgroup.members[episodes])
+        arms = [arm.select_rows(rows) for arm in self.arms]
+        return _Comparison(self.policy, arms, subgroup, rows)
+
+    def measure_term(
+        self, columns: TermColumns, step: int, focal_index: int | None
+    ) -> tuple[list[tuple[Hashable, ...]], FloatArray]:
+        """Return the policy and the `_LABEL_TYPES` by column, and the `_COLUMNS`."""
+        arms, missing_count = self.arms, 0
+        if self.rows is not None:
+            columns = columns.select_rows(self.rows)
+        if columns.is_missing is not None:
+            missing_count = int(columns.is_missing.sum())
+            rows = np.flatnonzero(~columns.is_missing)
+            arms = [arm.select_rows(rows) for arm in arms]
+            columns = columns.select_rows(rows)
+        size = float(np.min([arm.sizes[FOLLOWERS] for arm in arms]))
+        suffix = f" where {self.subgroup.name}" if self.subgroup else ""
+        labels: list[tuple[Hashable, ...]] = [
+            (self.policy, step, name + suffix, size, missing_count, bool(self.subgroup))
+            for name in columns.names
+        ]
+        moments = [arm.compute_moments(columns) for arm in arms]
+        return labels, _compare_moments(moments, focal_index)
+
+
 @np.errstate(all="ignore")  # a policy without followers has NaN moments
 def measure_balance(
     fits: NuisanceFits,
     terms: BalanceTerms,
     policies: Mapping[Hashable, EvaluatedPolicy],
     is_treated: BoolArray | None = None,
+    *,
+    is_contrast: bool = False,
+    subgroups: Sequence[Subgroup] = (),
     include_unweighted: bool = False,
 ) -> pd.DataFrame:
     """Return a row for each comparison, step and term.
 
-    Policies named as in `ARMS` are compared with each other. Any other policy is
-    compared with its risk set, which then takes the place of the control arm. A step
+    With `is_contrast`, the first of two policies is compared with the second. Otherwise
+    each is compared with its risk set, which then serves as the control arm. A step
     that changes no weight is included only with `include_unweighted`.
+
+    Within `subgroups`, an SMD above `MAX_SMD` is often sampling error, so only the
+    imbalanced terms get a row.
     """
-    is_contrast = set(policies) == set(ARMS)
-    groups: list[Sequence[Hashable]] = (
-        [ARMS] if is_contrast else [[n] for n in policies]
-    )
+    groups = [list(policies)] if is_contrast else [[name] for name in policies]
     iterators = {
         n: iterate_step_weights(fits, p, is_treated) for n, p in policies.items()
     }
     # The treated population is the arm that is left as observed.
     focal_index = None
     if is_contrast and is_treated is not None:
-        focal_index = int(bool(policies[ARMS[0]][0].action_probabilities))
-    labels: list[tuple[Hashable, int, str, float]] = []
+        focal_index = int(bool(policies[groups[0][0]][0].action_probabilities))
+    labels: list[tuple[Hashable, ...]] = []
     blocks: list[FloatArray] = [np.empty((len(_COLUMNS), 0))]
     for t in range(min(map(len, policies.values()))):
         by_group = [(group, [next(iterators[n]) for n in group]) for group in groups]
         is_always_shown = t in fits.censoring_weights or (
             include_unweighted and t < fits.data.n_decision_steps
         )
-        shown = [
-            (None if is_contrast else group[0], arms)
+        comparisons = [
+            _Comparison(None if is_contrast else group[0], arms)
             for group, arms in by_group
             if is_always_shown
             or any(policies[n][t].action_probabilities for n in group)
         ]
+        comparisons += [
+            comparison.select_subgroup(subgroup, fits.steps[t].rows)
+            for comparison in comparisons
+            for subgroup in subgroups
+        ]
         # Only one term's columns are held at a time.
         by_term = [
-            (
-                each.names,
-                [
-                    _compare_moments(
-                        [arm.compute_moments(each) for arm in arms], focal_index
-                    )
-                    for _, arms in shown
-                ],
-            )
-            for each in (terms.iterate_columns(t) if shown else ())
+            [each.measure_term(columns, t + 1, focal_index) for each in comparisons]
+            for columns in (terms.iterate_columns(t) if comparisons else ())
         ]
-        for index, (name, arms) in enumerate(shown):
-            size = float(np.min([arm.sizes[FOLLOWERS] for arm in arms]))
-            for names, comparisons in by_term:
-                blocks.append(comparisons[index])
-                labels += [(name, t + 1, term, size) for term in names]
-    table = pd.DataFrame(
-        labels, columns=["policy", "step", "term", "ess"], dtype=object
-    )
-    table = table.astype({"step": int, "term": str, "ess": float})
+        for term_labels, block in chain.from_iterable(zip(*by_term, strict=True)):
+            labels += term_labels
+            blocks.append(block)
+    table = pd.DataFrame(labels, columns=["policy", *_LABEL_TYPES], dtype=object)
+    table = table.astype(_LABEL_TYPES)
     table[_COLUMNS] = np.hstack(blocks).T
     z = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / 2 / max(len(table), 1))
     limits = np.maximum(z * table.std_error, MAX_SMD)
     table["is_imbalanced"] = (table.smd_after.abs() > limits) & (table.ess >= MIN_ESS)
-    return table
+    return table[table.is_imbalanced | ~table.is_subgroup]
 
 
 def find_worst_balance(table: pd.DataFrame) -> WorstBalance | None:

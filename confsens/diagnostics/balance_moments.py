@@ -43,12 +43,33 @@ class StepWeights:
     """One policy's weights at one step, before and after importance weighting.
 
     The last two rows of `matrix` are the observed variance of each decision's weight,
-    and the variance that the propensities imply. `sizes` are effective sample sizes.
+    and the variance that the propensities imply, which `ratio_variances` holds for ρ.
     """
 
     matrix: FloatArray
-    sizes: FloatArray
+    ratio_variances: FloatArray
     clusters: IntArray | None
+
+    def __post_init__(self) -> None:
+        """Normalise the first four rows of `matrix`, and fill in the last two."""
+        matrix = self.matrix
+        matrix[:4] /= matrix[:4].sum(axis=1, keepdims=True)  # NaN without followers
+        matrix[_NOISE] = (
+            (matrix[FOLLOWERS] - matrix[RISK_SET]) ** 2,
+            matrix[RISK_SET] ** 2 * self.ratio_variances,
+        )
+
+    @cached_property
+    def sizes(self) -> FloatArray:
+        """The effective sample sizes of the first four rows of `matrix`."""
+        return 1 / np.vecdot(self.matrix[:4], self.matrix[:4])
+
+    def select_rows(self, rows: IntArray) -> StepWeights:
+        return StepWeights(
+            self.matrix.take(rows, axis=1),
+            self.ratio_variances[rows],
+            None if self.clusters is None else self.clusters[rows],
+        )
 
     @cached_property
     def _noise_totals(self) -> FloatArray:
@@ -113,15 +134,10 @@ def iterate_step_weights(
             before[step.rows],
             after[step.rows],
         )
-        matrix[:4] /= matrix[:4].sum(axis=1, keepdims=True)  # NaN without followers
-        matrix[_NOISE] = (
-            (matrix[FOLLOWERS] - matrix[RISK_SET]) ** 2,
-            matrix[RISK_SET] ** 2 * _compute_ratio_variance(fits, t, policy[t]),
-        )
         clusters = fits.data.clusters
         yield StepWeights(
             matrix,
-            1 / np.vecdot(matrix[:4], matrix[:4]),
+            _compute_ratio_variance(fits, t, policy[t]),
             None if clusters is None else clusters[step.rows],
         )
 

@@ -8,8 +8,9 @@ import pandas as pd
 
 from confsens.diagnostics.balance import MAX_SMD, WorstBalance
 from confsens.reporting.canvas import GREY, Canvas, compute_dodge_offsets, get_colour
-from confsens.reporting.formatting import blank_repeats
+from confsens.reporting.formatting import blank_repeats, format_count
 from confsens.reporting.summary import Block, NumberFormat, Table, TextBlock
+from confsens.spec.validation import format_items
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -94,8 +95,16 @@ def build_balance_conclusion(table: pd.DataFrame, worst: WorstBalance | None) ->
         )
     if (is_undefined := table.smd_after.isna()).any():
         sentences.append(
-            f"At step {table.step[is_undefined].min()} an arm has no followers, so "
-            "balance is undefined there."
+            f"At step {table.step[is_undefined].min()} an arm has no followers"
+            + " with a value" * bool(table.missing_count[is_undefined].all())
+            + ", so balance is undefined there."
+        )
+    counts = table.groupby("term", sort=False).missing_count.sum()
+    if len(counts := counts[counts > 0]):
+        sentences.append(
+            "Only the available values are compared for "
+            f"{format_items(counts.index.tolist())}, missing in up to "
+            f"{format_count(int(counts.max()), 'row')}."
         )
     sentences.append("Balance on these terms does not rule out hidden confounding.")
     return TextBlock([" ".join(sentences)], "Conclusion")

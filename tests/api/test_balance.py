@@ -173,3 +173,40 @@ def test_propensities_of_many_actions_are_stored_as_quartiles():
     assert len(pickle.dumps(diagnostics.propensities)) < 20_000
     ax = diagnostics.plot(Figure().subplots(), show="propensities")
     assert "18 of 60" in ax.get_xlabel()
+
+
+def test_policy_names_do_not_change_balance():
+    policies = [cs.always(0), cs.always(1)]
+    first, second = (
+        cs.diagnose(MODEL, dict(zip(names, policies, strict=True))).diagnostics.balance
+        for names in (["control", "treated"], ["old", "new"])
+    )
+    assert (first.smd, first.term) == (second.smd, second.term)
+
+
+def test_unmodelled_covariates_use_available_values():
+    data = DATA.assign(
+        lab=DATA.z.mask(DATA.x > 1), stage=DATA.g.mask(DATA.index % 7 == 0)
+    )
+    model = build_model(data)
+    result = check_balance(model, 1, 0, covariates="~ lab + center(lab) + stage")
+    table = result.tidy().set_index("term")
+    weights = model.get_weights(1)
+    for term, values in {
+        "lab": data.lab.dropna(),
+        "stage[r]": data.stage.dropna() == "r",
+        "lab[(missing)]": data.lab.isna(),
+    }.items():
+        expected = np.average(values, weights=weights[values.index])
+        assert table.mean_treated[term] == pytest.approx(expected)
+    assert table.smd_after["center(lab)"] == pytest.approx(table.smd_after["lab"])
+    text = normalize_whitespace(result.summary())
+    assert "Only the available values are compared for 'lab'" in text
+    assert f"up to {data.lab.isna().sum()} rows" in text
+
+
+def test_covariate_without_values_in_one_arm_has_undefined_balance():
+    model = build_model(DATA.assign(dose=DATA.z.where(DATA.a == 1)))
+    result = check_balance(model, 1, 0, covariates=["dose"])
+    assert result.tidy().smd_after.isna().tolist() == [True, False]
+    assert "no followers with a value" in normalize_whitespace(result.summary())
