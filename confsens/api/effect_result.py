@@ -82,7 +82,8 @@ class EffectResult(BoundsResult):
         -------
         pandas.DataFrame
             Indexed by variable: `levels`, `levels_tested` (those with a finite standard
-            error), Wald's `statistic`, and its `p_value` with Welch's correction.
+            error), Wald's `statistic`, and its `p_value`, the larger of Welch's and
+            Hotelling's. Both are NaN with fewer effective clusters than levels.
         """
         if not self._subgroup_columns:
             raise ConfsensError(

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from confsens.estimators.weights import compute_effective_size
 from confsens.inference import significance
 from confsens.inference.arm_counts import ARM_NAMES, has_events
 from confsens.inference.curves import BoundCurves, build_bound_curves
@@ -68,10 +69,14 @@ def build_heterogeneity_frame(
 ) -> pd.DataFrame:
     """Test each column's levels for equal effects. `columns` has each term's."""
     codes, names = pd.factorize(pd.Series(columns))
-    rows = [
-        significance.compute_heterogeneity(result.estimate, np.flatnonzero(codes == k))
-        for k in range(len(names))
-    ]
+    estimand, rows = result.estimand, []
+    for code in range(len(names)):
+        terms = np.flatnonzero(codes == code)
+        # Each level counts equally, since Wald's statistic standardises them.
+        weights = sum(estimand.population_weights[term] for term in terms)
+        weights = estimand.projection.restrict_weights(weights * estimand.fits.weights)
+        size = compute_effective_size(estimand.units.sum_by_unit(weights[None])[0])
+        rows.append(significance.compute_heterogeneity(result.estimate, terms, size))
     table = pd.DataFrame(
         rows, names.rename("variable"), ["levels_tested", "statistic", "p_value"]
     )

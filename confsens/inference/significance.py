@@ -34,11 +34,12 @@ def compute_p_values(
 
 
 def compute_heterogeneity(
-    estimate: Estimate, terms: IntArray
+    estimate: Estimate, terms: IntArray, unit_count: float
 ) -> tuple[int, float, float]:
     """Test that `terms` are equal. Return the number tested, Wald's χ² and a p-value.
 
-    The p-value has Welch's correction for variances that few episodes estimate.
+    The p-value is the larger of two: Welch's, for variances that few units estimate,
+    and Hotelling's, for a covariance matrix that `unit_count` units estimate.
     """
     values = convert_to_additive(estimate.value[:, 0], estimate.effect_scale)
     std_errors = estimate.std_error[:, 0]
@@ -55,8 +56,16 @@ def compute_heterogeneity(
     excess = np.sum((1 - shares) ** 2 / estimate.degrees_of_freedom[terms])
     excess /= count**2 - 1
     f_statistic = statistic / (count - 1) / (1 + 2 * (count - 2) * excess)
-    p_value = scipy.special.fdtrc(count - 1, 1 / (3 * excess), f_statistic)
-    return count, float(statistic), float(p_value)
+    welch = scipy.special.fdtrc(count - 1, 1 / (3 * excess), f_statistic)
+    # Blocks of units, or refits, may be fewer than the units.
+    draw_count = _get_errors((estimate.imputations or [estimate])[0]).shape[-1]
+    size = min(unit_count, draw_count)
+    residual = size - count + 1
+    if residual < 1:
+        return count, np.nan, np.nan
+    f_statistic = statistic / (count - 1) * residual / (size - 1)
+    hotelling = scipy.special.fdtrc(count - 1, residual, f_statistic)
+    return count, float(statistic), float(max(welch, hotelling))
 
 
 def compute_e_values(lower: FloatArray, upper: FloatArray) -> FloatArray:
@@ -71,6 +80,10 @@ def approximate_risk_ratio(standardized_difference: FloatArray) -> FloatArray:
     return np.exp(_LOG_RATIO_PER_SD * standardized_difference)
 
 
+def _get_errors(estimate: Estimate) -> FloatArray:
+    return estimate.refit_errors if estimate.refit_errors.size else estimate.influence
+
+
 def _compute_covariance(estimate: Estimate, terms: IntArray) -> FloatArray:
     """Return the covariance of the estimates of `terms`, on the additive scale."""
     if estimate.imputations:
@@ -78,8 +91,8 @@ def _compute_covariance(estimate: Estimate, terms: IntArray) -> FloatArray:
         values = [convert_to_additive(e.value[terms, 0], scale) for e in parts]
         within = np.mean([_compute_covariance(e, terms) for e in parts], axis=0)
         return within + (1 + 1 / len(parts)) * np.cov(values, rowvar=False)
-    errors = estimate.refit_errors if estimate.refit_errors.size else estimate.influence
-    errors = errors[terms, 0] - errors[terms, 0].mean(axis=1, keepdims=True)
+    errors = _get_errors(estimate)[terms, 0]
+    errors = errors - errors.mean(axis=1, keepdims=True)
     norms = np.linalg.norm(errors, axis=1)
     errors *= (estimate.std_error[terms, 0] / np.where(norms > 0, norms, 1))[:, None]
     return errors @ errors.T

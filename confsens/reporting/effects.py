@@ -76,8 +76,13 @@ def label_subgroups(terms: Sequence[object], counts: pd.DataFrame) -> list[str]:
 def _format_test(
     name: str, levels: float, tested: float, statistic: float, p_value: float
 ) -> str:
-    if np.isnan(p_value):
+    if tested < 2:
         return f"{name}: no test, as fewer than 2 levels have a finite standard error."
+    if np.isnan(p_value):
+        return (
+            f"{name}: no test, as its {tested:.0f} levels outnumber the effective "
+            "clusters or the refits. Merge some levels."
+        )
     p_text = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
     subset = f"{tested:.0f} of " * bool(tested < levels)
     text = (
