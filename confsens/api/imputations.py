@@ -13,19 +13,12 @@ from confsens.api.risk_result import RiskResult
 from confsens.api.value import ValueResult
 from confsens.errors import ConfsensError
 from confsens.inference.result import pool_results
-from confsens.inference.risk_result import pool_curve_results
-from confsens.reporting.effects import describe_pooling
-
-# The header's lines that state the analysis, and do not depend on imputed values.
-_COMPARED_LINES = (
-    "Return",
-    "Propensity",
-    "Censoring",
-    "Competing",
-    "Outcome",
-    "Confounded",
-    "Basis",
+from confsens.inference.risk_result import (
+    CurveResult,
+    pool_curve_results,
+    run_curve_estimation,
 )
+from confsens.reporting.effects import describe_pooling
 
 type Poolable = BoundsResult | ValueResult | RiskResult
 
@@ -40,7 +33,8 @@ def pool_imputations[R: Poolable](results: Iterable[R]) -> R:
     ----------
     results : list of results
         Two or more from one of `treatment_effect`, `compare_policies`, `policy_bounds`,
-        `policy_value` and `estimate_risk`, with the same arguments.
+        `policy_value` and `estimate_risk`, with the same arguments. The eligible rows
+        may differ. Curves at default times are pooled at those that end first.
 
     Returns
     -------
@@ -65,12 +59,17 @@ def pool_imputations[R: Poolable](results: Iterable[R]) -> R:
         *(p for i, p in enumerate(parts) if i != parts.index(template)),
     ]
     by_method = zip(*(part._results for part in ordered), strict=True)
-    header = (*template._header, describe_pooling(len(parts)))
     diagnostics = _merge_findings([part.diagnostics for part in ordered])
     pooled: Any
     if isinstance(template, RiskResult):
+        shortest = min(ordered, key=lambda part: part._results[0].times[-1])
+        header = (*shortest._header, describe_pooling(len(parts)))
         analysis = replace(template._analysis, header=header, diagnostics=diagnostics)
-        curves = list(map(pool_curve_results, by_method))
+        times = shortest._results[0].times
+        curves = [
+            pool_curve_results([_estimate_at_times(r, times) for r in method_results])
+            for method_results in by_method
+        ]
         pooled = RiskResult.from_analysis(analysis, curves, template._wording)
         return pooled
     small_samples: dict[Any, float] = {}
@@ -78,7 +77,7 @@ def pool_imputations[R: Poolable](results: Iterable[R]) -> R:
         for name, ess in part._small_samples.items():
             small_samples[name] = min(ess, small_samples.get(name, ess))
     changes: dict[str, Any] = {
-        "_header": header,
+        "_header": (*template._header, describe_pooling(len(parts))),
         "diagnostics": diagnostics,
         "_small_samples": small_samples,
     }
@@ -86,6 +85,14 @@ def pool_imputations[R: Poolable](results: Iterable[R]) -> R:
         changes["_counts"] = sum(counts[1:], counts[0]) / len(counts)
     pooled = replace(template, **changes)
     return pooled._replace_results(tuple(map(pool_results, by_method)))
+
+
+def _estimate_at_times(result: CurveResult, times: Sequence[float]) -> CurveResult:
+    if np.array_equal(result.times, times):
+        return result
+    return run_curve_estimation(
+        result.estimand, times, result.gammas, result.options, result.effect_scale
+    )
 
 
 def _require_matching(parts: Sequence[Any]) -> None:
@@ -125,31 +132,15 @@ def _select_last_time(part: Poolable) -> BoundsResult | ValueResult:
 
 def _list_settings(result: Poolable) -> dict[str, Any]:
     part, table = _select_last_time(result), result.tidy()
-    first = part._results[0]
-    settings = {
+    return {
         "kind": type(result).__name__,
-        "times": table.time.unique().tolist() if "time" in table else None,
-        "scale": first.estimate.effect_scale,
-        "terms or policies": table.iloc[:, 0].unique().tolist(),
-        "bound or estimator": [result.method for result in part._results],
-        "sensitivity_model": part.diagnostics.scale.name,
-        "gamma": table.gamma.unique().tolist() if "gamma" in table else None,
-        "level": first.options.level,
-        "n_boot": first.options.n_boot,
-        "bootstrap": [result.options.kind for result in part._results],
-        "the number of episodes": first.estimand.fits.n_episodes,
+        "scale": part._results[0].estimate.effect_scale,
+        "terms or policies": list(part._names),
+        "baseline": table.baseline.iloc[0] if "baseline" in table else None,
+        "bound or estimator": [each.method for each in part._results],
+        "bootstrap": [each.options.kind for each in part._results],
+        **result.diagnostics._settings,
     }
-    lines: dict[str, list[str]] = {}
-    current: list[str] = []
-    for label, text in part._header:
-        current = lines.setdefault(label, []) if label else current
-        current.append(text)
-    settings |= {f"the summary's {x} line": lines.get(x) for x in _COMPARED_LINES}
-    if isinstance(part, BoundsResult):
-        subjects = part._wording.subjects
-        settings["the contrast or population"] = [s.text for s in subjects if s]
-        settings["the quantity"] = part._wording.axis_label
-    return settings
 
 
 def _require_same_encoding(

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from scipy import special, stats
+from sklearn.linear_model import Ridge
 
 import confsens as cs
 from confsens.api.imputations import pool_imputations
@@ -83,7 +84,7 @@ def test_pooled_predictions_average_the_imputations(models):
         ({"gamma": 2}, r"gamma: \[1.0\] in results\[0\], and \[2.0\]"),
         ({"scale": "ratio"}, "differ in scale"),
         ({"target": "treated"}, "'ATT'"),
-        ({"trim": (0.1, 0.9)}, "contrast or population"),
+        ({"trim": (0.1, 0.9)}, "differ in trim"),
     ],
 )
 def test_mismatched_results_name_the_difference(models, options, message):
@@ -93,3 +94,64 @@ def test_mismatched_results_name_the_difference(models, options, message):
         pool_imputations([first, second])
     with pytest.raises(cs.ConfsensError, match="at least 2"):
         pool_imputations(first)
+
+
+def simulate_imputation(seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"x": rng.normal(size=300), "a": rng.integers(2, size=300)})
+    data = data.assign(
+        y=rng.normal(size=300), time=rng.geometric(0.3, 300) / (seed + 2)
+    )
+    data = data.assign(w=1 + data.index % 3, v=1 + data.index % 2, site=data.index // 3)
+    return data[data.x > -1.5].assign(died=lambda d: d.index % 5 > 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": "v"}, "weights: 'w' in .*'v' in"),
+        ({"cluster": "site"}, "differ in cluster"),
+        ({"max_weight": 50}, "differ in max_weight"),
+        ({"min_propensity": 0.01}, "differ in min_propensity"),
+        ({"propensity": "a ~ 1"}, "propensity"),
+        ({"outcome": cs.sklearn("y ~ x", Ridge(alpha=2))}, "estimator.*'alpha': 2"),
+    ],
+)
+def test_different_model_settings_are_refused(options, message):
+    shared = {"propensity": "a ~ x", "weights": "w", "folds": 2, "repeats": 1}
+    shared["outcome"] = cs.sklearn("y ~ x", Ridge())
+    models = [
+        cs.DecisionModel(simulate_imputation(0), **shared | changes)
+        for changes in ({}, options)
+    ]
+    with pytest.raises(cs.ConfsensError, match=message):
+        pool_imputations([cs.treatment_effect(m, 1, 0, n_boot=0) for m in models])
+
+
+def test_different_policies_with_one_name_are_refused(models):
+    results = [
+        cs.policy_value(model, {"plan": cs.rule("x > 0", action, 0)}, n_boot=0)
+        for action, model in enumerate(models[:2])
+    ]
+    with pytest.raises(cs.ConfsensError, match="differ in policies"):
+        pool_imputations(results)
+
+
+def test_curves_pool_over_different_rows_and_default_times():
+    models = [
+        cs.DecisionModel(frame, "a ~ x", "Surv(time, died) ~ x", folds=1)
+        for frame in map(simulate_imputation, range(2))
+    ]
+    assert models[0].n_episodes != models[1].n_episodes
+
+    def estimate_curve(model, times=None):
+        return cs.estimate_risk(model, cs.always(1), times, estimator="wis", n_boot=19)
+
+    results = [estimate_curve(model) for model in models]
+    assert results[0].tidy().time.max() != results[1].tidy().time.max()
+    table = pool_imputations(results).tidy()
+    assert table.time.max() == min(result.tidy().time.max() for result in results)
+    last = [estimate_curve(model, table.time.max()).tidy().estimate for model in models]
+    assert table.estimate.iloc[-1] == pytest.approx(np.mean(last))
+    with pytest.raises(cs.ConfsensError, match="differ in times"):
+        pool_imputations(map(estimate_curve, models, [0.5, 1], strict=True))
