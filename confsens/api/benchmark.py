@@ -49,9 +49,10 @@ def benchmark_gamma(
     """Return the Γ of a hidden confounder as strong as a recorded covariate.
 
     With the other covariates held fixed, it is the odds ratio between the covariate's
-    two values (exp|β|), or else between the 10th and 90th percentiles of its
-    contribution to the log odds. With several actions it is the largest over pairs.
-    A benchmark is context, never a pass or fail.
+    two values (exp|β|). With more values, it is the odds ratio between those that raise
+    and those that lower the propensity, each weighted by how far it does so. With
+    several actions it is the largest over pairs. A benchmark is context, never a pass
+    or fail.
 
     Parameters
     ----------
@@ -64,8 +65,9 @@ def benchmark_gamma(
         The decision. A pooled fit is measured over all the steps that share it.
     sensitivity_model : {"rosenbaum", "marginal"}
         "marginal" gives Λ: the odds of an action in the full model against those in the
-        model without the covariate. Of that ratio's 10th and 90th percentiles over the
-        rows, the one further from 1 is given, for the action where it is largest.
+        model without the covariate. That ratio is pooled over the rows where it is
+        above 1, and over those where it is below. The one further from 1 is given, for
+        the action where it is largest.
     formula : str, optional
         A right side to fit in place of the propensity formula's: needed for logged
         propensities, and for a covariate that the model leaves out. The fit is always
@@ -79,10 +81,10 @@ def benchmark_gamma(
 
     Notes
     -----
-    A value that 80% or more of the rows share counts as half of them, so that a rare
-    covariate is not measured between two equal percentiles. Where a covariate
-    interacts, its odds ratio differs between episodes, and the 90th percentile is
-    given. One that rules an action out has an infinite Γ.
+    Bounds at a covariate's benchmark allow for omitting it, if the outcome is roughly
+    linear in its effect on the propensity. Where a covariate interacts, its odds ratio
+    differs between episodes, and the 90th percentile is given. One that rules an action
+    out for a tenth of the rows has an infinite Γ.
 
     Examples
     --------
@@ -149,7 +151,7 @@ def benchmark_gamma(
             if is_marginal
             else "its two values"
             if c.n_values == 2
-            else "10th, 90th percentile"
+            else "high and low values"
             for c in measured
         ),
         format_decisions(steps, model.n_steps),

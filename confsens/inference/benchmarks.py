@@ -17,11 +17,10 @@ from confsens.inference.bootstrap import (
 )
 from confsens.inference.intervals import compute_t_quantile
 from confsens.inference.strength import (
-    LOWER_QUANTILE,
-    UPPER_QUANTILE,
     CovariateDesign,
     CovariateGrid,
-    compute_weighted_quantiles,
+    compute_interdecile_ranges,
+    compute_value_influence,
 )
 from confsens.nuisance.logistic_model import (
     DIVERGENT_VARIANCE,
@@ -32,7 +31,7 @@ from confsens.nuisance.logistic_model import (
 # In separated data, a log odds ratio above this only reflects the iteration count.
 _DIVERGENT_LOG_ODDS = 12
 # The maximum contexts, and contexts × values, for the estimate and for a replicate.
-_FINE_GRID, _COARSE_GRID = (200, 2_000_000), (12, 1_000)
+_FINE_GRID, _COARSE_GRID = (200, 2_000_000), (12, 500)
 
 
 def estimate_strengths(
@@ -43,9 +42,9 @@ def estimate_strengths(
 ) -> tuple[FloatArray, FloatArray]:
     """Return each covariate's log Γ, and the margin of its interval.
 
-    A range is never negative, so noise inflates it, and percentiles of its replicates
-    would put every covariate above 0. The margin is instead the range that the error
-    of the coefficients alone would give, which is Wald's for a single coefficient.
+    A strength is never negative, so noise inflates it, and percentiles of replicates
+    would put every covariate above 0. The margin is instead the strength that the error
+    of the coefficients alone would give, which is Wald's for a binary covariate.
     """
     pairs, data, level = model.competing_pairs, covariates[0].data, options.level
     grids = [covariate.build_grid(pairs, *_FINE_GRID) for covariate in covariates]
@@ -74,15 +73,14 @@ def estimate_strengths(
             units.seed,
         )
     coefficient_margins = np.quantile(errors, level, axis=1, method="weibull")
-    percentile_margins = [
-        _compute_percentile_margin(covariate, grid, model.coefficients, level)
-        for covariate, grid in zip(covariates, grids, strict=True)
+    normal_quantile = scipy.special.ndtri((1 + level) / 2)
+    distribution_margins = [
+        normal_quantile * _compute_distribution_error(c, grid, model.coefficients)
+        for c, grid in zip(covariates, grids, strict=True)
     ]
     size = compute_effective_size(np.bincount(data.units, data.weights).astype(float))
-    inflation = compute_t_quantile(level, size - 1) / scipy.special.ndtri(
-        (1 + level) / 2
-    )
-    return strengths, np.hypot(coefficient_margins, percentile_margins) * inflation
+    inflation = compute_t_quantile(level, size - 1) / normal_quantile
+    return strengths, np.hypot(coefficient_margins, distribution_margins) * inflation
 
 
 def _compute_strengths(
@@ -94,14 +92,16 @@ def _compute_strengths(
 def _find_unidentified(
     grids: Sequence[CovariateGrid], model: LogisticModel
 ) -> BoolArray:
-    """Mark the strengths that diverge under a random perturbation of the scores."""
+    """Mark the covariates whose log odds diverge on at least a tenth of the rows.
+
+    They do so under a random perturbation of the scores.
+    """
     perturbations = np.random.default_rng(0).normal(
         size=(5, model.fit.coefficients.size)
     )
-    strengths = _compute_strengths(
-        grids, model.compute_coefficient_shifts(perturbations)
-    )
-    return np.median(strengths, axis=1) > DIVERGENT_VARIANCE
+    shifts = model.compute_coefficient_shifts(perturbations)
+    ranges = [g.compute_strength(shifts, compute_interdecile_ranges) for g in grids]
+    return np.median(ranges, axis=1) > DIVERGENT_VARIANCE
 
 
 def _compute_refit_errors(
@@ -117,28 +117,14 @@ def _compute_refit_errors(
     return _compute_strengths(grids, (refitted.coefficients - coefficients)[None])[:, 0]
 
 
-def _compute_percentile_margin(
-    covariate: CovariateDesign,
-    grid: CovariateGrid,
-    coefficients: FloatArray,
-    level: float,
+def _compute_distribution_error(
+    covariate: CovariateDesign, grid: CovariateGrid, coefficients: FloatArray
 ) -> float:
-    """Return the margin for the two percentiles' own error, by Woodruff's method."""
+    """Return the standard error that comes from sampling the covariate's values."""
     if covariate.n_values == 2:
         return 0.0
-    contributions, weights = grid.get_contributions_at_strength(coefficients)
+    by_value = compute_value_influence(*grid.compute_log_odds_at_strength(coefficients))
     # Each row maps to its own value, or to the next value that the grid kept.
     indices = np.searchsorted(grid.value_codes[:-1], covariate.value_codes)
-    half_widths = []
-    for probability in (LOWER_QUANTILE, UPPER_QUANTILE):
-        (cutoff,) = compute_weighted_quantiles(contributions, weights, [probability])
-        is_in_tail = np.sign(probability - 0.5) * (contributions[indices] - cutoff) >= 0
-        influence = covariate.weights * (is_in_tail - is_in_tail @ covariate.weights)
-        std_error = np.linalg.norm(np.bincount(covariate.data.units, influence))
-        margin = scipy.special.ndtri((1 + level) / 2) * std_error
-        probabilities = np.clip([probability - margin, probability + margin], 1e-6, 1)
-        lower, upper = compute_weighted_quantiles(
-            contributions, weights, probabilities.tolist()
-        )
-        half_widths.append((upper - lower) / 2)
-    return float(np.hypot(*half_widths))
+    influence = covariate.weights * by_value[indices]
+    return float(np.linalg.norm(np.bincount(covariate.data.units, influence)))

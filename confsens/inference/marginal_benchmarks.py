@@ -1,7 +1,9 @@
 """Covariates' strengths on the scale of log Λ, with margins for sampling error.
 
 A row's odds ratio compares an action's odds in the full propensity model with those in
-the model without the covariate.
+the model without the covariate. Mantel and Haenszel's formula pools it over the rows in
+which the covariate raises the probability, weighted by how far, and over those in which
+it lowers it. The strength is the larger of the two, over all actions.
 """
 
 from collections.abc import Sequence
@@ -18,12 +20,7 @@ from confsens.inference.bootstrap import (
     run_refit_bootstrap,
     run_score_bootstrap,
 )
-from confsens.inference.strength import (
-    LOWER_QUANTILE,
-    UPPER_QUANTILE,
-    CovariateDesign,
-    compute_weighted_quantiles,
-)
+from confsens.inference.strength import LOWER_QUANTILE, CovariateDesign, split_by_sign
 from confsens.nuisance.logistic_model import LogisticModel, fit_logistic
 
 # Separated probabilities stop here, so that two of them have an odds ratio of 1.
@@ -41,9 +38,11 @@ class _ModelComparison:
     models: Sequence[LogisticModel]
 
     def estimate_strengths(self) -> FloatArray:
-        strengths = self._evaluate_fits(self._select_rows(_FINE_ENTRIES))[:, 0]
+        rows = self._select_rows(_FINE_ENTRIES)
+        strengths = self._evaluate_fits(rows)[:, 0]
         if self.models[0].n_separated:
-            strengths[strengths > _DIVERGENT_LOG_ODDS] = np.inf
+            is_divergent = self._measure_separation(rows) >= LOWER_QUANTILE
+            strengths[is_divergent | (strengths > _DIVERGENT_LOG_ODDS)] = np.inf
         return strengths
 
     def estimate_margins(
@@ -92,20 +91,32 @@ class _ModelComparison:
         multipliers: FloatArray,
     ) -> FloatArray:
         """Return (covariates, batch) log Λ, for (batch, rows) `multipliers`."""
-        odds = (
-            _compute_odds(model.design.take_rows(rows), values)
+        probabilities = (
+            _compute_probabilities(model.design.take_rows(rows), values)
             for model, values in zip(self.models, coefficients, strict=True)
         )
-        full, strengths = next(odds), []
-        for covariate, reduced in zip(self.covariates, odds, strict=True):
+        full, strengths = next(probabilities), []
+        for covariate, reduced in zip(self.covariates, probabilities, strict=True):
             # Rows that represent more than themselves must vary less.
             spread = np.sqrt(len(rows) / len(covariate.weights))
             weights = covariate.weights[rows] * (1 + spread * (multipliers - 1))
-            quantiles = compute_weighted_quantiles(
-                full / reduced, weights[:, None], [LOWER_QUANTILE, UPPER_QUANTILE]
-            )
-            strengths.append(np.abs(np.log(quantiles)).max(axis=(0, 2)))
+            raised, lowered = full * (1 - reduced), reduced * (1 - full)
+            ratios = [
+                np.vecdot(side, raised) / np.vecdot(side, lowered)
+                for side in split_by_sign(raised - lowered, weights[:, None])
+            ]
+            strengths.append(np.abs(np.log(ratios)).max(axis=(0, 2)))
         return np.array(strengths)
+
+    def _measure_separation(self, rows: IntArray) -> FloatArray:
+        """Return the largest share of `rows` where a covariate excludes an action."""
+        full, *reduced = (
+            _compute_probabilities(m.design.take_rows(rows), m.coefficients[None])[0]
+            for m in self.models
+        )
+        is_excluded = np.log(np.array(reduced) / full) > _DIVERGENT_LOG_ODDS
+        weights = self.covariates[0].weights[rows]
+        return (is_excluded @ weights).max(axis=1) / weights.sum()
 
     def _evaluate_fits(self, rows: IntArray) -> FloatArray:
         coefficients = [model.coefficients[None] for model in self.models]
@@ -143,8 +154,8 @@ def estimate_marginal_strengths(
     return comparison.estimate_strengths(), comparison.estimate_margins(options, units)
 
 
-def _compute_odds(design: Design, coefficients: FloatArray) -> FloatArray:
-    """Return the (batch, actions, rows) odds of each action against all others."""
+def _compute_probabilities(design: Design, coefficients: FloatArray) -> FloatArray:
+    """Return the (batch, actions, rows) probabilities of the actions."""
     n_intercepts = coefficients.shape[2] - len(design.dense)
     groups = [0] if design.group_codes is None else design.group_codes
     coefficients = np.pad(coefficients, ((0, 0), (1, 0), (0, 0)))
@@ -154,5 +165,4 @@ def _compute_odds(design: Design, coefficients: FloatArray) -> FloatArray:
     values -= values.max(axis=1, keepdims=True)
     np.exp(values, out=values)
     values /= values.sum(axis=1, keepdims=True)
-    np.clip(values, _MIN_PROBABILITY, 1 - _MIN_PROBABILITY, out=values)
-    return np.divide(values, 1 - values, out=values)
+    return np.clip(values, _MIN_PROBABILITY, 1 - _MIN_PROBABILITY, out=values)

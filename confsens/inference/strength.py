@@ -1,24 +1,65 @@
 """The strength of a covariate in a propensity model, on the log odds scale.
 
-Strength is the interdecile range (10th to 90th percentile) of the covariate's
-contribution to the log odds with the other covariates fixed, maximised over pairs of
-actions. With interactions the range depends on the context, that is, on the values of
-the interacting covariates, and the strength is its 90th percentile over contexts.
+With the other covariates fixed, the covariate's values give an action different
+probabilities. Strength is the log odds ratio between the values that raise it and those
+that lower it, each weighted by how far it does so, maximised over pairs of actions. To
+first order it is the least log Γ whose bounds allow for omitting the covariate, if the
+outcome is linear in that probability. With interactions it depends on the context, that
+is, on the values of the interacting covariates, and its 90th percentile is taken.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import FloatArray, IntArray, make_chunks
+from confsens.arrays import FloatArray, IntArray, divide_or_zero, make_chunks
 from confsens.data.covariates import DesignSplit, encode_distinct_rows
 from confsens.nuisance.propensity_data import PropensityData
 
 LOWER_QUANTILE, UPPER_QUANTILE = 0.1, 0.9
 _CHUNK_ENTRIES = 2**17
+_MAX_LOG_ODDS = 200  # keeps products of odds representable
+
+# Maps (..., values) log odds and their weights to a (...) spread.
+type Measure = Callable[[FloatArray, FloatArray], FloatArray]
+
+
+def compute_log_odds_ratios(log_odds: FloatArray, weights: FloatArray) -> FloatArray:
+    """Return the strength along the last axis. For two values it is their distance."""
+    probabilities, complements, deviations = _center_probabilities(log_odds, weights)
+    above, below = (
+        np.log(np.vecdot(side, probabilities) / np.vecdot(side, complements))
+        for side in split_by_sign(deviations, weights)
+    )
+    return np.abs(above - below)
+
+
+def compute_interdecile_ranges(values: FloatArray, weights: FloatArray) -> FloatArray:
+    low, high = _compute_quantiles(values, weights, [LOWER_QUANTILE, UPPER_QUANTILE])
+    return high - low
+
+
+def compute_value_influence(log_odds: FloatArray, weights: FloatArray) -> FloatArray:
+    """Return the derivative of the strength in each value's share of the rows."""
+    probabilities, complements, deviations = _center_probabilities(log_odds, weights)
+    above, below = (
+        probabilities / (side @ probabilities) - complements / (side @ complements)
+        for side in split_by_sign(deviations, weights)
+    )
+    slopes = np.where(deviations > 0, above, below)
+    return deviations * (slopes - slopes @ weights)
+
+
+def split_by_sign(deviations: FloatArray, weights: FloatArray) -> Iterator[FloatArray]:
+    """Yield `weights` times the positive parts, then times the negative parts.
+
+    If all `deviations` are 0, both are proportional to `weights`.
+    """
+    for signed in (deviations, -deviations):
+        yield np.maximum(signed, 1e-100) * weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +67,7 @@ class CovariateGrid:
     """The Cartesian product of a covariate's distinct values and its contexts."""
 
     pairs: IntArray  # (pairs, 2) class indices
+    base_log_odds: FloatArray  # of each pair's second class against its first
     columns: IntArray  # negative indices into the coefficients
     own: FloatArray  # (columns, values)
     other: FloatArray  # (columns, contexts)
@@ -34,66 +76,57 @@ class CovariateGrid:
     value_weights: FloatArray
     context_weights: FloatArray
 
-    def compute_strength(self, coefficients: FloatArray) -> FloatArray:
+    def compute_strength(
+        self, coefficients: FloatArray, measure: Measure = compute_log_odds_ratios
+    ) -> FloatArray:
         """Return the strength for each coefficient matrix in a batch."""
-        ranges = [part.max(axis=0) for part in self._iterate_ranges(coefficients)]
-        return self._summarize_contexts(np.max(ranges, axis=0))
+        parts = self._iterate_strengths(coefficients, measure)
+        return self._summarize_contexts(np.max([p.max(axis=0) for p in parts], axis=0))
 
-    def get_contributions_at_strength(
+    def compute_log_odds_at_strength(
         self, coefficients: FloatArray
     ) -> tuple[FloatArray, FloatArray]:
-        """Return the contributions and weights whose range equals the strength."""
-        ranges = np.concatenate(list(self._iterate_ranges(coefficients[None])))[:, 0]
-        distances = np.abs(ranges - self._summarize_contexts(ranges.max(axis=0)))
+        """Return the values' log odds and weights, in the deciding pair and context."""
+        parts = self._iterate_strengths(coefficients[None], compute_log_odds_ratios)
+        strengths = np.concatenate(list(parts))[:, 0]
+        distances = np.abs(strengths - self._summarize_contexts(strengths.max(axis=0)))
         pair, context = np.unravel_index(distances.argmin(), distances.shape)
-        reference, other = np.pad(coefficients, ((1, 0), (0, 0)))[self.pairs[pair]]
-        contributions = self._compute_contributions(other - reference)
-        return contributions[context], self._joint_weights[context]
+        log_odds = self._compute_log_odds(coefficients[None], slice(pair, pair + 1))
+        return log_odds[0, 0, context], self._joint_weights[context]
 
     @cached_property
     def _joint_weights(self) -> FloatArray:
         all_contexts = np.ones((len(self.context_weights), 1))
-        return self.value_weights * (
+        weights = self.value_weights * (
             all_contexts if self.group_codes is None else self.group_codes >= 0
         )
+        return divide_or_zero(weights, weights.sum(axis=1, keepdims=True))
 
-    @cached_property
-    def _unit_ranges(self) -> FloatArray | None:
-        """The ranges at slopes of 1 and −1, if the columns share one own factor."""
-        if self.group_codes is not None or (self.own != self.own[0]).any():
-            return None
-        return _compute_ranges(np.outer([1, -1], self.own[0]), self.value_weights)
+    def _summarize_contexts(self, strengths: FloatArray) -> FloatArray:
+        return _compute_quantiles(strengths, self.context_weights, [UPPER_QUANTILE])[0]
 
-    def _summarize_contexts(self, ranges: FloatArray) -> FloatArray:
-        weights = self.context_weights
-        return compute_weighted_quantiles(ranges, weights, [UPPER_QUANTILE])[0]
-
-    def _iterate_ranges(self, coefficients: FloatArray) -> Iterator[FloatArray]:
-        """Yield the (pairs, batch, contexts) ranges, for a chunk of pairs at a time."""
-        by_class = np.pad(coefficients.swapaxes(0, 1), ((1, 0), (0, 0), (0, 0)))
+    def _iterate_strengths(
+        self, coefficients: FloatArray, measure: Measure
+    ) -> Iterator[FloatArray]:
+        """Yield (pairs, batch, contexts) strengths, for a chunk of pairs at a time."""
         pair_entries = len(coefficients) * self._joint_weights.size
-        if self._unit_ranges is not None:
-            by_class = by_class[..., self.columns] @ self.other  # slopes, by context
-            pair_entries = by_class[0].size
         for chunk in make_chunks(len(self.pairs), 1 + _CHUNK_ENTRIES // pair_entries):
-            reference, other = self.pairs[chunk].T
-            contrasts = by_class[other] - by_class[reference]
-            if self._unit_ranges is None:
-                contributions = self._compute_contributions(contrasts)
-                yield _compute_ranges(contributions, self._joint_weights)
-            else:
-                positive, negative = self._unit_ranges
-                yield np.maximum(contrasts * positive, -contrasts * negative)
+            log_odds = self._compute_log_odds(coefficients, chunk)
+            yield measure(log_odds, self._joint_weights)
 
-    def _compute_contributions(self, contrast: FloatArray) -> FloatArray:
+    def _compute_log_odds(self, coefficients: FloatArray, pairs: slice) -> FloatArray:
+        """Return (pairs, batch, contexts, values) log odds, centred on the base."""
+        by_class = np.pad(coefficients.swapaxes(0, 1), ((1, 0), (0, 0), (0, 0)))
+        reference, other = self.pairs[pairs].T
+        contrast = by_class[other] - by_class[reference]
         values = np.tensordot(
             contrast[..., None, self.columns] * self.other.T, self.own, 1
         )
-        return (
-            values
-            if self.group_codes is None
-            else values + contrast[..., self.group_codes]
-        )
+        if self.group_codes is not None:
+            values = values + contrast[..., self.group_codes]
+        means = np.vecdot(values, self._joint_weights)
+        values += (self.base_log_odds[pairs, None, None] - means)[..., None]
+        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,19 +150,7 @@ class CovariateDesign:
         contexts = encode_distinct_rows(
             [*split.other_part, *other_groups], len(data.class_codes)
         )
-        weights = data.weights / data.weights.sum()
-        frequencies = np.bincount(values, weights)
-        # A mode frequent enough to span both percentiles is reweighted to 50%, so that
-        # a rare indicator is compared between its two values, like a common one.
-        if (
-            len(frequencies) > 1
-            and frequencies.max() > UPPER_QUANTILE - LOWER_QUANTILE - 1e-9
-        ):
-            is_mode = values == frequencies.argmax()
-            weights = weights / np.where(
-                is_mode, frequencies.max(), weights[~is_mode].sum()
-            )
-        return cls(split, data, values, contexts, weights / weights.sum())
+        return cls(split, data, values, contexts, data.weights / data.weights.sum())
 
     @property
     def n_values(self) -> int:
@@ -162,8 +183,10 @@ class CovariateDesign:
                 self.data.design.group_codes[first_rows].astype(int)[key_indices],
             )
         columns = np.flatnonzero(split.columns) - len(split.columns)
+        log_totals = np.log(np.bincount(self.data.class_codes, self.weights))
         return CovariateGrid(
             np.array(pairs),
+            np.diff(log_totals[np.array(pairs)])[:, 0],
             columns,
             split.covariate_part[:, values],
             split.other_part[:, contexts],
@@ -174,7 +197,7 @@ class CovariateDesign:
         )
 
 
-def compute_weighted_quantiles(
+def _compute_quantiles(
     values: FloatArray, weights: FloatArray, probabilities: Sequence[float]
 ) -> list[FloatArray]:
     """Return weighted quantiles along the last axis, vectorised over the other axes."""
@@ -193,10 +216,18 @@ def compute_weighted_quantiles(
     return list(np.moveaxis(quantiles, -1, 0))
 
 
-def _compute_ranges(values: FloatArray, weights: FloatArray) -> FloatArray:
-    probabilities = [LOWER_QUANTILE, UPPER_QUANTILE]
-    low, high = compute_weighted_quantiles(values, weights, probabilities)
-    return high - low
+def _center_probabilities(
+    log_odds: FloatArray, weights: FloatArray
+) -> tuple[FloatArray, FloatArray, FloatArray]:
+    """Return the probabilities, their complements, and their deviations from the mean.
+
+    `weights` sum to 1 along the last axis.
+    """
+    odds = np.exp(log_odds.clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS))
+    complements = 1 / (1 + odds)
+    probabilities = odds * complements
+    means = np.vecdot(probabilities, weights)[..., None]
+    return probabilities, complements, probabilities - means
 
 
 def _subsample_groups(
@@ -204,14 +235,16 @@ def _subsample_groups(
 ) -> tuple[IntArray, FloatArray]:
     """Return one row index per group, and the group weights.
 
-    If there are more than `max_groups` groups, return a weighted systematic sample.
+    If there are more than `max_groups` groups, return a systematic sample. It is drawn
+    by the square roots of the weights, so that a mode does not exclude the rare groups.
     """
     _, rows = np.unique(group_ids, return_index=True)
     group_weights = np.bincount(group_ids, weights)
     if len(rows) <= max_groups:
         return rows, group_weights.astype(float)
-    sample_points = (np.arange(max_groups) + 0.5) / max_groups * group_weights.sum()
+    roots = np.sqrt(group_weights)
+    sample_points = (np.arange(max_groups) + 0.5) / max_groups * roots.sum()
     sampled_groups, counts = np.unique(
-        np.searchsorted(group_weights.cumsum(), sample_points), return_counts=True
+        np.searchsorted(roots.cumsum(), sample_points), return_counts=True
     )
-    return rows[sampled_groups], counts.astype(float)
+    return rows[sampled_groups], counts * roots[sampled_groups]

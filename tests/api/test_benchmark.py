@@ -1,7 +1,11 @@
+import warnings
+
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from scipy.special import expit, logit
 from scipy.stats import norm
 from sklearn.tree import DecisionTreeClassifier
 
@@ -16,7 +20,7 @@ from tests.reporting.helpers import (
 )
 
 DATA = simulate_single_step()
-NORMAL_INTERDECILE_RANGE = 2 * norm.ppf(0.9)
+NORMAL_NODES = norm.ppf((np.arange(10_000) + 0.5) / 10_000)
 
 
 def compute_benchmarks(model, covariates, **options):
@@ -27,8 +31,13 @@ def fit_logit(formula, data=DATA, **options):
     return smf.logit(formula, data).fit(disp=0, **options)
 
 
-def compute_interdecile_range(values):
-    return np.ptp(np.quantile(values, [0.1, 0.9], method="inverted_cdf"))
+def compute_log_gamma(contributions, action_share):
+    """Return the log odds ratio of the rows above and below the mean propensity."""
+    propensities = expit(contributions - contributions.mean() + logit(action_share))
+    deviations = propensities - propensities.mean()
+    high = np.average(propensities, weights=np.maximum(deviations, 0))
+    low = np.average(propensities, weights=np.maximum(-deviations, 0))
+    return logit(high) - logit(low)
 
 
 @pytest.mark.parametrize(("bootstrap", "n_boot"), [("auto", 4000), ("refit", 400)])
@@ -65,13 +74,62 @@ def test_rare_indicator_gives_odds_ratio():
         ("C(cell) + x", ["cell", "x"]),
     ],
 )
-def test_nonbinary_covariate_gives_interdecile_odds_ratio(terms, entry):
+def test_nonbinary_covariate_gives_weighted_odds_ratio(terms, entry):
     fit = fit_logit(f"a ~ z + {terms}")
     expected = np.exp(
-        compute_interdecile_range(fit.fittedvalues - fit.params.z * DATA.z)
+        compute_log_gamma(fit.fittedvalues - fit.params.z * DATA.z, DATA.a.mean())
     )
     actual = compute_benchmarks(build_model(DATA, f"a ~ z + {terms}"), [entry])
     assert actual.item() == pytest.approx(expected)
+
+
+SHAPES = {
+    "Gaussian": lambda quantile: 0.6 * norm.ppf(quantile),
+    "rare binary": lambda quantile: 1.5 * (quantile > 0.97),
+    "skewed": lambda quantile: 0.4 * np.exp(norm.ppf(quantile)),
+    "zero-inflated": lambda quantile: np.maximum(-np.log(4 * quantile), 0),
+    "rare level": lambda quantile: 0.1 * (quantile > 0.6) + 2.5 * (quantile > 0.98),
+}
+
+
+@pytest.mark.parametrize("sensitivity_model", ["rosenbaum", "marginal"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bounds_at_benchmark_allow_for_omitted_covariate(shape, sensitivity_model):
+    # Sampling weights make the frame a population, in which the effect is 0.
+    u = np.repeat(SHAPES[shape]((np.arange(200) + 0.5) / 200), 4)
+    action, noise = np.tile([0, 0, 1, 1], 200), np.tile([-0.5, 0.5], 400)
+    weights = np.where(action, expit(u - 0.5), expit(0.5 - u))
+    data = pd.DataFrame({"u": u, "a": action, "y": u / u.std() + noise, "w": weights})
+    full, reduced = (
+        cs.DecisionModel(data, formula, "y ~ 1", weights="w", folds=1)
+        for formula in ("a ~ u", "a ~ 1")
+    )
+    options = {"sensitivity_model": sensitivity_model}
+    gamma = compute_benchmarks(full, "u", **options).item()
+    with warnings.catch_warnings(action="ignore", category=cs.ConfsensWarning):
+        row = cs.treatment_effect(
+            reduced, 1, 0, gamma=gamma, n_boot=0, **options
+        ).tidy()
+    assert row.lower.item() <= 0 < row.estimate.item()
+    if shape == "Gaussian":
+        assert row.lower.item() > -0.2 * row.estimate.item()
+
+
+@pytest.mark.parametrize("sensitivity_model", ["rosenbaum", "marginal"])
+def test_small_separated_level_leaves_benchmark_finite(sensitivity_model):
+    data = DATA.assign(g=DATA.g.mask(DATA.index.isin(DATA.index[DATA.a == 1][:3]), "s"))
+    model = build_model(data, "a ~ x + g")
+    assert (
+        compute_benchmarks(model, "g", sensitivity_model=sensitivity_model).item() < 2
+    )
+
+
+@pytest.mark.parametrize("sensitivity_model", ["rosenbaum", "marginal"])
+def test_large_separated_level_gives_infinite_benchmark(sensitivity_model):
+    model = build_model(DATA.assign(a=DATA.a * (DATA.cell > 3)), "a ~ C(cell)")
+    with pytest.warns(cs.ConfsensWarning, match=WARNING_PATTERNS["infinite_benchmark"]):
+        gamma = compute_benchmarks(model, "cell", sensitivity_model=sensitivity_model)
+    assert gamma.item() == np.inf
 
 
 def test_interacting_covariate_uses_90th_percentile():
@@ -79,7 +137,9 @@ def test_interacting_covariate_uses_90th_percentile():
     actual = np.log(compute_benchmarks(build_model(data, "a ~ x * b"), ["x", "b"]))
     # The odds ratio of b is exp(0.6 |x|), and |x| has a 90th percentile of 1.645.
     np.testing.assert_allclose(
-        actual, [0.8 * NORMAL_INTERDECILE_RANGE, 0.6 * 1.645], rtol=0.08
+        actual,
+        [compute_log_gamma(0.8 * NORMAL_NODES, data.a.mean()), 0.6 * 1.645],
+        rtol=0.08,
     )
 
 
@@ -131,7 +191,8 @@ def test_column_and_its_lag_are_distinct_covariates():
     rows = data[data.t == 1]
     slopes = fit_logit("a ~ x + lagged", rows).params
     expected = [
-        compute_interdecile_range(slopes[name] * rows[name]) for name in ("x", "lagged")
+        compute_log_gamma(slopes[name] * rows[name], rows.a.mean())
+        for name in ("x", "lagged")
     ]
     actual = compute_benchmarks(
         build_long_model(data, "a ~ x + lag(x)"), ["x", "lag(x)"], step=2
@@ -157,7 +218,7 @@ def test_intervals_account_for_weights_and_clusters():
 
 @pytest.mark.slow
 def test_intervals_cover_strong_and_null_covariates():
-    truth, covered = np.exp([1.5 * NORMAL_INTERDECILE_RANGE, 0, 0]), []
+    truth, covered = np.exp([compute_log_gamma(1.5 * NORMAL_NODES, 0.5), 0, 0]), []
     for seed in range(100):
         data = simulate_single_step(500, seed, lambda d: 1.5 * d.x)
         model = build_model(data, "a ~ x + g + bs(z, df=3)")
