@@ -1,8 +1,8 @@
 """The diagnostics that every result carries."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -63,6 +63,10 @@ class Diagnostics:
     propensities: PropensityDistributions = field(
         default_factory=PropensityDistributions
     )
+    _settings: Mapping[str, Any] = field(default_factory=dict)  # compared by pooling
+
+    def _add_settings(self, settings: Mapping[str, Any]) -> Diagnostics:
+        return replace(self, _settings={**self._settings, **settings})
 
     def tidy(self) -> pd.DataFrame:
         """Return a copy of `overlap`."""

@@ -12,6 +12,7 @@ from confsens.api.diagnostics import Diagnostics
 from confsens.api.exports import EpisodeIndex, build_episode_index
 from confsens.api.learned_rules import LearnedRules
 from confsens.api.model import DecisionModel
+from confsens.api.settings import freeze_value, list_settings
 from confsens.arrays import BoolArray
 from confsens.data.balance_terms import BalanceTerms
 from confsens.data.episodes import MAX_UNSUPPORTED
@@ -153,6 +154,7 @@ def diagnose_overlap(
         propensities=measure_propensity_distributions(
             fits, evaluated.values(), model.actions
         ),
+        _settings={"policies": freeze_value(policies)},
     )
 
 
@@ -218,6 +220,7 @@ def finish_analysis(
 ) -> Analysis:
     """Check `results`, issue the warnings, and write the header."""
     diagnostics = replace(diagnostics, scale=options.scale)
+    diagnostics = diagnostics._add_settings(list_settings(model, options))
     diagnostics = _diagnose_results(diagnostics, names, results, options)
     diagnostics = diagnose_clipping(diagnostics, names, [r.estimand for r in results])
     if inestimable := list(compress(terms or (), ~results[0].curves.is_estimable)):

@@ -110,6 +110,7 @@ def estimate_risk(
         model, named, truncated, model.fits, estimators=estimators
     )
     pipeline.require_valid(model, diagnostics, options)
+    diagnostics = diagnostics._add_settings({"times": times})
     estimands = [
         replace(estimand, use_cancellation=scale == DIFFERENCE)
         for estimand in pipeline.build_estimands(

@@ -39,13 +39,14 @@ class Regressors:
 
     If the formula names the current action, `counterfactual_designs` holds the design
     with every row's action set to each code. A scikit-learn `estimator` is fitted to
-    `features`, the same columns before whitening.
+    `features`, the same columns before whitening, and recalibrated on `level_terms`.
     """
 
     design: Design
     counterfactual_designs: Mapping[int, Design] = field(default_factory=dict)
     estimator: Any = None
     features: Regressors | None = None
+    level_terms: FloatArray | None = None
 
     def get_design(self, action: int) -> Design:
         return self.counterfactual_designs.get(action, self.design)
@@ -118,6 +119,7 @@ class PropensityDesign:
     estimator: Any
     unwhitener: FloatArray | None = None  # maps a whitened design to centred columns
     stage: Stage | None = None
+    level_terms: FloatArray | None = None  # on which `estimator` is recalibrated
 
 
 @dataclass(frozen=True, eq=False)

@@ -133,7 +133,8 @@ class Estimand:
             return [(mark_policy(policy),) for policy in self.policies]
         is_linear = self.use_cancellation and self.effect_scale == DIFFERENCE
         steps = self.confounded_steps if is_linear else []
-        pairs = [cancel_common_terms(p, self.baseline, steps) for p in self.policies]
+        cancel_terms = cache(cancel_common_terms)  # subgroups repeat one policy
+        pairs = [cancel_terms(p, self.baseline, tuple(steps)) for p in self.policies]
         return [
             pair if pair[0] is pair[1] else tuple(map(mark_policy, pair))
             for pair in pairs

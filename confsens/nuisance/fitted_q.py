@@ -4,7 +4,7 @@ Q at step t regresses the reward plus the discounted value at step t + 1 of the 
 decision. Values are not discounted to the first step. See docs/long-horizons.md.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -30,6 +30,7 @@ class Source:
     is_last: bool
     predictors: Mapping[int, Predictor]
     estimable: Mapping[int, BoolArray]
+    recalibrate: Callable[[int, RowIndex, FloatArray], FloatArray] | None = None
     offset: Predictor | None = None
 
 
@@ -127,7 +128,10 @@ class FittedQ:
         values = np.empty(row_count)
         for index, used, positions, subset, design in routes:
             source = self.sources[index]
-            values[positions] = source.predictors[used](design)[0]
+            predicted = source.predictors[used](design)
+            if source.recalibrate is not None:
+                predicted = source.recalibrate(used, subset, predicted)
+            values[positions] = predicted[0]
             if source.offset is not None:
                 whitened = self.transitions.regressors.get_design(used)
                 values[positions] += source.offset(whitened.take_rows(subset))[0]
@@ -220,6 +224,9 @@ def _fit_source(
 ) -> Source:
     regression = build_regression(fold, outcome, later_values, is_last)
     estimable = fold.get_estimable_transitions(is_last)
-    return Source(
+    source = Source(
         is_last, {a: regression.get_predictor(a) for a in estimable}, estimable
     )
+    if regression.regressors.level_terms is None:  # so that the target can be freed
+        return source
+    return replace(source, recalibrate=regression.recalibrate_predictions)

@@ -35,12 +35,12 @@ def fit_class_probabilities(
     if not class_codes.any():
         return np.ones((1, len(class_codes))), None
     if model.estimator is not None:
-        return (
-            predict_class_probabilities(
-                model.estimator, design, class_codes, weights, splits, seed
-            ),
-            None,
+        predicted = predict_class_probabilities(
+            model.estimator, design, class_codes, weights, splits, seed
         )
+        if (terms := model.level_terms) is not None:
+            predicted = _recalibrate_classes(predicted, terms, class_codes, weights)
+        return predicted, None
     if not len(design.dense):
         return _compute_group_proportions(design, class_codes, weights)
     warm_start = get_warm_start() if get_warm_start else None
@@ -85,6 +85,17 @@ def _fit_logistic_probabilities(
     if design.group_codes is None:
         return probabilities
     return probabilities.take(np.argsort(basis.rows), axis=1)
+
+
+def _recalibrate_classes(
+    predicted: FloatArray, terms: FloatArray, class_codes: IntArray, weights: FloatArray
+) -> FloatArray:
+    """Refit on the predicted log odds and `terms`. A probability of 0 stays 0."""
+    logs = np.log(np.maximum(predicted, 1 / len(class_codes)))
+    design = Design(np.vstack([logs[1:] - logs[0], terms]))
+    fitted = _fit_logistic_probabilities(design, class_codes, weights, None)
+    fitted *= predicted > 0
+    return fitted / fitted.sum(axis=0)
 
 
 def _compute_group_proportions(

@@ -7,7 +7,7 @@ from itertools import permutations
 
 import numpy as np
 
-from confsens.arrays import FloatArray, IntArray, take_rows
+from confsens.arrays import FloatArray, IntArray, RowIndex, take_rows
 from confsens.data.episodes import Regressors, Stage
 from confsens.data.outcome import Outcome
 from confsens.data.step_policy import Probability
@@ -16,6 +16,8 @@ from confsens.formula.design import Design
 from confsens.nuisance import linear_models, sklearn_models
 from confsens.nuisance.folds import Cache, FoldContext, RowSelection
 from confsens.solvers.basis import OrthonormalBasis
+from confsens.solvers.linear_fit import LinearFit
+from confsens.solvers.orthonormalize import build_basis
 
 _MIN_ROWS_PER_COEFFICIENT = 5
 
@@ -69,12 +71,36 @@ class OutcomeRegression:
             return self.get_linear_model(action).predict(
                 design, None if extra is None else take_rows(extra, rows.index)
             )
+        values = self._predict_estimator(action, rows.index)
+        return self.recalibrate_predictions(action, rows.index, values)
+
+    def recalibrate_predictions(
+        self, action: int, rows: RowIndex, values: FloatArray
+    ) -> FloatArray:
+        """Add the fit of an estimator's residuals on the `level_terms`, if any."""
+        if (terms := self.regressors.level_terms) is None or not self.uses_estimator:
+            return values
+        fit = self._get_cached(
+            ("residual fit", action), partial(self._fit_residuals, action, terms)
+        )
+        values = values + fit.predict(Design(take_rows(terms, rows)))
+        return values.clip(*self.value_range) if self.outcome.is_binomial else values
+
+    def _fit_residuals(self, action: int, terms: FloatArray) -> LinearFit:
+        fits = self.fold.fits
+        rows = self.fold.get_training_rows(self.step, action, self.stage)
+        weights = fits.weights[fits.steps[self.step].rows]
+        basis = build_basis(Design(terms), rows, weights)
+        residuals = take_rows(self.target, rows) - self._predict_estimator(action, rows)
+        return basis.build_fit(basis.fit_least_squares(residuals))
+
+    def _predict_estimator(self, action: int, rows: RowIndex) -> FloatArray:
         # Prediction can cost as much as fitting, as with nearest neighbours.
         predictions, is_known = self._get_cached(
             ("predictions", action),
             lambda: (np.empty(self.target.shape), np.zeros(self.target.shape[1], bool)),
         )
-        index = np.arange(len(is_known))[rows.index]
+        index = np.arange(len(is_known))[rows]
         if len(unknown := index[~is_known[index]]):
             assert self.regressors.features is not None
             features = self.regressors.features.get_design(action).take_rows(unknown)

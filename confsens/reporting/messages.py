@@ -239,8 +239,8 @@ NOTES = {
         "logistic fit of the same formula."
     ),
     "marginal_benchmark": (
-        "The odds ratio differs between episodes. The table gives its 10th or 90th "
-        "percentile, whichever is further from 1, so a few episodes exceed it."
+        "The odds ratio differs between episodes. The table pools it where it is "
+        "above 1 and where it is below, and gives the one further from 1."
     ),
     "largest_pair": ("Each odds ratio is the largest over pairs of competing actions."),
     "interacting_covariate": (
