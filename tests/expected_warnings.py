@@ -5,7 +5,9 @@ import pytest
 # A regular expression that identifies the message of each warning.
 WARNING_PATTERNS = {
     "small_ess": "effective sample size of",
-    "unsupported_decisions": "reaches violate positivity",
+    "unsupported_decisions": "episodes under .* violate positivity",
+    "absent_weight": "The sample lacks .* of the importance weight",
+    "refused_estimator": "There is no result for",
     "mean_weight": "importance ratios of .* not 1",
     "inestimable_terms": "The data cannot estimate",
     "few_tail_episodes": "the worst case depends on about",

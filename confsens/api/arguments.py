@@ -32,6 +32,7 @@ class AnalysisOptions:
     confounding: Confounding
     bounds: tuple[SensitivityModel, ...]
     basis: Any
+    issues_warnings: bool = True
 
     @property
     def scale(self) -> Scale:

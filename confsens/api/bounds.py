@@ -94,13 +94,7 @@ def policy_bounds(
     """
     options = parse_options(locals())
     named = coerce_named_policies(policies)
-    evaluated, names = pipeline.evaluate_policies(model, named), list(named)
-    diagnostics = pipeline.diagnose_overlap(
-        model, named, evaluated, model.fits, estimators=options.bounds
-    )
-    estimands = pipeline.build_estimands(
-        model, options.bounds, list(evaluated.values())
-    )
-    analysis = pipeline.run_analysis(model, estimands, names, options, diagnostics, [])
+    names = list(named)
+    analysis = pipeline.analyze_policies(model, named, names, options.bounds, options)
     wording = describe_values(names, format_return_name(model.context))
     return BoundsResult.from_analysis(analysis, names, options.gammas, wording)

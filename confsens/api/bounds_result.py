@@ -11,6 +11,7 @@ from confsens.api.bounds_table import build_bounds_frame, select_gamma
 from confsens.api.exports import EpisodeIndex
 from confsens.api.pipeline import Analysis
 from confsens.api.result import Result
+from confsens.diagnostics.findings import Finding, build_finding
 from confsens.errors import ConfsensError
 from confsens.inference.critical import SEARCH_LIMIT, CriticalGamma
 from confsens.inference.estimate import DIFFERENCE
@@ -36,7 +37,7 @@ class BoundsResult(Result):
     _names: tuple[Hashable, ...]
     _results: tuple[EstimationResult, ...]
     _wording: conclusions.Wording
-    _small_samples: Mapping[Hashable, float]
+    _withheld: Mapping[Hashable, Finding]
     _episode_index: EpisodeIndex
 
     _key: ClassVar[str] = "policy"
@@ -65,7 +66,7 @@ class BoundsResult(Result):
             tuple(names),
             results,
             wording,
-            analysis.find_small_samples(names if cls._key == "policy" else [None]),
+            analysis.find_withheld_verdicts(names if cls._key == "policy" else [None]),
             analysis.episode_index,
         )
 
@@ -274,9 +275,12 @@ class BoundsResult(Result):
             self._results, key=lambda result: bool(result.estimand.confounded_steps)
         )
 
-    def _get_small_sample_size(self, term: int) -> float | None:
-        """Return the effective sample size of `term` if it rules out a verdict."""
-        return self._small_samples.get(self._names[term], self._small_samples.get(None))
+    def _get_withheld_reason(self, term: int) -> Finding | None:
+        """Return why `term` allows no verdict, selection or acceptance, if so."""
+        reason = self._withheld.get(self._names[term], self._withheld.get(None))
+        if reason is None and not self._get_verdict_result().curves.is_estimable[term]:
+            return build_finding("inestimable_terms")
+        return reason
 
     def _list_conclusions(self, threshold: float | None) -> list[str]:
         """Return a sentence for each term, by the first method that has bounds."""
@@ -290,9 +294,8 @@ class BoundsResult(Result):
         for term, subject in enumerate(self._wording.subjects):
             if subject is None:
                 continue
-            ess = self._get_small_sample_size(term)
-            if ess is not None or not curves.is_estimable[term]:
-                text = conclusions.format_no_verdict(subject.text, ess)
+            if reason := self._get_withheld_reason(term):
+                text = conclusions.format_no_verdict(subject.text, reason)
             elif value is None or not steps or value == curves.estimate[term]:
                 format_number = choose_number_format(self._table)
                 text = conclusions.format_range(

@@ -1,7 +1,7 @@
 """`compare_policies`: bounds on how much better a policy is than a baseline."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -37,10 +37,11 @@ class ComparisonResult(BoundsResult):
     def select_policy(self, gamma: float = 1) -> Hashable:
         """Return the name of the policy with the best guaranteed gain.
 
-        That is the highest joint lower limit, or where lower is better the lowest joint
-        upper limit. If no limit excludes the baseline, it returns the baseline's name.
-        It follows the conclusions of `summary()`: of several methods it uses the first
-        that has bounds, and it skips a policy with too small an effective sample.
+        That is the highest joint lower limit, so it maximises the outcome. With
+        ``higher_is_better=False`` or an event, it is the lowest joint upper limit. If
+        no limit excludes the baseline, it returns the baseline's name. It follows
+        `summary()`: of several methods it uses the first that has bounds, and it skips
+        a policy about which no conclusion is drawn.
 
         Parameters
         ----------
@@ -58,7 +59,7 @@ class ComparisonResult(BoundsResult):
         column, null = curves.gammas.tolist().index(gamma), float(self._is_ratio)
         gains = (
             curves.joint_ci_lower[:, column] - null
-            if self._wording.higher_is_better
+            if self._wording.higher_is_better is not False
             else null - curves.joint_ci_upper[:, column]
         )
         # A policy that equals the baseline has a gain of 0 up to rounding error.
@@ -70,9 +71,7 @@ class ComparisonResult(BoundsResult):
         candidates = [
             term
             for term, gain in enumerate(gains)
-            if gain > 1e-12 * scale
-            and curves.is_estimable[term]
-            and self._get_small_sample_size(term) is None
+            if gain > 1e-12 * scale and self._get_withheld_reason(term) is None
         ]
         if not candidates:
             return self._baseline_name
@@ -164,27 +163,19 @@ def run_comparison(
     names, baseline_name, named = resolve_baseline(
         coerce_named_policies(policies), baseline
     )
-    evaluated = pipeline.evaluate_policies(model, named)
-    diagnostics = pipeline.diagnose_overlap(
-        model, named, evaluated, model.fits, estimators=estimators
-    )
-    compared = [evaluated[name] for name in names]
-    estimands = pipeline.build_estimands(
-        model, estimators, compared, evaluated[baseline_name]
-    )
-    description = header.describe_contrast(baseline_name, model.higher_is_better)
-    if scale != DIFFERENCE:
-        estimands = [replace(e, use_cancellation=False) for e in estimands]
-        description = conclusions.describe_ratio_contrast(
-            baseline_name, model.higher_is_better, scale
-        ) + conclusions.describe_scale(scale)
-    analysis = pipeline.run_analysis(
-        model, estimands, names, options, diagnostics, description
-    )
     outcome_name = header.format_return_name(model.context)
-    wording = conclusions.describe_contrasts(
-        names, baseline_name, outcome_name, model.higher_is_better, scale
+    arguments = baseline_name, outcome_name, model._direction, scale
+    analysis = pipeline.analyze_policies(
+        model,
+        named,
+        names,
+        estimators,
+        options,
+        conclusions.describe_contrast(*arguments) + conclusions.describe_scale(scale),
+        [baseline_name],
+        use_cancellation=scale == DIFFERENCE,
     )
+    wording = conclusions.describe_contrasts(names, *arguments)
     return ComparisonResult.from_analysis(
         analysis, names, options.gammas, wording, {"baseline": baseline_name}, scale
     )

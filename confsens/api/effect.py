@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,23 @@ import pandas as pd
 
 from confsens.api import pipeline
 from confsens.api.arguments import parse_options, select_estimators
+from confsens.api.diagnostics import Diagnostics
 from confsens.api.effect_result import EffectResult
 from confsens.api.effect_target import TERM_NAMES, EffectTarget, resolve_target
 from confsens.api.model import DecisionModel
 from confsens.data.modifiers import read_modifiers
 from confsens.data.subgroups import Subgroup, read_subgroups
+from confsens.diagnostics.findings import build_finding
 from confsens.diagnostics.overlap import MIN_ESS_FOR_VERDICT
 from confsens.errors import ConfsensError
+from confsens.estimators.base import Estimator
 from confsens.estimators.horizons import add_modifiers
 from confsens.estimators.weights import compute_effective_size
 from confsens.inference.arm_counts import count_arms
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.projection import Projection
 from confsens.inference.ratios import EFFECT_SCALES, require_scale_defined
+from confsens.inference.result import EstimationResult
 from confsens.nuisance.recalibration import recalibrate_models
 from confsens.reporting import conclusions, effects, header
 from confsens.spec import validation
@@ -114,62 +119,69 @@ def treatment_effect(
     }
     contrast = _format_contrast(model, list(named.values()))
     levels = [] if subgroups is None else read_subgroups(model.context, subgroups)
+
+    @cache
+    def prepare_target(model: DecisionModel) -> tuple[DecisionModel, EffectTarget]:
+        model = _recalibrate_model(model, named, levels) if levels else model
+        return model, resolve_target(model, named, target, trim)
+
+    calibrated, population = prepare_target(model)
     if levels:
-        model = _recalibrate_model(model, named, levels)
-        options = parse_options(arguments | {"model": model})  # for its bases
-    estimators = select_estimators(estimator, options)
-    population = resolve_target(model, named, target, trim)
+        options = parse_options(arguments | {"model": calibrated})  # for its bases
     trim = population.population.trim if population.population else None
     names = [level.name for level in levels] or [TERM_NAMES[target]]
     modifiers, projection = None, Projection(subgroup_mask=population.arm_mask)
-    outcome = model.outcome
+    design = np.array([level.members for level in levels], float) if levels else None
     if by is not None:
         weights = projection.restrict_weights(population.fits.weights)
         modifiers, design, to_terms = read_modifiers(model.context, by, weights)
         projection = Projection(design, to_terms, population.arm_mask)
-        outcome = replace(outcome, modifiers=design)
-    elif levels:
-        indicators = np.array([level.members for level in levels], dtype=float)
-        outcome = replace(outcome, modifiers=indicators)
-    fits, outcome = add_modifiers(population.fits, outcome, [s.members for s in levels])
-    policies = [population.evaluated["treated"]] * len(names)
-    estimands = [
-        replace(
-            estimand,
-            outcome=outcome,
-            projection=projection,
-            populations=population.list_populations(levels),
-            use_cancellation=scale == DIFFERENCE,
-        )
-        for estimand in pipeline.build_estimands(
-            model,
-            estimators,
-            policies,
-            population.evaluated["control"],
-            fits,
-        )
-    ]
+
+    def run_group(
+        model: DecisionModel, group: Sequence[Estimator]
+    ) -> tuple[list[EstimationResult], Diagnostics]:
+        model, population = prepare_target(model)
+        outcome = model.outcome
+        outcome = outcome if design is None else replace(outcome, modifiers=design)
+        members = [level.members for level in levels]
+        fits, outcome = add_modifiers(population.fits, outcome, members)
+        policies = [population.evaluated["treated"]] * len(names)
+        estimands = [
+            replace(
+                estimand,
+                outcome=outcome,
+                projection=projection,
+                populations=population.list_populations(levels),
+                use_cancellation=scale == DIFFERENCE,
+            )
+            for estimand in pipeline.build_estimands(
+                model, group, policies, population.evaluated["control"], fits
+            )
+        ]
+        diagnostics = population.diagnose_overlap(model, group, levels)
+        results = pipeline.run_estimands(model, estimands, options, diagnostics)
+        return results, diagnostics._add_settings({"target": target, "trim": trim})
+
+    estimators = select_estimators(estimator, options)
+    results, diagnostics = pipeline.run_estimators(model, named, estimators, run_group)
     description = effects.describe_population(
         contrast, target, trim, _count_population(population), by
     ) + conclusions.describe_scale(scale)
     terms = names if modifiers is None else modifiers.names
-    diagnostics = population.diagnose_overlap(model, estimators, levels)._add_settings(
-        {"target": target, "trim": trim}
-    )
-    analysis = pipeline.run_analysis(
-        model,
-        estimands,
+    analysis = pipeline.finish_analysis(
+        calibrated,
+        results,
         names,
         options,
         diagnostics,
         description,
-        terms if modifiers or estimands[0].populations else None,
+        terms if modifiers or results[0].estimand.populations else None,
     )
     phrase = effects.format_population(target, trim)
     wording = conclusions.describe_effect(
         contrast,
         header.format_return_name(model.context),
-        model.higher_is_better,
+        model._direction,
         [f"{phrase} where {level.name}" for level in levels] or [phrase],
         scale,
     )
@@ -233,11 +245,15 @@ def _attach_counts(result: EffectResult, levels: Sequence[Subgroup]) -> EffectRe
     )
     sizes = counts.filter(like="ess_").min(axis=1)
     is_small = (sizes < MIN_ESS_FOR_VERDICT) & result._results[0].curves.is_estimable
+    withheld = {
+        name: build_finding("small_ess", ess=ess)
+        for name, ess in sizes[is_small].items()
+    }
     return replace(
         result,
         _counts=counts,
         _subgroup_columns=tuple(level.column for level in levels),
-        _small_samples={**result._small_samples, **dict(sizes[is_small].items())},
+        _withheld={**result._withheld, **withheld},
     )
 
 

@@ -72,14 +72,12 @@ def pool_imputations[R: Poolable](results: Iterable[R]) -> R:
         ]
         pooled = RiskResult.from_analysis(analysis, curves, template._wording)
         return pooled
-    small_samples: dict[Any, float] = {}
-    for part in parts:
-        for name, ess in part._small_samples.items():
-            small_samples[name] = min(ess, small_samples.get(name, ess))
+    # The first of `ordered` has the smallest sample, so its reason is kept.
+    withheld = {k: v for part in reversed(ordered) for k, v in part._withheld.items()}
     changes: dict[str, Any] = {
         "_header": (*template._header, describe_pooling(len(parts))),
         "diagnostics": diagnostics,
-        "_small_samples": small_samples,
+        "_withheld": withheld,
     }
     if counts := [p._counts for p in parts if isinstance(p, EffectResult)]:
         changes["_counts"] = sum(counts[1:], counts[0]) / len(counts)

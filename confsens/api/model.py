@@ -1,6 +1,6 @@
 """`DecisionModel`: the data and the declared models, checked and fitted once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -26,6 +26,7 @@ from confsens.nuisance.statsmodels_fit import fit_with_statsmodels
 from confsens.reporting.model_summary import build_model_summary
 from confsens.reporting.summary import Summary
 from confsens.spec import validation
+from confsens.spec.estimators import selects_columns
 from confsens.spec.policies import ByStep, Policy, coerce_policy
 
 MAX_FITS = 10_000
@@ -60,8 +61,9 @@ class DecisionModel:
     family : {"gaussian", "binomial"}, optional
         Of the outcome models; by default binomial where the return has two values.
     higher_is_better : bool, optional
-        Sets the direction of conclusions and learning, and changes no sign. By default
-        it is True, and False for an event.
+        Sets the direction of conclusions, selection and learning, and changes no sign.
+        For an event it is False by default. Otherwise, unless it is given, conclusions
+        say "higher" and "lower", and selection and learning maximise the outcome.
     weights, cluster : column names, optional
         Sampling weights and clusters, constant within an episode.
     terminal : True or column name, optional
@@ -112,7 +114,7 @@ class DecisionModel:
     fits: NuisanceFits
     outcome: Outcome
     higher_is_better: bool
-    has_declared_direction: bool  # by higher_is_better=, or by an event outcome
+    _direction: bool | None  # higher_is_better, if it was passed or an event implies it
     on_no_overlap: str
 
     def __init__(
@@ -193,17 +195,10 @@ class DecisionModel:
             data.copy(deep=False), propensity, outcome, censoring, settings
         )
         _reject_multistep_options(context)
-        is_event = context.specs[0].is_event
-        vars(self).update(
-            has_declared_direction=higher_is_better is not None or is_event
-        )
-        if higher_is_better is None:
-            higher_is_better = not is_event
-        vars(self).update(
-            higher_is_better=validation.validate_flag(
-                "higher_is_better", higher_is_better
-            )
-        )
+        direction = False if context.specs[0].is_event else None
+        if higher_is_better is not None:
+            direction = validation.validate_flag("higher_is_better", higher_is_better)
+        vars(self).update(_direction=direction, higher_is_better=direction is not False)
         returns_outcome = assemble_outcome(context)
         episodes = returns_outcome.data
         repeats = repeats or choose_repeat_count(episodes.n_episodes)
@@ -241,6 +236,20 @@ class DecisionModel:
         outcome, model = assemble_outcome(context), copy(self)
         fits = replace(self.fits, data=outcome.data).refit_models()
         model._store_fits(context, fits, outcome)
+        return model
+
+    def _replace_outcome_terms(
+        self, context: FormulaContext, terms: Sequence[str]
+    ) -> DecisionModel:
+        """Return the model whose outcome formulas have `terms`, as in `context`."""
+        if any(selects_columns(spec.estimator) for spec in context.specs):
+            raise DataError(
+                "The outcome model has a ColumnTransformer, which could drop the "
+                f"policies' inputs that 'regression' needs: {', '.join(terms)}. Add "
+                "those to its formula and its columns, or use 'dr'."
+            )
+        outcome, model = assemble_outcome(context), copy(self)
+        model._store_fits(context, replace(self.fits, data=outcome.data), outcome)
         return model
 
     @property

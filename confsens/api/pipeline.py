@@ -1,6 +1,7 @@
 """The stages that the analyses share: policies, overlap, estimation and diagnostics."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import compress
 
@@ -16,6 +17,7 @@ from confsens.api.settings import freeze_value, list_settings
 from confsens.arrays import BoolArray
 from confsens.data.balance_terms import BalanceTerms
 from confsens.data.episodes import MAX_UNSUPPORTED
+from confsens.data.policy_terms import add_policy_terms
 from confsens.data.step_policy import EvaluatedPolicy
 from confsens.diagnostics import estimate_checks, weight_checks
 from confsens.diagnostics.balance import (
@@ -25,7 +27,7 @@ from confsens.diagnostics.balance import (
 )
 from confsens.diagnostics.basis_check import list_basis_findings, run_basis_checks
 from confsens.diagnostics.data_checks import check_data, check_policy
-from confsens.diagnostics.findings import build_finding
+from confsens.diagnostics.findings import Finding, build_finding
 from confsens.diagnostics.overlap import (
     MIN_ESS_FOR_VERDICT,
     check_overlap,
@@ -37,7 +39,7 @@ from confsens.diagnostics.pooled_checks import check_pooled_model
 from confsens.diagnostics.propensity_distribution import (
     measure_propensity_distributions,
 )
-from confsens.errors import DataError, OverlapError, PolicyError
+from confsens.errors import DataError, LimitError, OverlapError, PolicyError
 from confsens.estimators.absorbing import continue_absorbing_actions
 from confsens.estimators.base import Estimator
 from confsens.estimators.scores import FitLog
@@ -49,6 +51,12 @@ from confsens.nuisance.folds import FoldContext, FoldSet
 from confsens.reporting import header, messages
 from confsens.spec.policies import GracePeriod, Policy, list_nested_policies
 
+_REFUSALS = (DataError, LimitError, OverlapError)
+
+type GroupRunner[R] = Callable[
+    [DecisionModel, Sequence[Estimator]], tuple[list[R], Diagnostics]
+]
+
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
@@ -59,22 +67,29 @@ class Analysis:
     header: tuple[tuple[str, str], ...]
     episode_index: EpisodeIndex
 
-    def find_small_samples(self, names: Sequence[Hashable]) -> dict[Hashable, float]:
-        """Return the effective sample sizes that are too small for a conclusion.
+    def find_withheld_verdicts(
+        self, names: Sequence[Hashable]
+    ) -> dict[Hashable, Finding]:
+        """Return the reason why the weights allow no conclusion about a name, if any.
 
         A policy that is not among `names` is a baseline, and counts for all of them.
         """
-        overlap = self.diagnostics.overlap
-        sizes = {
-            name: (
-                overlap.ess[
-                    [policy == name or policy not in names for policy in overlap.policy]
-                ].min()
+        reasons = [
+            finding
+            for finding in self.diagnostics.findings
+            if finding.code == "absent_weight"
+            or (
+                finding.code == "small_ess"
+                and finding.values["ess"] < MIN_ESS_FOR_VERDICT
             )
-            for name in names
-        }
+        ]
+        # The last reason for a name is kept, which is its smallest sample.
+        reasons.sort(key=lambda reason: -reason.values.get("ess", np.inf))
         return {
-            name: size for name, size in sizes.items() if size < MIN_ESS_FOR_VERDICT
+            name: reason
+            for name in names
+            for reason in reasons
+            if reason.values["name"] == name or reason.values["name"] not in names
         }
 
 
@@ -122,10 +137,9 @@ def diagnose_overlap(
                 if is_weighted
                 else pooled
             )
-            findings += [
-                *found,
-                *check_policy_inputs(name, policies[name], model.context),
-            ]
+            findings += found
+        if fold is not None:
+            findings += check_policy_inputs(name, policies[name], policy, fold)
         rows += [{"policy": name, **asdict(step)} for step in steps]
         findings += [
             *check_overlap(name, steps, fits.extrapolate),
@@ -169,30 +183,99 @@ def build_estimands(
     ]
 
 
-def run_analysis(
+def analyze_policies(
+    model: DecisionModel,
+    policies: Mapping[Hashable, Policy],
+    names: Sequence[Hashable],
+    estimators: Sequence[Estimator],
+    options: AnalysisOptions,
+    description: header.KeyValuePairs | None = None,
+    baseline: Sequence[Hashable] = (),
+    use_cancellation: bool = True,
+) -> Analysis:
+    """Estimate the value of each of `names`, minus that of a name in `baseline`."""
+
+    def run_group(
+        model: DecisionModel, group: Sequence[Estimator]
+    ) -> tuple[list[EstimationResult], Diagnostics]:
+        evaluated = evaluate_policies(model, policies)
+        diagnostics = diagnose_overlap(
+            model, policies, evaluated, model.fits, estimators=group
+        )
+        estimands = [
+            replace(estimand, use_cancellation=use_cancellation)
+            for estimand in build_estimands(
+                model,
+                group,
+                [evaluated[name] for name in names],
+                evaluated[baseline[0]] if baseline else None,
+            )
+        ]
+        return run_estimands(model, estimands, options, diagnostics), diagnostics
+
+    results, diagnostics = run_estimators(model, policies, estimators, run_group)
+    return finish_analysis(
+        model, results, names, options, diagnostics, description or []
+    )
+
+
+def run_estimators[R](
+    model: DecisionModel,
+    policies: Mapping[Hashable, Policy],
+    estimators: Sequence[Estimator],
+    run_group: GroupRunner[R],
+) -> tuple[list[R], Diagnostics]:
+    """Run `estimators` together, or apart if one needs other terms or is refused.
+
+    A refusal is raised only if no estimator has a result.
+    """
+    context, terms = model.context, list[str]()
+    if not all(estimator.uses_propensities for estimator in estimators):
+        evaluate_policies(model, policies)  # so that an error names the policy
+        context, terms = add_policy_terms(context, policies.values())
+    if len(estimators) > 1 and not terms:
+        with suppress(*_REFUSALS):
+            return run_group(model, estimators)
+    results, parts, findings, errors = [], [], [], []
+    for estimator in estimators:
+        is_extended = terms and not estimator.uses_propensities
+        try:
+            used = (
+                model._replace_outcome_terms(context, terms) if is_extended else model
+            )
+            (result,), diagnostics = run_group(used, [estimator])
+        except _REFUSALS as error:
+            errors.append(error)
+            values = {"method": estimator.name, "reason": str(error)}
+            findings.append(build_finding("refused_estimator", **values))
+            continue
+        results.append(result)
+        parts.append((estimator.uses_propensities, diagnostics))
+        findings += diagnostics.findings
+        if is_extended:
+            findings.append(build_finding("policy_terms", terms=", ".join(terms)))
+    if not results:
+        raise errors[0]
+    # The overlap table shows the importance weights, if any estimator uses them.
+    _, diagnostics = max(parts, key=lambda part: part[0])
+    return results, replace(diagnostics, findings=tuple(findings))
+
+
+def run_estimands(
     model: DecisionModel,
     estimands: Sequence[Estimand],
-    names: Sequence[Hashable],
     options: AnalysisOptions,
     diagnostics: Diagnostics,
-    description: header.KeyValuePairs,
-    terms: Sequence[Hashable] | None = None,
-) -> Analysis:
-    """Require overlap, estimate, and check the results.
-
-    `names` label the policies, and `terms` the coefficients of a conditional effect.
-    """
+) -> list[EstimationResult]:
+    """Require overlap and a valid bootstrap, and then estimate."""
     require_valid(model, diagnostics, options)
     resolved = [
         resolve_bootstrap(options.bootstrap, estimand) for estimand in estimands
     ]
-    results = [
+    return [
         run_estimation(estimand, options.gammas, options.solver, bootstrap)
         for estimand, bootstrap in zip(estimands, resolved, strict=True)
     ]
-    return finish_analysis(
-        model, results, names, options, diagnostics, description, terms
-    )
 
 
 def require_valid(
@@ -215,7 +298,10 @@ def finish_analysis(
     description: header.KeyValuePairs,
     terms: Sequence[Hashable] | None = None,
 ) -> Analysis:
-    """Check `results`, issue the warnings, and write the header."""
+    """Check `results`, issue the warnings, and write the header.
+
+    `names` label the policies, and `terms` the coefficients of a conditional effect.
+    """
     diagnostics = replace(diagnostics, scale=options.scale)
     diagnostics = diagnostics._add_settings(list_settings(model, options))
     diagnostics = _diagnose_results(diagnostics, names, results, options)
@@ -224,7 +310,8 @@ def finish_analysis(
         unit = "episode" if model.fits.data.clusters is None else "cluster"
         finding = build_finding("inestimable_terms", names=inestimable, unit=unit)
         diagnostics = replace(diagnostics, findings=(*diagnostics.findings, finding))
-    diagnostics.issue_warnings()
+    if options.issues_warnings:
+        diagnostics.issue_warnings()
     lines = (
         *header.describe_model(model.context, model.fits, model.outcome),
         *description,

@@ -7,9 +7,11 @@ from typing import Any
 from confsens.api import pipeline
 from confsens.api.arguments import parse_options, select_estimators
 from confsens.api.compare import resolve_baseline
+from confsens.api.diagnostics import Diagnostics
 from confsens.api.model import DecisionModel
 from confsens.api.risk_result import RiskResult
 from confsens.errors import ConfsensError
+from confsens.estimators.base import Estimator
 from confsens.estimators.horizons import (
     get_horizon_time,
     truncate_follow_up,
@@ -19,11 +21,10 @@ from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.estimation import resolve_bootstrap
 from confsens.inference.ratios import RATIO
 from confsens.inference.risk_curves import list_times, truncate_at_default_horizon
-from confsens.inference.risk_result import run_curve_estimation
-from confsens.nuisance.folds import FoldSet
+from confsens.inference.risk_result import CurveResult, run_curve_estimation
 from confsens.reporting import risk as reporting
 from confsens.spec import validation
-from confsens.spec.policies import coerce_named_policies
+from confsens.spec.policies import Policy, coerce_named_policies
 
 
 def estimate_risk(
@@ -107,39 +108,39 @@ def estimate_risk(
     if baseline is not None:
         names, baseline_name, named = resolve_baseline(named, baseline)
         baseline_names = [baseline_name]
-    evaluated = pipeline.evaluate_policies(model, named)
-    times = None if times is None else validate_times("times", times, data)
+    requested = None if times is None else validate_times("times", times, data)
+    horizons = requested or _list_default_times(model, named, estimators[0])
     # Overlap after the last time is of no consequence.
-    count = int(times[-1]) if times and not data.has_durations else model.n_steps
-    truncated = {name: policy[:count] for name, policy in evaluated.items()}
-    diagnostics = pipeline.diagnose_overlap(
-        model, named, truncated, model.fits, estimators=estimators
-    )
-    pipeline.require_valid(model, diagnostics, options)
-    diagnostics = diagnostics._add_settings({"times": times})
-    estimands = [
-        replace(estimand, use_cancellation=scale == DIFFERENCE)
-        for estimand in pipeline.build_estimands(
-            model,
-            estimators,
-            [evaluated[name] for name in names],
-            evaluated[baseline_names[0]] if baseline_names else None,
+    count = model.n_steps if data.has_durations else int(horizons[-1])
+
+    def run_group(
+        model: DecisionModel, group: Sequence[Estimator]
+    ) -> tuple[list[CurveResult], Diagnostics]:
+        evaluated = pipeline.evaluate_policies(model, named)
+        truncated = {name: policy[:count] for name, policy in evaluated.items()}
+        diagnostics = pipeline.diagnose_overlap(
+            model, named, truncated, model.fits, estimators=group
         )
-    ]
-    fits, outcome = (
-        truncate_follow_up(model.fits, model.outcome, times[-1])
-        if times
-        else truncate_at_default_horizon(estimands[0])
-    )
-    assert fits.data.follow_up is not None
-    times = times or list_times(fits.data.follow_up, get_horizon_time(outcome))
-    folds = FoldSet(fits, fits.splits)
-    estimands = [replace(e, folds=folds, outcome=outcome) for e in estimands]
-    bootstraps = [resolve_bootstrap(options.bootstrap, e) for e in estimands]
-    results = [
-        run_curve_estimation(estimand, times, options.gammas, resolved, scale)
-        for estimand, resolved in zip(estimands, bootstraps, strict=True)
-    ]
+        pipeline.require_valid(model, diagnostics, options)
+        fits, outcome = truncate_follow_up(model.fits, model.outcome, horizons[-1])
+        estimands = [
+            replace(estimand, outcome=outcome, use_cancellation=scale == DIFFERENCE)
+            for estimand in pipeline.build_estimands(
+                model,
+                group,
+                [evaluated[name] for name in names],
+                evaluated[baseline_names[0]] if baseline_names else None,
+                fits,
+            )
+        ]
+        bootstraps = [resolve_bootstrap(options.bootstrap, e) for e in estimands]
+        results = [
+            run_curve_estimation(estimand, horizons, options.gammas, resolved, scale)
+            for estimand, resolved in zip(estimands, bootstraps, strict=True)
+        ]
+        return results, diagnostics._add_settings({"times": requested})
+
+    results, diagnostics = pipeline.run_estimators(model, named, estimators, run_group)
     analysis = pipeline.finish_analysis(
         model,
         [result.select_time(-1) for result in results],
@@ -147,10 +148,20 @@ def estimate_risk(
         options,
         diagnostics,
         reporting.describe_curves(
-            model.context, times, baseline_names, model.higher_is_better, scale
+            model.context, horizons, baseline_names, model.higher_is_better, scale
         ),
     )
     wording = reporting.RiskWording.from_context(
         model.context, names, baseline_names, model.higher_is_better, scale
     )
     return RiskResult.from_analysis(analysis, results, wording)
+
+
+def _list_default_times(
+    model: DecisionModel, named: Mapping[Hashable, Policy], estimator: Estimator
+) -> list[float]:
+    policies = list(pipeline.evaluate_policies(model, named).values())
+    (estimand,) = pipeline.build_estimands(model, [estimator], policies)
+    fits, outcome = truncate_at_default_horizon(estimand)
+    assert fits.data.follow_up is not None
+    return list_times(fits.data.follow_up, get_horizon_time(outcome))

@@ -11,6 +11,7 @@ from confsens.api.arguments import parse_options
 from confsens.api.exports import EpisodeIndex
 from confsens.api.model import DecisionModel
 from confsens.api.result import Result
+from confsens.diagnostics.findings import Finding
 from confsens.estimators.registry import ESTIMATORS
 from confsens.inference.result import EstimationResult
 from confsens.reporting.conclusions import list_value_conclusions
@@ -32,7 +33,7 @@ class ValueResult(Result):
     _level: float
     _higher_is_better: bool
     _outcome: str
-    _small_samples: Mapping[Hashable, float]
+    _withheld: Mapping[Hashable, Finding]
     _names: tuple[Hashable, ...]
     _results: tuple[EstimationResult, ...]
     _episode_index: EpisodeIndex
@@ -57,7 +58,7 @@ class ValueResult(Result):
             build_values_table(self._table, self._level),
             *self.diagnostics.build_blocks(
                 list_value_conclusions(
-                    self._table, self._higher_is_better, self._small_samples
+                    self._table, self._higher_is_better, self._withheld
                 )
             ),
         ]
@@ -133,12 +134,8 @@ def policy_value(
         )
     ]
     named = coerce_named_policies(policies)
-    evaluated, names = pipeline.evaluate_policies(model, named), list(named)
-    diagnostics = pipeline.diagnose_overlap(
-        model, named, evaluated, model.fits, estimators=estimators
-    )
-    estimands = pipeline.build_estimands(model, estimators, list(evaluated.values()))
-    analysis = pipeline.run_analysis(model, estimands, names, options, diagnostics, [])
+    names = list(named)
+    analysis = pipeline.analyze_policies(model, named, names, estimators, options)
     return ValueResult(
         _build_values_frame(names, analysis.results),
         analysis.header,
@@ -146,7 +143,7 @@ def policy_value(
         options.bootstrap.level,
         model.higher_is_better,
         format_return_name(model.context),
-        analysis.find_small_samples(names),
+        analysis.find_withheld_verdicts(names),
         tuple(names),
         analysis.results,
         analysis.episode_index,

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from confsens.diagnostics.findings import Finding
 from confsens.inference.critical import SEARCH_LIMIT, CriticalGamma
 from confsens.inference.curves import BoundCurves
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.ratios import ODDS_RATIO
 from confsens.reporting.estimates import choose_number_format, format_odds_ratio
-from confsens.reporting.formatting import format_gamma
+from confsens.reporting.formatting import format_gamma, format_percent
 from confsens.reporting.summary import NumberFormat, TextBlock
 from confsens.spec.scales import Scale
 from confsens.spec.validation import unwrap_scalar
@@ -36,7 +37,8 @@ class Subject:
 class Wording:
     """The text of a table of bounds. A term without a subject gets no conclusion.
 
-    A contrast of policies must set `higher_is_better`, for `select_policy`.
+    A contrast of policies sets `higher_is_better` for `select_policy`. Here and below,
+    None means that no direction was declared, so that no text may judge a difference.
     """
 
     title: str
@@ -56,10 +58,12 @@ def describe_contrasts(
     names: Sequence[Hashable],
     baseline: Hashable,
     outcome: str,
-    higher_is_better: bool,
+    higher_is_better: bool | None,
     effect_scale: str = DIFFERENCE,
 ) -> Wording:
     above, below = ("beats", "does worse than")[:: 1 if higher_is_better else -1]
+    if higher_is_better is None:
+        above, below = (f"gives a {x} mean {outcome} than" for x in ("higher", "lower"))
     is_ratio, measure = effect_scale != DIFFERENCE, format_measure(effect_scale)
     subjects = tuple(
         Subject(
@@ -81,12 +85,14 @@ def describe_contrasts(
 def describe_effect(
     contrast: str,
     outcome: str,
-    higher_is_better: bool,
+    higher_is_better: bool | None,
     populations: Sequence[str],
     effect_scale: str,
 ) -> Wording:
     """`populations` has a phrase for each term, such as " among the treated"."""
     above, below = ("better", "worse")[:: 1 if higher_is_better else -1]
+    if higher_is_better is None:
+        above, below = f"higher {outcome}", f"lower {outcome}"
     null, measure = int(effect_scale != DIFFERENCE), format_measure(effect_scale)
     subjects = tuple(
         Subject(
@@ -115,12 +121,17 @@ def format_measure(effect_scale: str) -> str:
     return "effect" if effect_scale == DIFFERENCE else effect_scale.replace("_", " ")
 
 
-def describe_ratio_contrast(
-    baseline: Hashable, higher_is_better: bool, effect_scale: str
+def describe_contrast(
+    baseline: Hashable, outcome: str, higher_is_better: bool | None, effect_scale: str
 ) -> list[tuple[str, str]]:
-    direction = "higher" if higher_is_better else "lower"
-    text = f"the {format_measure(effect_scale)} of each policy to {baseline!r}"
-    return [("Contrast", f"{text}; {direction} is better")]
+    """Return the header's line on what is compared, and in which direction."""
+    text = f"each policy minus {baseline!r}"
+    if effect_scale != DIFFERENCE:
+        text = f"the {format_measure(effect_scale)} of each policy to {baseline!r}"
+    direction = f"{'higher' if higher_is_better else 'lower'} is better"
+    if higher_is_better is None:
+        direction = f"select_policy() maximises {outcome}"
+    return [("Contrast", f"{text}; {direction}")]
 
 
 def describe_scale(effect_scale: str) -> list[tuple[str, str]]:
@@ -176,14 +187,18 @@ def format_verdict(
     return f"{text} ({format_gamma(critical.gamma_joint)} allowing for sampling error)."
 
 
-def format_no_verdict(subject: str, ess: float | None) -> str:
-    """Decline a conclusion, for a small `ess` or else for an inestimable term."""
-    if ess is None:
-        return f"{subject} cannot be estimated from these data."
-    return (
-        f"no conclusion is drawn about {subject}: it depends on an effective sample of "
-        f"only {ess:.1f} episodes."
-    )
+def format_no_verdict(subject: str, reason: Finding) -> str:
+    """Decline a conclusion about `subject`."""
+    match reason.code:
+        case "small_ess":
+            ess = reason.values["ess"]
+            text = f"it depends on an effective sample of only {ess:.1f} episodes"
+        case "absent_weight":
+            fraction = format_percent(reason.values["fraction"])
+            text = f"the sample lacks {fraction} of the importance weight"
+        case _:
+            return f"{subject} cannot be estimated from these data."
+    return f"no conclusion is drawn about {subject}: {text}."
 
 
 def format_range(
@@ -218,14 +233,14 @@ def format_range(
 
 
 def list_value_conclusions(
-    table: pd.DataFrame, higher_is_better: bool, small_samples: Mapping[Hashable, float]
+    table: pd.DataFrame, higher_is_better: bool, withheld: Mapping[Hashable, Finding]
 ) -> list[str]:
-    """Name the best policy of a table of values, excluding `small_samples`."""
+    """Name the policy with the extreme value, unless its verdict is `withheld`."""
     sentences = [
-        finish_sentence(format_no_verdict(repr(n), ess), None)
-        for n, ess in small_samples.items()
+        finish_sentence(format_no_verdict(repr(name), reason), None)
+        for name, reason in withheld.items()
     ]
-    ranked = table[[name not in small_samples for name in table.policy]]
+    ranked = table[[name not in withheld for name in table.policy]]
     return (
         [_format_best_value(ranked, higher_is_better), *sentences]
         if len(ranked)

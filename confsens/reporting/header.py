@@ -1,6 +1,6 @@
 """The lines that head a summary: the data, the models and the methods."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
@@ -136,11 +136,6 @@ def describe_confounding(
         penalty = f", penalty {confounding.penalty:g}" if confounding.penalty else ""
         pairs.append(("Basis", f"{basis or 'that of the outcome'}{penalty}"))
     return pairs
-
-
-def describe_contrast(baseline: Hashable, higher_is_better: bool) -> KeyValuePairs:
-    direction = "higher" if higher_is_better else "lower"
-    return [("Contrast", f"each policy minus {baseline!r}; {direction} is better")]
 
 
 def describe_methods(

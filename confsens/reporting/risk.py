@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from confsens.data.preprocessing import FormulaContext
-from confsens.inference.estimate import DIFFERENCE
 from confsens.reporting import conclusions, header
 from confsens.reporting.conclusions import Subject, Wording
 
@@ -90,13 +89,7 @@ def describe_curves(
     text = f"{len(times):,}, from {ends[0]} to {ends[1]}" if len(times) > 1 else ends[0]
     pairs = [("Times", text + "; tidy() has all" * (len(times) > _MAX_LISTED_TIMES))]
     for name in baseline:
-        pairs += (
-            header.describe_contrast(name, higher_is_better)
-            if effect_scale == DIFFERENCE
-            else conclusions.describe_ratio_contrast(
-                name, higher_is_better, effect_scale
-            )
-        )
+        pairs += conclusions.describe_contrast(name, "", higher_is_better, effect_scale)
     return pairs
 
 

@@ -23,7 +23,7 @@ from confsens.solvers.report import SolverReport
 
 # Each attempt's explicit rows, and the relative gradient at which its presolve ends.
 _ATTEMPTS = ((8, 1e-5), (64, 1e-13), (1024, 1e-13))
-_MAX_POLISHED_GRADIENT = 1e-6
+_MAX_POLISHED_GRADIENT = 2e-7
 # Limits on one batch of programs. Combining their Hessians is quadratic in its size.
 _MAX_HESSIAN_ENTRIES, _MAX_BATCH_SIZE = 4_000_000, 48
 # OSQP would replace the process's SIGINT handler, which is not thread-safe.

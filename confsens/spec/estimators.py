@@ -28,6 +28,11 @@ def list_frozen_components(estimator: Any) -> list[Any]:
     return list(filter(_is_frozen, iter_components(estimator)))
 
 
+def selects_columns(estimator: Any) -> bool:
+    """Return whether a component is a `ColumnTransformer`."""
+    return any(hasattr(each, "remainder") for each in iter_components(estimator))
+
+
 def may_accept_nan(estimator: Any) -> bool:
     """Return whether any component accepts NaN. A pipeline's own tag does not tell."""
     return any(

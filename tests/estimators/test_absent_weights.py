@@ -1,0 +1,150 @@
+"""Importance weight that the sample lacks, against simulated truths."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import confsens as cs
+from tests.expected_warnings import allow_warnings
+
+pytestmark = allow_warnings(
+    "small_ess",
+    "heavy_tail",
+    "absent_weight",
+    "estimate_out_of_range",
+    "mean_weight",
+    "unsupported_decisions",
+    "refused_estimator",
+)
+LONG = {"episode": "id", "time": "t", "terminal": True, "folds": 2, "repeats": 1}
+
+
+def list_codes(result):
+    return [finding.code for finding in result.diagnostics.findings]
+
+
+def simulate_log(row_count, blind_share, seed=0):
+    """For `blind_share` of the users, the logger never shows item 0, which fails."""
+    rng = np.random.default_rng(seed)
+    is_blind = rng.random(row_count) < blind_share
+    item = rng.integers(1 * is_blind, 3)
+    data = pd.DataFrame({"item": item, "p": np.where(is_blind, 1 / 2, 1 / 3)})
+    data["y"] = rng.binomial(1, np.where(item == 0, 0.6, 0.5))
+    return data, 0.6 * (1 - blind_share)
+
+
+def build_chain(lengths, seed, **options):
+    """Each action 1 pays 1, so that `always(1)` is worth the mean length."""
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"id": np.repeat(np.arange(len(lengths)), lengths), "p": 0.5})
+    data["t"], data["a"] = (
+        data.groupby("id").cumcount(),
+        rng.integers(2, size=len(data)),
+    )
+    data["r"] = data.a + 0.1 * rng.normal(size=len(data))
+    return cs.DecisionModel(data, cs.logged("a", "p"), "r ~ 1", **LONG, **options)
+
+
+@pytest.mark.parametrize("estimator", ["dr", "ipw", "regression"])
+def test_large_deficit_in_logged_ratios_is_refused(estimator):
+    model = cs.DecisionModel(
+        simulate_log(3000, 0.3)[0], cs.logged("item", "p"), "y ~ 1"
+    )
+    with pytest.raises(cs.OverlapError, match="ratios average .* less"):
+        cs.policy_value(model, cs.always(0), estimator)
+
+
+def test_diagnose_reports_the_deficit():
+    model = cs.DecisionModel(
+        simulate_log(9000, 0.3)[0], cs.logged("item", "p"), "y ~ 1"
+    )
+    result = cs.diagnose(model, cs.always(0))
+    assert result.tidy().unsupported.item() == pytest.approx(0.3, abs=0.04)
+    assert "cannot evaluate" in str(result.summary())
+
+
+def test_small_deficit_in_logged_ratios_is_bounded():
+    data, expected = simulate_log(200_000, 0.008)
+    # A policy near the logger's has ratios that are precise enough to show it.
+    model = cs.DecisionModel(data, cs.logged("item", "p"), "y ~ 1", folds=2)
+    uniform = cs.stochastic(dict.fromkeys(range(3), 1 / 3))
+    row = cs.policy_bounds(model, uniform, 1).tidy().iloc[0]
+    assert row.upper - row.lower == pytest.approx(0.008 / 3, rel=0.1)
+    assert row.ci_lower < (expected + 1) / 3 < row.ci_upper
+
+
+def test_extrapolation_accepts_a_deficit():
+    model = cs.DecisionModel(
+        simulate_log(3000, 0.3)[0],
+        cs.logged("item", "p"),
+        "y ~ 1",
+        on_no_overlap="extrapolate",
+    )
+    assert "unsupported_decisions" in list_codes(cs.policy_value(model, cs.always(0)))
+
+
+def test_complete_logs_show_no_deficit():
+    for seed in range(40):
+        data, _ = simulate_log(300, 0, seed)
+        model = cs.DecisionModel(data, cs.logged("item", "p"), "y ~ 1", folds=1)
+        result = cs.policy_value(model, cs.always(0), ["dr", "wis"], n_boot=0)
+        assert not any("absent" in code for code in list_codes(result))
+
+
+@pytest.mark.parametrize("estimator", ["ipw", "wis", "pdis", "wpdis"])
+def test_weighting_limits_allow_for_absent_trajectories(estimator):
+    """The truth is above every observed return, which it does not need to respect."""
+    lengths = np.repeat([3, 20], 400)
+    policy = cs.stochastic({0: 0.01, 1: 0.99})
+    result = cs.policy_value(build_chain(lengths, 0), policy, estimator)
+    row = result.tidy().iloc[0]
+    assert row.ci_lower < 0.99 * lengths.mean() < row.ci_upper < 1.3 * lengths.mean()
+    assert "bounded_absent_weight" in list_codes(result)
+
+
+@pytest.mark.parametrize("bound", ["naive", "namkoong"])
+def test_weighting_bounds_allow_for_absent_trajectories(bound):
+    lengths = np.repeat([3, 20], 400)
+    model = build_chain(lengths, 0)
+    table = cs.policy_bounds(model, cs.always(1), [1, 2], 1, bound=bound).tidy()
+    assert (table.ci_lower < lengths.mean()).all()
+    assert (table.ci_upper > lengths.mean()).all()
+
+
+def test_absent_weight_withholds_the_verdict_and_the_selection():
+    model = build_chain(np.repeat([2, 20], 500), 0)
+    result = cs.compare_policies(model, {"all": cs.always(1)}, gamma=1)
+    assert result.diagnostics.overlap.ess.min() > 30 and result.tidy().ci_lower[0] > 0
+    assert result.select_policy() == "observed"
+    assert "No conclusion is drawn" in str(result.summary())
+
+
+def test_clipping_is_not_a_deficit():
+    model = build_chain(np.full(2000, 3), 0, max_weight=4)
+    with pytest.warns(cs.ConfsensWarning, match="clipped"):
+        result = cs.policy_value(model, cs.always(1), ["dr", "wis"])
+    assert not any("absent" in code for code in list_codes(result))
+
+
+@pytest.mark.parametrize("outcome", ["r ~ x", cs.pooled("r ~ x")])
+def test_a_step_with_few_rows_is_a_small_share_of_the_episodes(outcome):
+    rng, lengths = np.random.default_rng(0), np.repeat([2, 4], [996, 4])
+    data = pd.DataFrame({"id": np.repeat(range(1000), lengths)})
+    data["t"], data["x"] = data.groupby("id").cumcount(), rng.normal(size=len(data))
+    data["a"] = np.where(data.t < 2, rng.integers(2, size=len(data)), data.x > 0)
+    data["r"] = data.a + 0.5 * rng.normal(size=len(data))
+    model = cs.DecisionModel(data, "a ~ x", outcome, **LONG)
+    result = cs.policy_value(
+        model, cs.stochastic({0: 0.5, 1: 0.5}), ["dr", "regression"]
+    )
+    assert 0 < result.diagnostics.overlap.unsupported.max() < 0.004
+    assert result.tidy().estimate.tolist() == pytest.approx([1.004] * 2, abs=0.05)
+
+
+def test_refused_estimator_does_not_lose_the_others():
+    model = build_chain(np.full(200, 14), 0)
+    result = cs.policy_value(model, cs.always(1), ["ipw", "dr", "wpdis"])
+    assert result.tidy().estimator.tolist() == ["dr"]
+    assert sum("There is no result" in x for x in result.diagnostics.warnings) == 2
+    with pytest.raises(cs.OverlapError, match="No episode follows"):
+        cs.policy_value(model, cs.always(1), ["ipw", "wpdis"])
