@@ -8,6 +8,7 @@ import ast
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from keyword import iskeyword
 from numbers import Number
 from typing import Any
@@ -46,29 +47,19 @@ def add_policy_terms(
     context: FormulaContext, declared: Iterable[policies.Policy]
 ) -> tuple[FormulaContext, list[str]]:
     """Cross each outcome formula with the inputs that it lacks, and also name those."""
-    history, step_count = context.history, len(context.specs)
-    read_steps: dict[_Input, list[int]] = {}
-    for policy in declared:
-        for step in range(step_count):
-            for each in _list_inputs(policy, step, context):
-                read_steps.setdefault(each, []).append(step)
+    history = context.history
     columns: dict[str, pd.Series] = {}
     names_by_step: list[list[str]] = [[] for _ in context.specs]
-    texts = []
-    for each, steps in read_steps.items():
-        # A step between two that read an input must pass it on.
-        span = range(min(steps), max(steps) + 1)
-        span = range(step_count) if context.specs[0].is_pooled else span
-        for group in [span] if history.timeline.is_long else [[t] for t in span]:
-            column, lacking = _evaluate_input(each, group, context)
-            if column is None:
-                continue
-            name = next((n for n, c in columns.items() if c.equals(column)), None)
-            if name is None:
-                columns[name := f"policy term {len(columns) + 1}"] = column
-                texts.append(each.text)
-            for step in lacking:
-                names_by_step[step].append(name)
+    texts: list[str] = []
+    for policy in declared:
+        for terms, steps in _list_terms(policy, context):
+            texts += terms
+            for column in _merge_categories(list(terms.values())):
+                name = next((n for n, c in columns.items() if c.equals(column)), None)
+                name = name or f"policy term {len(columns) + 1}"
+                columns[name] = column
+                for step in steps:
+                    names_by_step[step].append(name)
     if not columns:
         return context, []
     frame = history.frame.assign(**{name: c.array for name, c in columns.items()})
@@ -88,6 +79,41 @@ def add_policy_terms(
         context, design_builder=builder, specs=tuple(specs), original=context
     )
     return extended, list(dict.fromkeys(texts))
+
+
+def _list_terms(
+    policy: policies.Policy, context: FormulaContext
+) -> Iterator[tuple[dict[str, pd.Series], list[int]]]:
+    """Yield the inputs that a formula lacks, as columns, with the steps that do."""
+    all_steps, is_long = range(len(context.specs)), context.history.timeline.is_long
+    read_steps: dict[_Input, list[int]] = {}
+    for step in all_steps:
+        for each in _list_inputs(policy, step, context):
+            read_steps.setdefault(each, []).append(step)
+    terms: list[dict[str, pd.Series]] = [{} for _ in all_steps]
+    for each, steps in read_steps.items():
+        # A step between two that read an input must pass it on.
+        span = (
+            all_steps if context.specs[0].is_pooled else range(steps[0], steps[-1] + 1)
+        )
+        for group in [span] if is_long else [[step] for step in span]:
+            column, lacking_steps = _evaluate_input(each, group, context)
+            for step in lacking_steps:
+                terms[step][each.text] = column
+    # In long data a column serves all steps, so equal names mean equal columns.
+    for _, run in groupby(all_steps, lambda t: list(terms[t]) if is_long else t):
+        steps = list(run)
+        yield terms[steps[0]], steps
+
+
+def _merge_categories(columns: Sequence[pd.Series]) -> list[pd.Series]:
+    """Replace the categorical columns by their cells, on which the action depends."""
+    numeric = [column for column in columns if column.dtype.kind == "f"]
+    codes = [column for column in columns if column.dtype.kind != "f"]
+    if not codes:
+        return numeric
+    cells = pd.Series(0, codes[0].index).groupby(codes, sort=False).ngroup()
+    return [*numeric, cells.astype("category")]
 
 
 def _cross_terms(formula: Formula, factors: Iterable[Any]) -> Formula:
@@ -110,7 +136,7 @@ def _list_inputs(
         case policies.Rule():
             yield from _list_condition_inputs(policy, context)
         case policies.GracePeriod(conditions):
-            yield _Input("the grace period's phase", {}, True, grace_period=policy)
+            yield _Input(f"the phase of {policy!r}", {}, True, grace_period=policy)
             if condition := conditions[min(step, len(conditions) - 1)]:
                 yield from _list_condition_inputs(condition, context)
         case policies.Table():
@@ -177,8 +203,11 @@ def _normalize_path(reference: ColumnReference) -> tuple[tuple[str, int], ...]:
 
 def _evaluate_input(
     each: _Input, steps: Sequence[int], context: FormulaContext
-) -> tuple[pd.Series | None, list[int]]:
-    """Return the input as a column, and those of `steps` whose formula lacks it."""
+) -> tuple[pd.Series, list[int]]:
+    """Return the input as a column, and those of `steps` whose formula lacks it.
+
+    The column holds floats for a numeric input, and otherwise integer codes.
+    """
     history, parts = context.history, []
     if each.grace_period is not None:
         tracker = GracePeriodTracker(
@@ -199,19 +228,18 @@ def _evaluate_input(
                 values = broadcast_to_rows(expression.evaluate(view), len(view))
                 parts.append((step, values))
     if not parts:
-        return None, []
+        return pd.Series(), []
     get_rows = history.timeline.get_decision_rows
     values = pd.concat([part.set_axis(get_rows(t)) for t, part in parts])
     values = values.reindex(range(len(history.frame)))
     is_numeric = values.dtype.kind in "iuf"
     level_count = values.nunique()
     if level_count < 2 or (each.is_numeric_only and not is_numeric):
-        return None, []
+        return pd.Series(), []
     if is_numeric and level_count > 2 and not each.is_categorical:
-        values = values.where(np.isfinite(values))
+        values = values.astype(float).where(np.isfinite(values))
         return values.fillna(values.median()), list(steps)
-    codes = pd.factorize(values, use_na_sentinel=False)[0]
-    return pd.Series(codes, dtype="category"), list(steps)
+    return pd.Series(pd.factorize(values)[0]), list(steps)
 
 
 def _find_lacking_steps(

@@ -122,7 +122,10 @@ def widen_for_absent_weight(
     values = scores.values.copy()
     values[grid.lower_rows] += shifts[0]
     values[grid.upper_rows] += shifts[1]
-    return replace(scores, values=values)
+    # These bounds use no outcome model, and ignoring a propensity's fit is cautious.
+    if (correction := scores.nuisance_correction) is not None:
+        correction = correction * (grid.row_signs == 0)[:, None]
+    return replace(scores, values=values, nuisance_correction=correction)
 
 
 def _list_extreme_returns(outcome: Outcome) -> list[FloatArray]:

@@ -50,7 +50,7 @@ def test_large_deficit_in_logged_ratios_is_refused(estimator):
     model = cs.DecisionModel(
         simulate_log(3000, 0.3)[0], cs.logged("item", "p"), "y ~ 1"
     )
-    with pytest.raises(cs.OverlapError, match="ratios average .* less"):
+    with pytest.raises(cs.OverlapError, match=r"ratios average .* less"):
         cs.policy_value(model, cs.always(0), estimator)
 
 
@@ -112,7 +112,15 @@ def test_weighting_bounds_allow_for_absent_trajectories(bound):
 
 
 def test_absent_weight_withholds_the_verdict_and_the_selection():
-    model = build_chain(np.repeat([2, 20], 500), 0)
+    """A third of the people have two steps, and none of those was treated twice."""
+    is_long, index = np.arange(1500) < 500, np.arange(1500)
+    first = np.where(is_long, index % 25 == 0, index % 2 == 0)
+    data = pd.DataFrame({"id": index, "t": 1, "a": 1 * first, "is_long": is_long})
+    second = data[is_long].assign(t=2, a=1 * (index[is_long] % 25 == 1))
+    data = pd.concat([data, second])
+    data["p"] = np.where(data.is_long, np.where(data.a, 0.04, 0.96), 0.5)
+    data["r"] = data.a + np.cos(data.id)
+    model = cs.DecisionModel(data, cs.logged("a", "p"), "r ~ 1", **LONG)
     result = cs.compare_policies(model, {"all": cs.always(1)}, gamma=1)
     assert result.diagnostics.overlap.ess.min() > 30 and result.tidy().ci_lower[0] > 0
     assert result.select_policy() == "observed"

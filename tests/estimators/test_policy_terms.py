@@ -83,7 +83,10 @@ def test_wide_data_pass_an_input_through_a_step_that_ignores_it():
     wide = wide.set_axis([f"{name}{t}" for name, t in wide], axis=1).reset_index()
     steps = range(STEP_COUNT)
     model = cs.DecisionModel(
-        wide, [f"a{t} ~ 1" for t in steps], [f"r{t} ~ x{t}" for t in steps]
+        wide,
+        [f"a{t} ~ 1" for t in steps],
+        [f"r{t} ~ x{t}" for t in steps],
+        returns="sum",
     )
     rule = cs.rule("z > 0", 1, 0)
     policy = cs.by_step([rule, rule, 0, rule])
@@ -127,7 +130,7 @@ def test_estimator_that_would_drop_the_terms_is_refused():
     model = build_model(
         cs.sklearn("r ~ x", make_pipeline(selector, LinearRegression()))
     )
-    with pytest.raises(cs.ConfsensError, match="ColumnTransformer.*is_high"):
+    with pytest.raises(cs.ConfsensError, match=r"ColumnTransformer.*is_high"):
         estimate_value(model, cs.from_column("is_high"))
 
 
