@@ -6,6 +6,8 @@ Run with ``python -m benchmarks.learning [--datasets N] [--jobs N] [--table NAME
 import argparse
 import time
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -62,6 +64,51 @@ BUDGET_EFFECTS = {
     "discrete, with ties": lambda data: 0.5 + data.x,
     "x + z": lambda data: data.x + data.z,
     "a rectangle in x and z": lambda data: 0.5 + (data.x > 0.5) * (data.z > 0.5),
+}
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """The mean reward and mean next x given (x, action), and P(a = 1) given x."""
+
+    compute_reward: Callable
+    compute_next_mean: Callable
+    compute_propensity: Callable
+
+
+STATE_NOISE = 0.6
+HORIZON_DESIGNS = {
+    "treatment lowers x": Dynamics(
+        lambda x, a: -x + 0.5 * a * (x - 1),
+        lambda x, a: 0.8 * x - 0.6 * a + 0.3,
+        lambda x: np.full(len(x), 0.5),
+    ),
+    "no delayed effect": Dynamics(
+        lambda x, a: a * x, lambda x, a: 0.5 * x, lambda x: special.expit(0.8 * x)
+    ),
+    "a cost now, a reward later": Dynamics(
+        lambda x, a: 2 * (x > 0.5) - 0.9 * a,
+        lambda x, a: 0.6 * x + 0.8 * a - 0.3,
+        lambda x: special.expit(-0.5 * x),
+    ),
+    "rare treatments in sequence": Dynamics(
+        lambda x, a: a * (6 * (x > 1) - 1),
+        lambda x, a: 0.2 * x + 2 * a - 0.5,
+        lambda x: np.full(len(x), 0.15),
+    ),
+}
+# Treatment is worth most at high x, which a budgeted policy makes more or less common.
+BUDGET_DESIGNS = {
+    "withholding raises x": Dynamics(
+        lambda x, a: a * (2 + x),
+        lambda x, a: 0.7 * x - 0.8 * a + 0.5,
+        lambda x: special.expit(1 + 0.3 * x),
+    ),
+    "withholding lowers x": Dynamics(
+        lambda x, a: a * (2 + x),
+        lambda x, a: 0.6 * x + 0.8 * a - 0.4,
+        lambda x: special.expit(0.5 - 0.3 * x),
+    ),
 }
 
 
@@ -207,6 +254,67 @@ def compute_budget_gain(seed, case, method, n=20_000):
     }
 
 
+def simulate_process(dynamics, seed, n, step_count, policy=None):
+    """Simulate long data under `policy`, or else under the logging propensity."""
+    rng, frames = np.random.default_rng([seed, 5]), []
+    x = rng.normal(size=n)
+    for step in range(1, step_count + 1):
+        rows = pd.DataFrame({"id": range(n), "t": step, "x": x})
+        action = rng.binomial(1, dynamics.compute_propensity(x))
+        if policy is not None:
+            predicted = policy.predict(rows, step)
+            action = predicted.where(predicted != "defer", action).to_numpy(int)
+        reward = dynamics.compute_reward(x, action) + rng.normal(size=n)
+        frames.append(rows.assign(a=action, r=reward))
+        x = rng.normal(dynamics.compute_next_mean(x, action), STATE_NOISE)
+    return pd.concat(frames, ignore_index=True)
+
+
+def build_process_model(data, outcome="r ~ x", **options):
+    return cs.DecisionModel(
+        data, "a ~ x", outcome, episode="id", time="t", repeats=1, **options
+    )
+
+
+def compute_optimal_value(dynamics, step_count):
+    """Return the best policy's value, by dynamic programming on a grid of x."""
+    grid = np.linspace(-7, 7, 561)
+    means = np.array([dynamics.compute_next_mean(grid, a) for a in (0, 1)])
+    kernels = special.softmax(-0.5 * ((grid - means[..., None]) / STATE_NOISE) ** 2, 2)
+    rewards = np.array([dynamics.compute_reward(grid, a) for a in (0, 1)])
+    values = np.zeros(len(grid))
+    for _ in range(step_count):
+        values = (rewards + kernels @ values).max(axis=0)
+    return special.softmax(-0.5 * grid**2) @ values
+
+
+def compute_horizon_gain(seed, design, step_count, outcome="r ~ x", n=4_000):
+    """Return the default tree's gain over practice, as a share of the best possible."""
+    dynamics, size = HORIZON_DESIGNS[design], 50_000
+    model = build_process_model(
+        simulate_process(dynamics, seed, n, step_count), outcome
+    )
+    practice, learned = (
+        simulate_process(dynamics, 10**6, size, step_count, policy).r.sum() / size
+        for policy in (None, cs.learn_policy(model, "~ x", n_boot=0))
+    )
+    return (learned - practice) / (
+        compute_optimal_value(dynamics, step_count) - practice
+    )
+
+
+def compute_deployed_shares(seed, design, method, stationary, n=6_000, step_count=6):
+    """Return the shares that a budgeted policy treats once it runs, by rule."""
+    dynamics = BUDGET_DESIGNS[design]
+    model = build_process_model(simulate_process(dynamics, seed, n, step_count))
+    policy = cs.learn_policy(
+        model, "~ x", method, budget={1: BUDGET}, stationary=stationary, n_boot=0
+    )
+    deployed = simulate_process(dynamics, 10**6, 50_000, step_count, policy)
+    shares = deployed.groupby("t").a.mean().to_numpy()
+    return shares.mean(keepdims=True) if stationary else shares
+
+
 def _run_replication(function, *arguments, **options):
     with (
         warnings.catch_warnings(action="ignore", category=cs.ConfsensWarning),
@@ -314,12 +422,37 @@ def _print_budget_table(n_datasets, jobs):
         )
 
 
+def _print_horizon_table(n_datasets, jobs):
+    print(f"\nShare of the best gain: {n_datasets} data sets of 4,000 episodes.")
+    print_header("design", "outcome model", "3 steps", "12 steps")
+    for outcome, design in product(["r ~ x", "r ~ 1"], HORIZON_DESIGNS):
+        gains = [
+            _run_replications(
+                compute_horizon_gain, n_datasets, jobs, design, step_count, outcome
+            )
+            for step_count in (3, 12)
+        ]
+        print_row(design, f"`{outcome}`", *(f"{np.mean(x):.0%}" for x in gains))
+
+
+def _print_deployment_table(n_datasets, jobs):
+    print(f"\nDeployed shares: {n_datasets} data sets of 6,000 episodes and 6 steps.")
+    print_header("design", "method", "stationary", "mean", "least", "largest")
+    for case in product(BUDGET_DESIGNS, ["tree", "linear", "q"], [False, True]):
+        shares = _run_replications(compute_deployed_shares, n_datasets, jobs, *case)
+        print_row(
+            *map(str, case), *(f"{f(shares):.1%}" for f in (np.mean, np.min, np.max))
+        )
+
+
 def main():
     tables = {
         "null": _print_null_table,
         "harm": _print_clinic_table,
         "coverage": _print_coverage_table,
         "budget": _print_budget_table,
+        "deployment": _print_deployment_table,
+        "horizon": _print_horizon_table,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--datasets", type=int, default=400, help="default 400 a row")

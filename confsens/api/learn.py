@@ -86,9 +86,10 @@ def learn_policy(
         taken does, plus any entry for `observed()`. The reported gain is net of costs,
         and observed practice is charged as a policy that always defers.
     budget : dict of action label to share, optional
-        The largest share of the training decisions that may get the action, at each
-        step and with any sampling weights. A deferred decision counts as the action
-        then taken. If observed practice exceeds the budget, it never replaces the rule.
+        The largest share of the decisions that may get the action once the policy runs:
+        at each step, under the histories that it produces, and with any sampling
+        weights. A deferred decision counts as the action then taken. If observed
+        practice exceeds the budget, it never replaces the rule.
     stationary : bool, default False
         Learn one rule for all steps, by policy iteration. It needs long data, and is
         best with a `pooled` outcome model. With "q" or "linear" and one categorical
@@ -165,9 +166,10 @@ def learn_policy(
     )
     diagnostics = replace(gain.diagnostics, findings=findings)
     diagnostics.issue_warnings()
+    return_name = header.format_return_name(context)
     description = (
         *header.describe_model(context, model.fits, model.outcome),
-        *describe_learner(objective, learner, rules._steps),
+        *describe_learner(objective, learner, rules._steps, return_name),
         *header.describe_confounding(
             context, options.confounding, basis, options.scale
         ),
@@ -193,7 +195,8 @@ def learn_policy(
                 objective,
                 is_fallback,
                 gain.is_unconfirmed,
-                diagnostics.overlap.ess.min(),
+                gain.no_verdict,
+                return_name,
             ),
             _has_costs=bool(costs.by_action),
             diagnostics=diagnostics,

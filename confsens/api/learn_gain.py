@@ -17,6 +17,7 @@ from confsens.errors import ConfsensWarning
 from confsens.inference.estimation import resolve_bootstrap
 from confsens.inference.result import run_estimation
 from confsens.learning.objective import Objective
+from confsens.reporting.conclusions import format_no_verdict
 from confsens.spec.policies import Observed
 
 _SELECTION_REPLICATES = 999
@@ -31,13 +32,15 @@ class Gain:
 
     If the objective requires a positive worst-case gain and the confidence limit does
     not show one, the rules are `is_rejected`. If observed practice exceeds the budget,
-    it cannot replace them, and they are `is_unconfirmed` instead.
+    it cannot replace them, and they are `is_unconfirmed` instead. `no_verdict` is the
+    sentence that declines any conclusion, if the comparison's guard allows none.
     """
 
     table: pd.DataFrame
     diagnostics: Diagnostics
     is_rejected: bool
     is_unconfirmed: bool
+    no_verdict: str | None
 
 
 def estimate_gain(
@@ -60,19 +63,22 @@ def estimate_gain(
     )
     with warnings.catch_warnings(action="ignore", category=ConfsensWarning):
         comparison = run_comparison(model, rules, Observed(), options)
-        table = comparison.tidy()
+        table, comparisons = comparison.tidy(), [comparison]
         if bootstrap.n_boot:
-            in_sample = _compare_final_rules(model, rules, comparison, options)
-            table = _widen_limits(table, in_sample)
+            comparisons.append(_compare_final_rules(model, rules, comparison, options))
+            table = _widen_limits(table, comparisons[-1].tidy())
     # The point bound accepts a harmful rule too often where the bound is sharp.
-    limit = table.iloc[-1]["ci_lower" if objective.sign > 0 else "ci_upper"]
-    has_failed = objective.requires_gain and not objective.sign * limit > 0
+    has_failed = objective.requires_gain and any(
+        each.select_policy(objective.gamma) not in each._names for each in comparisons
+    )
     if not has_limits:
         table[table.filter([*_LOWER_LIMITS, *_UPPER_LIMITS]).columns] = np.nan
     is_rejected = has_failed and objective.is_practice_feasible
-    return Gain(
-        table, comparison.diagnostics, is_rejected, has_failed and not is_rejected
-    )
+    is_unconfirmed = has_failed and not is_rejected
+    ess, no_verdict = comparison._get_small_sample_size(0), None
+    if ess is not None or not comparison._get_verdict_result().curves.is_estimable[0]:
+        no_verdict = format_no_verdict("the learned policy", ess)
+    return Gain(table, comparison.diagnostics, is_rejected, is_unconfirmed, no_verdict)
 
 
 def build_zero_gain(table: pd.DataFrame) -> pd.DataFrame:
@@ -86,7 +92,7 @@ def _compare_final_rules(
     rules: LearnedRules,
     comparison: ComparisonResult,
     options: AnalysisOptions,
-) -> pd.DataFrame:
+) -> ComparisonResult:
     """Repeat `comparison` for the final rules, with its baseline and cached fits."""
     (name,), (result,) = comparison._names, comparison._results
     policies = {name: rules.drop_fold_rules()}
@@ -105,7 +111,9 @@ def _compare_final_rules(
     bootstrap = resolve_bootstrap(options.bootstrap, estimand)
     result = run_estimation(estimand, options.gammas, options.solver, bootstrap)
     curves = {result.method: result.curves}
-    return build_bounds_frame("policy", [name], curves, options.gammas)
+    table = build_bounds_frame("policy", [name], curves, options.gammas)
+    table = table.assign(baseline=comparison._baseline_name)
+    return replace(comparison, _table=table, _results=(result,))
 
 
 def _widen_limits(out_of_fold: pd.DataFrame, in_sample: pd.DataFrame) -> pd.DataFrame:

@@ -9,15 +9,15 @@ import numpy as np
 from confsens.api.learned_rules import LearnedRules
 from confsens.api.model import DecisionModel
 from confsens.arrays import FloatArray, IntArray
-from confsens.data.features import Features, read_features
+from confsens.data.features import Features, read_covariates, read_features
 from confsens.data.fingerprints import compute_fingerprints
 from confsens.errors import ConfsensError
 from confsens.formula.parsing import Formula
 from confsens.learning import backward
-from confsens.learning.backward import Learner, StepFeatures
+from confsens.learning.backward import FittedRules, Learner, StepFeatures
+from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.linear import check_rule_size
 from confsens.learning.objective import Objective
-from confsens.learning.rules import Rule
 from confsens.learning.stationary import learn_stationary_rules
 from confsens.reporting.rules import build_step_rule
 
@@ -66,27 +66,28 @@ def fit_rules(
     folds = backward.make_evaluation_folds(model.fits.data, model.fits.seed)
     learn = _learn_one_rule if objective.is_stationary else _learn_step_rules
     fitted = learn(model, formulas, objective, learner, read_steps, folds)
-    shares, steps = [], []
-    for group, (rules, encoding, values) in zip(
-        objective.step_groups, fitted, strict=True
-    ):
-        shares.append(
-            objective.compute_shares(group, rules[-1].predict_actions(values))
+    steps = [
+        build_step_rule(
+            result.rules[-1],
+            encoding,
+            values,
+            context.specs[group[0]].action,
+            model.actions,
         )
-        action = context.specs[group[0]].action
-        steps.append(
-            build_step_rule(rules[-1], encoding, values, action, model.actions)
+        for group, (result, encoding, values) in zip(
+            objective.step_groups, fitted, strict=True
         )
+    ]
     learned = LearnedRules(
         learner.method,
         tuple(steps),
-        tuple(tuple(rules[:-1]) for rules, _, _ in fitted),
+        tuple(tuple(result.rules[:-1]) for result, _, _ in fitted),
         compute_fingerprints(context, formulas),
         folds,
         _is_stationary=objective.is_stationary,
     )
     learned.set_training_context(context)
-    return learned, np.transpose(shares)
+    return learned, np.transpose([result.shares for result, _, _ in fitted])
 
 
 def _learn_one_rule(
@@ -96,7 +97,7 @@ def _learn_one_rule(
     learner: Learner,
     read_steps: FeatureReader,
     folds: IntArray,
-) -> list[tuple[list[Rule], Features, FloatArray]]:
+) -> list[tuple[FittedRules, Features, FloatArray]]:
     (steps,) = objective.step_groups
     if len(steps) == 1 and learner.method != "table":
         return _learn_step_rules(model, formulas, objective, learner, read_steps, folds)
@@ -110,8 +111,15 @@ def _learn_one_rule(
         objective, steps, values, encoding.is_categorical, folds
     )
     level_count = len(encoding.get_levels(0)) if learner.method == "table" else 0
-    rules = learn_stationary_rules(objective, learner, fitter, folds, level_count)
-    fitter.check_budget(rules[-1], model.actions, "")
+    ends = np.cumsum([len(taken) for taken in objective.costs.taken])
+    features = [
+        StepFeatures(step_values, encoding.is_categorical)
+        for step_values in np.split(values, ends[:-1], axis=1)
+    ]
+    covariates = _bin_covariates(model, objective, features)
+    rules = learn_stationary_rules(
+        objective, learner, fitter, covariates, folds, level_count, model.actions
+    )
     return [(rules, encoding, values)]
 
 
@@ -122,7 +130,7 @@ def _learn_step_rules(
     learner: Learner,
     read_steps: FeatureReader,
     folds: IntArray,
-) -> list[tuple[list[Rule], Features, FloatArray]]:
+) -> list[tuple[FittedRules, Features, FloatArray]]:
     transitions, count = model.fits.data.transitions, objective.costs.n_steps
     encodings, tables = [], []
     for t, formula in enumerate(formulas[:count]):
@@ -136,5 +144,22 @@ def _learn_step_rules(
             values = np.ascontiguousarray(stacked[:, start:stop])
             tables.append(StepFeatures(values, encoding.is_categorical, stacked))
         encodings.append(encoding)
-    rules = backward.learn_rules(objective, learner, tables, folds, model.actions)
+    covariates = _bin_covariates(model, objective, tables)
+    rules = backward.learn_rules(
+        objective, learner, tables, covariates, folds, model.actions
+    )
     return list(zip(rules, encodings, (table.values for table in tables), strict=True))
+
+
+def _bin_covariates(
+    model: DecisionModel, objective: Objective, features: Sequence[StepFeatures]
+) -> list[BinnedFeatures]:
+    """Return the `covariates` of `Occupancy`, or none if there is no budget."""
+    by_step = []
+    for t, step_features in enumerate(features if objective.budget else ()):
+        encoding, values = read_covariates(model.context, t)
+        values = np.vstack([values, step_features.values])
+        is_categorical = np.r_[encoding.is_categorical, step_features.is_categorical]
+        distinct = [*{row.tobytes(): i for i, row in enumerate(values)}.values()]
+        by_step.append(bin_features(values[distinct], is_categorical[distinct]))
+    return by_step

@@ -4,7 +4,7 @@ Besides the final policy, one policy is learned for each evaluation fold, withou
 fold's episodes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,8 +16,10 @@ from confsens.data.episodes import EpisodeData
 from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy, StepPolicy
 from confsens.data.transitions import stack_rule
 from confsens.errors import DataError
+from confsens.learning.bins import BinnedFeatures
 from confsens.learning.checkpoints import FoldSubset
 from confsens.learning.objective import Objective
+from confsens.learning.occupancy import Occupancy
 from confsens.learning.rule_fitting import RuleFitter
 from confsens.learning.rules import LinearRule, Rule, build_step_policy
 from confsens.nuisance.fits import NuisanceFits
@@ -28,6 +30,9 @@ METHODS = {"tree": "tree", "linear": "linear rule", "q": "Q rule", "table": "tab
 FOLDS = 5
 # Above this many episodes, outcome models on two folds are as accurate as on four.
 _LARGE_SAMPLE_SIZE = 200_000
+
+# Signed (options, decisions) scores, and the training folds of the rules that use them.
+type ScoreGroup = tuple[FloatArray, BoolArray]
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,14 @@ class StepFeatures:
     values: FloatArray
     is_categorical: BoolArray
     stacked: FloatArray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class FittedRules:
+    """Each fold's rule, then the final rule, whose budgeted actions have `shares`."""
+
+    rules: list[Rule]
+    shares: FloatArray
 
 
 def make_evaluation_folds(data: EpisodeData, seed: int) -> IntArray:
@@ -103,17 +116,20 @@ def learn_rules(
     objective: Objective,
     learner: Learner,
     features: Sequence[StepFeatures],
+    covariates: Sequence[BinnedFeatures],
     episode_folds: IntArray,
     labels: Sequence[Any],
-) -> list[list[Rule]]:
-    """Return, by step, each fold's rule followed by the final rule.
+) -> list[FittedRules]:
+    """Return the rules of each step.
 
-    `labels` names the actions in the error for an infeasible budget.
+    Only a budget needs `covariates`, which are those of `Occupancy`. `labels` names the
+    actions in the error for an infeasible budget.
     """
     # After a point treatment, the remaining steps have no decision to learn.
     remaining = (OBSERVED_STEP,) * (len(objective.fits.steps) - len(features))
     later_policies: list[EvaluatedPolicy] = [remaining] * (FOLDS + 1)
     rules_by_step: list[list[Rule]] = []
+    scored_steps: list[tuple[_StepLearner, list[ScoreGroup]]] = []
     scoring_folds = _ScoringFolds(objective.fits, episode_folds)
     for t in reversed(range(len(features))):
         own = features[t]
@@ -121,20 +137,62 @@ def learn_rules(
             objective, [t], own.values, own.is_categorical, episode_folds
         )
         step = _StepLearner(objective, learner, t, fitter, scoring_folds)
-        rules = step.fit_rules(later_policies)
-        location = f" at step {t + 1}" * (len(features) > 1)
-        fitter.check_budget(rules[-1], labels, location)
+        groups: Iterable[ScoreGroup] = step.iterate_scores(later_policies)
+        if objective.budget:
+            groups = list(groups)
+            scored_steps.insert(0, (step, groups))
+        rules = [rule for group in groups for rule in step.fit_rules(*group)]
         rules_by_step.insert(0, rules)
         if t:
             later_policies = [
-                (_apply_rule(objective.fits, rule, own), *later)
+                (_apply_rule(objective, rule, own, t), *later)
                 for rule, later in zip(rules, later_policies, strict=True)
             ]
-    return rules_by_step
+    if not objective.budget:
+        return [FittedRules(rules, np.empty(0)) for rules in rules_by_step]
+    occupancies = [
+        Occupancy.from_episodes(objective.fits, covariates, folds[episode_folds])
+        for folds in get_training_folds()
+    ]
+    return _refit_forward(scored_steps, rules_by_step, occupancies, labels)
 
 
-def _apply_rule(fits: NuisanceFits, rule: Rule, features: StepFeatures) -> StepPolicy:
-    policy = build_step_policy(rule.predict_actions(features.values))
+def _refit_forward(
+    scored_steps: Sequence[tuple[_StepLearner, list[ScoreGroup]]],
+    rules_by_step: Sequence[list[Rule]],
+    occupancies: Sequence[Occupancy],
+    labels: Sequence[Any],
+) -> list[FittedRules]:
+    """Refit each rule to its scores, with the budget on the histories that reach it."""
+    results = []
+    for (step, groups), initial_rules in zip(scored_steps, rules_by_step, strict=True):
+        features, rules = step.fitter.features, list(initial_rules)
+        by_rule = [(scores, mask[None]) for scores, folds in groups for mask in folds]
+        for index, occupancy in enumerate(occupancies if step.step else ()):
+            weights = occupancy.compute_weights(rules[index].predict_actions(features))
+            step = replace(step, fitter=replace(step.fitter, occupancy=weights))
+            (rules[index],) = step.fit_rules(*by_rule[index])
+        location = f" at step {step.step + 1}" * (len(scored_steps) > 1)
+        shares = step.fitter.check_budget(rules[-1], labels, location)
+        results.append(FittedRules(rules, shares))
+        if len(results) < len(scored_steps):
+            occupancies = [
+                occupancy.advance_step(rule.predict_actions(features))
+                for occupancy, rule in zip(occupancies, rules, strict=True)
+            ]
+    return results
+
+
+def _apply_rule(
+    objective: Objective, rule: Rule, features: StepFeatures, step: int
+) -> StepPolicy:
+    """Return `rule` as a later step of the policies that the earlier steps score."""
+    fits, policy = (
+        objective.fits,
+        build_step_policy(rule.predict_actions(features.values)),
+    )
+    scale = np.minimum(objective.max_later_ratio / fits.inverse_propensities[step], 1)
+    policy = replace(policy, action_scale=scale)
     if features.stacked is None:
         return policy
     starts = fits.transitions.starts
@@ -194,47 +252,41 @@ class _StepLearner:
     fitter: RuleFitter
     folds: _ScoringFolds
 
-    def fit_rules(self, later_policies: Sequence[EvaluatedPolicy]) -> list[Rule]:
-        """Fit each rule under its own later rules, so that no test fold leaks back."""
+    def fit_rules(self, scores: FloatArray, training_folds: BoolArray) -> list[Rule]:
+        """Fit a rule to `scores` for each row of `training_folds`."""
         fitter, learner = self.fitter, self.learner
         if learner.method == "tree":
             min_leaf = learner.get_min_leaf(len(fitter.weights))
-            return [
-                rule
-                for scores, folds in self._iterate_scores(later_policies)
-                for rule in fitter.fit_trees(scores, folds, learner.depth, min_leaf)
-            ]
-        if learner.method == "q":
-            rules = [self._fit_q_rule(*pair) for pair in enumerate(later_policies)]
-        else:
-            rules = [
-                fitter.fit_linear_rule(scores, folds, self.objective.solver)
-                for scores, training_folds in self._iterate_scores(later_policies)
-                for folds in training_folds
-            ]
-        return [*rules[:-1], rules[-1].round_coefficients(fitter.features)]
+            return [*fitter.fit_trees(scores, training_folds, learner.depth, min_leaf)]
+        return [self._fit_linear_rule(scores, folds) for folds in training_folds]
 
-    def _iterate_scores(
+    def iterate_scores(
         self, later_policies: Sequence[EvaluatedPolicy]
-    ) -> Iterator[tuple[FloatArray, BoolArray]]:
-        """Yield signed scores, with the training folds of the rules that use them."""
-        fold_sets, training_folds = self.folds.by_rule, get_training_folds()
+    ) -> Iterator[ScoreGroup]:
+        """Score each rule under its own later rules, so no test fold leaks back."""
+        compute_scores, is_q = self.objective.compute_scores, self.learner.method == "q"
+        if is_q:
+            compute_scores = self.objective.compute_fitted_values
+        fold_sets = self.folds.by_q_rule if is_q else self.folds.by_rule
         groups = [(folds, [rule]) for rule, folds in enumerate(fold_sets)]
-        if not later_policies[0]:
+        if not is_q and not later_policies[0]:
             # The last step has no later rules, so its rules share their scores.
             count = FOLDS + (fold_sets[-1] is self.folds.restricted)
             groups[:count] = [(self.folds.restricted, [*range(count)])]
         for folds, rules in groups:
-            later = later_policies[rules[0]]
-            scores = self.objective.compute_scores(folds, self.step, later)
-            yield self.objective.sign * scores, training_folds[rules]
+            scores = compute_scores(folds, self.step, later_policies[rules[0]])
+            yield self.objective.sign * scores, get_training_folds()[rules]
 
-    def _fit_q_rule(self, index: int, later: EvaluatedPolicy) -> LinearRule:
-        folds, training_folds = self.folds.by_q_rule[index], get_training_folds()[index]
-        values = self.objective.compute_fitted_values(folds, self.step, later)
-        # A fold's fit has values on its test episodes, and the final fit on all.
-        is_valid = ~training_folds[self.fitter.row_folds] | training_folds.all()
-        sign = self.objective.sign
-        return self.fitter.fit_least_squares_rule(
-            sign * values, training_folds, sign, is_valid
-        )
+    def _fit_linear_rule(
+        self, scores: FloatArray, training_folds: BoolArray
+    ) -> LinearRule:
+        fitter, is_final = self.fitter, training_folds.all()
+        if self.learner.method == "q":
+            # A fold's fit has values on its test episodes, and the final fit on all.
+            is_valid = ~training_folds[fitter.row_folds] | is_final
+            rule = fitter.fit_least_squares_rule(
+                scores, training_folds, self.objective.sign, is_valid
+            )
+        else:
+            rule = fitter.fit_linear_rule(scores, training_folds, self.objective.solver)
+        return rule.round_coefficients(fitter.features) if is_final else rule

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.arrays import BoolArray, FloatArray
 from confsens.data.outcome import Outcome
 from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy, StepPolicy
 from confsens.estimators.base import ScoringTask
@@ -17,6 +17,7 @@ from confsens.estimators.support import (
     is_missing_by_chance,
 )
 from confsens.estimators.truncation import truncate_weights
+from confsens.estimators.weights import iterate_weights
 from confsens.learning.budget import Budget, compute_excess, compute_shares
 from confsens.learning.checkpoints import Checkpoints
 from confsens.learning.costs import Costs, NetBound, PassesRunner, run_net_passes
@@ -66,12 +67,28 @@ class Objective:
         steps = tuple(range(self.costs.n_steps))
         return [steps] if self.is_stationary else [(t,) for t in steps]
 
+    @property
+    def max_later_ratio(self) -> float:
+        """The cap on each later step's importance ratio in the learning scores.
+
+        Their product is then at most the cube root of the number of episodes, so the
+        bias vanishes as that grows. A cap by step lets passes resume from checkpoints.
+        """
+        return self.fits.n_episodes ** (1 / 3 / max(self.costs.n_steps - 1, 1))
+
     @cached_property
     def practice_shares(self) -> FloatArray:
         """The (limits, rules) shares of the budgeted actions in observed practice."""
-        return np.transpose(
-            [self.compute_shares(steps, np.array(DEFER)) for steps in self.step_groups]
-        )
+        fits, shares = self.fits, []
+        # A budget refers to the decisions that would occur without censoring.
+        cumulative = iterate_weights(fits, (OBSERVED_STEP,) * self.costs.n_steps)
+        for steps in self.step_groups:
+            weights = np.concatenate(
+                [(fits.weights * next(cumulative))[fits.steps[t].rows] for t in steps]
+            )
+            taken = np.concatenate([fits.steps[t].actions for t in steps])
+            shares.append(compute_shares(self.budget, taken, taken, weights))
+        return np.transpose(shares)
 
     @property
     def is_practice_feasible(self) -> bool:
@@ -95,13 +112,6 @@ class Objective:
         return (DEFER,) * self.defer + tuple(
             sorted({a for t in steps for a in by_step[t]})
         )
-
-    def compute_shares(self, steps: Sequence[int], actions: IntArray) -> FloatArray:
-        """Return each budgeted action's share, if `steps` take `actions`."""
-        decisions = [self.fits.steps[t] for t in steps]
-        weights = np.concatenate([self.fits.weights[step.rows] for step in decisions])
-        taken = np.concatenate([step.actions for step in decisions])
-        return compute_shares(self.budget, actions, taken, weights)
 
     def find_supported(self, step: int) -> BoolArray:
         """Return the (options, decisions) mask of the options with support."""
@@ -127,11 +137,11 @@ class Objective:
         return np.array([values[-1] for values in results])
 
     def compute_fitted_values(
-        self, folds: FoldSet, step: int, later_policy: EvaluatedPolicy
+        self, folds: FoldSet, step: int, later: EvaluatedPolicy
     ) -> FloatArray:
-        """Return (options, decisions) fitted values under `later_policy`."""
+        """Return (options, decisions) fitted values under the `later` policy."""
         options = PassOptions(use_fitted_values=True, first_step=step)
-        policies = self._build_policies(step, later_policy)
+        policies = self._build_policies(step, later)
         results = np.array(self._run_passes(folds, policies[self.defer :], options))
         values = results[:, -1]
         if self.defer:
@@ -151,6 +161,17 @@ class Objective:
             for option in self.get_options(step)
         ]
 
+    def _apply_max_weight(self, policy: EvaluatedPolicy) -> EvaluatedPolicy:
+        """Truncate at the model's `max_weight`, and keep the caps of `policy`."""
+        if np.isinf(self.fits.max_weight):
+            return policy
+        return tuple(
+            replace(step, action_scale=np.minimum(step.action_scale, cap.action_scale))
+            for step, cap in zip(
+                truncate_weights(self.fits, policy), policy, strict=True
+            )
+        )
+
     def _run_passes(
         self, folds: FoldSet, policies: Sequence[EvaluatedPolicy], options: PassOptions
     ) -> list[FloatArray]:
@@ -158,7 +179,7 @@ class Objective:
         step, grid = options.first_step, BoundGrid.build_two_sided()
         if self.gamma > 1 and any(t >= step for t in self.confounding.steps):
             grid = BoundGrid(np.array([[self.gamma]]), np.array([[self.sign]]))
-        policies = [truncate_weights(self.fits, policy) for policy in policies]
+        policies = list(map(self._apply_max_weight, policies))
         parallel = self.parallel
         run_passes: PassesRunner = self.gross_bound.run_passes
         # Worker processes return no checkpoints, which pays only for short passes or

@@ -20,6 +20,10 @@ from confsens.learning.objective import Objective
 from confsens.learning.rules import DEFER, build_step_policy
 from confsens.nuisance.fits import NuisanceFits
 from confsens.nuisance.folds import FoldContext
+from confsens.nuisance.linear_models import LinearModel
+
+# A fitted spread is at least this fraction of the action's mean absolute residual.
+_MIN_RELATIVE_SPREAD = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,8 +165,8 @@ def _compute_worst_case_losses(
 ) -> FloatArray:
     """Return how much worse each option can be for those who took another action.
 
-    That is exact for a binary return. Otherwise it treats the spread of an action's
-    residuals as the same for all histories.
+    That is exact for a binary return. Otherwise an action's residuals have one shape
+    for all histories, and a spread that is fitted on the outcome model's terms.
     """
     outcome, sign = objective.outcome, objective.sign
     strength = objective.confounding.compute_strength(np.array(objective.gamma), step)
@@ -177,16 +181,46 @@ def _compute_worst_case_losses(
         risks = np.clip(sign * (best - values.fitted) / (width or 1), 0, 1)
         return is_other * width * (tilt(risks, strength) - risks)
     residuals = sign * (returns.values[0] - values.taken)
-    is_complete = fold.fits.data.is_complete[fold.fits.steps[step].rows]
-    losses = np.zeros((len(options), 1))
+    is_complete = fold.fits.data.is_complete
+    complete = FoldContext(
+        fold.fits, is_complete & (fold.is_training is None or fold.is_training)
+    )
+    losses = np.zeros(is_other.shape)
     for loss, option in zip(losses, options, strict=True):
-        rows = fold.get_training_rows(step, option)
-        ordered = np.sort(residuals[rows[is_complete[rows]]])
+        if option == DEFER:
+            continue
+        rows = complete.get_training_rows(step, option)
+        centered = residuals - residuals[rows].mean()
+        if not centered[rows].any():
+            continue
+        spreads = _fit_spreads(complete, step, option, np.abs(centered))
+        standardized = centered[rows] / spreads[rows]
+        # Rows with too small a fitted spread must not inflate the others' losses.
+        ordered = np.sort(standardized) / np.abs(standardized).mean()
         # The worst case moves probability to the residuals below some cutoff.
-        lower = np.arange(1, len(ordered)) / max(len(ordered), 1)
-        if len(lower):
-            gaps = -np.cumsum(ordered - ordered.mean())[:-1] / len(ordered)
-            loss[:] = np.max(
-                (tilt(lower, strength) - lower) * gaps / (lower * (1 - lower))
-            )
+        lower = np.arange(1, len(ordered)) / len(ordered)
+        gaps = -np.cumsum(ordered - ordered.mean())[:-1] / len(ordered)
+        loss[:] = spreads * np.max(
+            (tilt(lower, strength) - lower) * gaps / (lower * (1 - lower))
+        )
     return is_other * losses
+
+
+def _fit_spreads(
+    fold: FoldContext, step: int, action: int, absolute_residuals: FloatArray
+) -> FloatArray:
+    """Return each decision's fitted absolute residual under `action`."""
+    mean = absolute_residuals[fold.get_training_rows(step, action)].mean()
+    data = fold.fits.steps[step]
+    basis = fold.get_basis(
+        step,
+        data.regressors.design,
+        None if data.regressors.counterfactual_designs else action,
+    )
+    fit = basis.build_fit(
+        basis.fit_least_squares(absolute_residuals[None, basis.rows] - mean)
+    )
+    spreads = (
+        mean + LinearModel(fit).predict(data.regressors.get_design(action), None)[0]
+    )
+    return np.maximum(spreads, _MIN_RELATIVE_SPREAD * mean)

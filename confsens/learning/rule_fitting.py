@@ -46,6 +46,8 @@ class RuleFitter:
     is_supported : (options, rows) array
     taken : (rows,) array
         The codes of the actions that practice took.
+    occupancy : (rows,) array, optional
+        The weights under which `budget` is met and allocated; by default `weights`.
     """
 
     features: FloatArray
@@ -56,6 +58,11 @@ class RuleFitter:
     is_supported: BoolArray
     taken: IntArray
     budget: Budget
+    occupancy: FloatArray | None = None
+
+    @property
+    def budget_weights(self) -> FloatArray:
+        return self.weights if self.occupancy is None else self.occupancy
 
     def fit_trees(
         self, scores: FloatArray, training_folds: BoolArray, depth: int, min_leaf: int
@@ -134,22 +141,29 @@ class RuleFitter:
     def meets_budget(self, rule: Rule, training_folds: BoolArray) -> bool:
         if not self.budget:
             return True
-        weights = self.weights * training_folds[self.row_folds]
-        if not weights.any():
+        if not training_folds[self.row_folds].any():
             return True
-        actions = rule.predict_actions(self.features)
-        shares = compute_shares(self.budget, actions, self.taken, weights)
-        return not compute_excess(self.budget, shares)
+        return not compute_excess(
+            self.budget, self.compute_shares(rule, training_folds)
+        )
 
-    def check_budget(self, rule: Rule, labels: Sequence[Any], location: str) -> None:
-        """Raise ConfsensError if `rule` exceeds the budget on all the rows.
+    def compute_shares(self, rule: Rule, training_folds: BoolArray) -> FloatArray:
+        """Return each budgeted action's share of the rows of `training_folds`."""
+        weights = self.budget_weights * training_folds[self.row_folds]
+        actions = rule.predict_actions(self.features)
+        return compute_shares(self.budget, actions, self.taken, weights)
+
+    def check_budget(
+        self, rule: Rule, labels: Sequence[Any], location: str
+    ) -> FloatArray:
+        """Return the shares of `rule` on all rows. Raise ConfsensError on any excess.
 
         `labels` are the action labels, and `location` is a phrase such as " at step 2".
         """
         actions = rule.predict_actions(self.features)
-        shares = compute_shares(self.budget, actions, self.taken, self.weights)
+        shares = compute_shares(self.budget, actions, self.taken, self.budget_weights)
         if not compute_excess(self.budget, shares):
-            return
+            return shares
         index = int(np.argmax(shares - np.array([*self.budget.values()])))
         code, limit = [*self.budget.items()][index]
         # Where no option is supported, the rule defers.
@@ -157,7 +171,7 @@ class RuleFitter:
         for option, is_supported in zip(self.options, self.is_supported, strict=True):
             usage = compute_usage({code: limit}, np.array(option), self.taken)
             is_forced &= ~is_supported | usage.reshape(-1)
-        forced_share = np.average(is_forced, weights=self.weights)
+        forced_share = np.average(is_forced, weights=self.budget_weights)
         cause = (
             f"the closest rule found gives it to {shares[index]:.2%} of the decisions. "
             "Raise the budget, or allow a finer rule (more features, a greater depth "
@@ -186,7 +200,7 @@ class RuleFitter:
             self.budget,
             self.options,
             scores.take(rows, axis=1),
-            self.weights[rows] * is_training,
+            self.budget_weights[rows] * is_training,
             self.taken[rows],
         )
 

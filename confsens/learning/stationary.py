@@ -1,10 +1,18 @@
 """Approximate policy iteration: learning one rule for all steps."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, IntArray
-from confsens.learning.backward import Learner, get_training_folds
+from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
+from confsens.learning.backward import FittedRules, Learner, get_training_folds
+from confsens.learning.bins import BinnedFeatures
+from confsens.learning.budget import compute_excess
 from confsens.learning.objective import Objective
+from confsens.learning.occupancy import Occupancy
 from confsens.learning.option_values import OptionValues, evaluate_options
 from confsens.learning.rule_fitting import RuleFitter
 from confsens.learning.rules import DEFER, LinearRule, Rule
@@ -14,23 +22,36 @@ from confsens.nuisance.folds import FoldContext
 _MAX_ITERATIONS = 10
 # Iteration stops once a rule changes less than this share of the decisions.
 _MIN_CHANGED_SHARE = 0.01
+_MAX_BUDGET_FITS = 8
+# The search for a rule's limits stops once it uses all but this fraction of the budget.
+_MAX_UNUSED_FRACTION = 0.03
+
+# A rule, and the fitter whose `occupancy` is that rule's own.
+type Candidate = tuple[Rule, RuleFitter]
 
 
 def learn_stationary_rules(
     objective: Objective,
     learner: Learner,
     fitter: RuleFitter,
+    covariates: Sequence[BinnedFeatures],
     episode_folds: IntArray,
     level_count: int,
-) -> list[Rule]:
-    """Return each fold's rule followed by the final rule. `fitter` has all steps."""
-    *rules, final = (
-        _iterate_policy(objective, learner, fitter, folds, episode_folds, level_count)
-        for folds in get_training_folds()
-    )
-    if isinstance(final, LinearRule):
-        final = final.round_coefficients(fitter.features)
-    return [*rules, final]
+    labels: Sequence[Any],
+) -> FittedRules:
+    """Return the rules. `fitter` has all steps; the rest is as in `learn_rules`."""
+    rules = []
+    for folds in get_training_folds():
+        occupancy = Occupancy.from_episodes(
+            objective.fits, covariates, folds[episode_folds]
+        )
+        rule, rule_fitter = _iterate_policy(
+            objective, learner, fitter, folds, occupancy, level_count
+        )
+        rules.append(rule)
+    if isinstance(rule, LinearRule):
+        rules[-1] = rule.round_coefficients(fitter.features)
+    return FittedRules(rules, rule_fitter.check_budget(rules[-1], labels, ""))
 
 
 def _iterate_policy(
@@ -38,15 +59,15 @@ def _iterate_policy(
     learner: Learner,
     fitter: RuleFitter,
     training_folds: BoolArray,
-    episode_folds: IntArray,
+    occupancy: Occupancy,
     level_count: int,
-) -> Rule:
+) -> Candidate:
     """Improve on observed practice until the estimated value stops rising."""
-    is_training = training_folds[episode_folds]
+    is_training = occupancy.sampling_weights > 0
     fold = FoldContext(objective.fits, None if is_training.all() else is_training)
     use_residuals = learner.method in ("tree", "linear")
 
-    def fit_rule(values: OptionValues) -> Rule:
+    def fit_rule(values: OptionValues, fitter: RuleFitter) -> Rule:
         scores: FloatArray = values.scores
         match learner.method:
             case "table":
@@ -64,16 +85,78 @@ def _iterate_policy(
             0
         ]
 
+    def improve_rule(values: OptionValues, fitter: RuleFitter) -> Candidate:
+        if not fitter.budget:
+            return fit_rule(values, fitter), fitter
+        return _search_limits(
+            partial(fit_rule, values), fitter, values.scores, training_folds, occupancy
+        )
+
     actions = np.full(len(fitter.weights), DEFER)
     values = evaluate_options(objective, fold, actions, use_residuals)
-    best, best_value = fit_rule(values), -np.inf
-    rule = best
+    best, best_value = improve_rule(values, fitter), -np.inf
+    candidate = best
     for _ in range(_MAX_ITERATIONS):
+        rule, fitter = candidate
         previous, actions = actions, rule.predict_actions(fitter.features)
+        if best_value > -np.inf and not fitter.meets_budget(rule, training_folds):
+            break
         if np.mean(actions != previous) < _MIN_CHANGED_SHARE:
-            return rule
+            return candidate
         values = evaluate_options(objective, fold, actions, use_residuals)
         if values.value <= best_value:
             break
-        best, best_value, rule = rule, values.value, fit_rule(values)
+        best = candidate
+        if fitter.meets_budget(rule, training_folds):
+            best_value = values.value
+        candidate = improve_rule(values, fitter)
     return best
+
+
+def _search_limits(
+    fit_rule: Callable[[RuleFitter], Rule],
+    fitter: RuleFitter,
+    scores: FloatArray,
+    training_folds: BoolArray,
+    occupancy: Occupancy,
+) -> Candidate:
+    """Return the best rule found that meets the budget under its own occupancy.
+
+    `fit_rule` meets limits under the occupancy of `fitter`, but its rule produces
+    another. So those nominal limits are the unknowns of a bracketed root search.
+    """
+    rows = np.flatnonzero(training_folds[fitter.row_folds])
+    problem = fitter.build_problem(scores, rows)
+    limits, candidates = problem.limits, []
+    lower, upper = np.zeros(len(limits)), np.ones(len(limits))
+    nominal, is_binding = upper, np.zeros(len(limits), dtype=bool)
+    for index in range(_MAX_BUDGET_FITS):
+        budget = dict(zip(fitter.budget, nominal.tolist(), strict=True))
+        rule = fit_rule(replace(fitter, budget=budget))
+        actions = rule.predict_actions(fitter.features)
+        rule_fitter = replace(
+            fitter, occupancy=occupancy.compute_stacked_weights(actions)
+        )
+        shares = rule_fitter.compute_shares(rule, training_folds)
+        totals = problem.compute_totals(actions[rows])
+        used = totals[1:] / problem.total_weight
+        totals[1:] = shares * problem.total_weight
+        candidates.append(((rule, rule_fitter), totals))
+        is_binding |= shares > limits
+        is_full = shares >= (1 - _MAX_UNUSED_FRACTION) * limits
+        if not compute_excess(fitter.budget, shares) and is_full[is_binding].all():
+            break
+        upper = np.where(shares > limits, np.minimum(upper, used), upper)
+        lower = np.where(is_binding & ~is_full, nominal, lower)
+        proposal = (1 - _MAX_UNUSED_FRACTION / 2) * limits
+        if index:
+            # Until a rule is within the budget, the steps grow, to bracket the root.
+            proposal = used * divide_or_zero(proposal, shares) ** np.where(
+                lower, 1, index
+            )
+        is_inside = (lower <= proposal) & (proposal < upper)
+        proposal = np.where(is_inside, proposal, (lower + upper) / 2)
+        nominal = np.where(
+            is_binding & (~is_full | (shares > limits)), proposal, nominal
+        )
+    return problem.select_best(candidates)[0]

@@ -7,13 +7,11 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import FloatArray
-from confsens.diagnostics.overlap import MIN_ESS_FOR_VERDICT
 from confsens.learning.backward import Learner
 from confsens.learning.objective import Objective
 from confsens.reporting.conclusions import (
     finish_sentence,
     format_interval,
-    format_no_verdict,
 )
 from confsens.reporting.estimates import build_bounds_table, choose_number_format
 from confsens.reporting.header import KeyValuePairs, describe_by_step
@@ -28,7 +26,7 @@ _METHODS = {
 
 
 def describe_learner(
-    objective: Objective, learner: Learner, steps: Sequence[StepRule]
+    objective: Objective, learner: Learner, steps: Sequence[StepRule], return_name: str
 ) -> KeyValuePairs:
     method = _METHODS.get(learner.method)
     if method is None:
@@ -40,10 +38,11 @@ def describe_learner(
             f"{min_leaf:,} or more decisions in a leaf"
         )
     method += "; one rule for all steps" * objective.is_stationary
-    goal = f"the {'highest' if objective.sign > 0 else 'lowest'} value"
+    verb = "maximise" if objective.sign > 0 else "minimise"
+    goal = f"{verb} {_format_target(objective, return_name)}"
     if objective.gamma > 1:
         parameter = objective.bound.scale.parameter
-        goal += f" in the worst case at {parameter} = {objective.gamma:g}"
+        goal += f", in the worst case at {parameter} = {objective.gamma:g}"
     costs = [
         f"{' then '.join(map(_format_cost, entries))} for {steps[0].format_option(a)}"
         for a, entries in objective.costs.declared.items()
@@ -53,12 +52,16 @@ def describe_learner(
             "Features", [f"~ {step.features.formula.right_side}" for step in steps]
         ),
         ("Learner", method),
-        (
-            "Objective",
-            goal + ", net of costs" * bool(costs) + "; may defer" * objective.defer,
-        ),
+        ("Objective", goal + "; may defer" * objective.defer),
         *([("Costs", ", ".join(costs))] if costs else []),
     ]
+
+
+def _format_target(objective: Objective, return_name: str) -> str:
+    # The name of an event's return is already "risk of ...".
+    is_event = objective.fits.data.follow_up is not None
+    target = f"the {return_name}" if is_event else f"mean {return_name}"
+    return f"{target} net of costs" if objective.costs.by_action else target
 
 
 def _format_cost(entry: float | str) -> str:
@@ -84,10 +87,11 @@ def build_budget_blocks(
         for t, share in enumerate(shares[i])
     ]
     text = "Shares are of the training decisions"
-    if has_steps:
+    if objective.costs.n_steps > 1:
+        decisions = "each step's decisions" if has_steps else "all steps' decisions"
         text = (
-            "Shares are of each step's training decisions, at the recorded histories "
-            "(not those that the policy would produce)"
+            f"Shares are of {decisions}, estimated under the histories that the policy "
+            "would produce"
         )
     text += ", with the sampling weights" * bool(np.ptp(objective.fits.weights)) + "."
     text += " A deferred decision counts as the action taken." * objective.defer
@@ -111,7 +115,8 @@ def format_learning_conclusion(
     objective: Objective,
     is_rejected: bool,
     is_unconfirmed: bool,
-    ess: float,
+    no_verdict: str | None,
+    return_name: str,
 ) -> str:
     """Compare a learned policy with practice, at the Γ that it was learned for."""
     row, format_number = table.iloc[-1], choose_number_format(table)
@@ -123,31 +128,27 @@ def format_learning_conclusion(
     if row.gamma > 1:
         effect = objective.bound.scale.effect.format("a decision")
         condition = f"unless a hidden factor {effect} by over {row.gamma:g} times"
-    value = "the value" + " net of costs" * bool(objective.costs.by_action)
+    target = _format_target(objective, return_name)
     text = (
-        f"Out of fold, a policy learned this way changes {value} by {size}, "
+        f"Out of fold, a policy learned this way changes {target} by {size}, "
         f"{condition}."
     )
+    reason = "Allowing for sampling error, that does not show a gain in the worst case."
+    if no_verdict is not None:
+        text, reason = finish_sentence(no_verdict, None), "That shows no gain."
     if is_rejected:
         return (
-            f"{text} Allowing for sampling error, that does not show a gain in the "
-            "worst case. So the rule was rejected, and this policy leaves every "
+            f"{text} {reason} So the rule was rejected, and this policy leaves every "
             "decision to usual practice."
         )
     if is_unconfirmed:
         return (
-            f"{text} Allowing for sampling error, that does not show a gain in the "
-            "worst case. But usual practice exceeds the budget, so this policy keeps "
-            "the rule, which meets it."
+            f"{text} {reason} But usual practice exceeds the budget, so this policy "
+            "keeps the rule, which meets it."
         )
-    if ess < MIN_ESS_FOR_VERDICT:
-        return finish_sentence(format_no_verdict("the learned policy", ess), None)
-    if np.isnan(row.ci_lower):
+    if no_verdict is not None or np.isnan(row.ci_lower):
         return text
     if row.ci_lower <= 0 <= row.ci_upper:
-        return (
-            f"{text} That does not show it to be better or worse than observed "
-            "practice."
-        )
-    verdict = "beats" if objective.sign * row.ci_lower > 0 else "does worse than"
-    return f"{text} So it {verdict} observed practice."
+        return f"{text} That does not show a difference from observed practice."
+    verb = "raises" if row.ci_lower > 0 else "lowers"
+    return f"{text} So it {verb} {target}, compared with observed practice."

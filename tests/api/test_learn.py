@@ -64,7 +64,10 @@ def test_each_method_learns_optimal_policy(method, higher):
     features = "~ age + site" if method == "tree" else "~ I(age > 50) * site"
     policy = cs.learn_policy(model, features, method)
     assert ((policy.predict(data) == "yes") == ((data.gain > 0) == higher)).all()
-    assert "So it beats observed practice" in " ".join(str(policy.summary()).split())
+    text = " ".join(str(policy.summary()).split())
+    goal, verb = ("maximise", "raises") if higher else ("minimise", "lowers")
+    assert f"Objective {goal} mean y" in text and f"So it {verb} mean y," in text
+    assert "better" not in text and "beats" not in text
 
 
 def test_q_coefficients_equal_backward_least_squares():

@@ -114,7 +114,7 @@ def test_budget_applies_at_each_step(method):
     policy = cs.learn_policy(model, "~ z", method, budget={1: 0.3}, **FAST)
     for step in (1, 2):
         assert 0.25 < policy.predict(data, step=step).mean() <= 0.3
-    assert "each step's training decisions" in get_summary_text(policy)
+    assert "each step's decisions" in get_summary_text(policy)
 
 
 def test_practice_must_meet_budget_at_every_step():

@@ -35,7 +35,7 @@ def test_known_cost_shifts_bounds_without_widening_them(sign, is_binary):
     std_error = 10 * data.a.std() / np.sqrt(len(data))
     assert policy.tidy().std_error_lower[0] == pytest.approx(std_error, rel=0.1)
     text = " ".join(str(policy.summary()).split())
-    assert "value net of costs" in text and "So it beats observed practice" in text
+    assert f"So it {'raises' if sign > 0 else 'lowers'} mean y net of costs" in text
     assert "exclude the costs" not in text
     notes = cs.policy_value(model, policy).diagnostics.notes
     assert "exclude the costs" in " ".join(notes)
