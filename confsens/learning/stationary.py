@@ -127,7 +127,8 @@ def _search_limits(
     """
     rows = np.flatnonzero(training_folds[fitter.row_folds])
     problem = fitter.build_problem(scores, rows)
-    limits, candidates = problem.limits, []
+    limits = problem.limits
+    candidates: list[tuple[Candidate, FloatArray]] = []
     lower, upper = np.zeros(len(limits)), np.ones(len(limits))
     nominal, is_binding = upper, np.zeros(len(limits), dtype=bool)
     for index in range(_MAX_BUDGET_FITS):
@@ -141,10 +142,13 @@ def _search_limits(
         totals = problem.compute_totals(actions[rows])
         used = totals[1:] / problem.total_weight
         totals[1:] = shares * problem.total_weight
+        # Tied features allow only a few rules, and then the search returns to one.
+        is_repeated = any(np.array_equal(totals, other) for _, other in candidates)
         candidates.append(((rule, rule_fitter), totals))
         is_binding |= shares > limits
         is_full = shares >= (1 - _MAX_UNUSED_FRACTION) * limits
-        if not compute_excess(fitter.budget, shares) and is_full[is_binding].all():
+        is_feasible = not compute_excess(fitter.budget, shares)
+        if is_feasible and (is_repeated or is_full[is_binding].all()):
             break
         upper = np.where(shares > limits, np.minimum(upper, used), upper)
         lower = np.where(is_binding & ~is_full, nominal, lower)

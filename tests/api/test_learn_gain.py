@@ -128,3 +128,17 @@ def test_interval_covers_gain_of_printed_rule(sign):
     assert rows.gain.between(rows.ci_lower, rows.ci_upper).mean() >= 0.93
     assert (rows.ci_lower <= rows.out_of_fold_lower).all()
     assert (rows.ci_upper >= rows.out_of_fold_upper).all()
+
+
+@allow_warnings("small_ess")
+def test_rule_with_too_small_an_effective_sample_is_rejected():
+    data = pd.DataFrame({"a": 1 * (np.arange(200) % 25 == 0)})
+    data["y"] = 50 * data.a + np.random.default_rng(0).normal(size=len(data))
+    model = cs.DecisionModel(data, "a ~ 1", "y ~ 1")
+    policy = cs.learn_policy(model, "~ 1", gamma=1.2)
+    candidate = policy.rejected_candidate
+    assert candidate.tidy().ci_lower.min() > 0
+    comparison = cs.compare_policies(model, candidate, gamma=1.2)
+    assert comparison.select_policy(1.2) == "observed"
+    assert "effective sample of only" in get_summary_text(policy)
+    assert "the rule was rejected" in get_summary_text(policy)

@@ -122,3 +122,22 @@ def test_the_icu_table_beats_the_behaviour_policy():
 def test_a_stationary_policy_labels_every_row_of_long_data():
     policy, shuffled = learn_rule(build_model()), DATA.sample(frac=1, random_state=0)
     assert policy.predict(shuffled).equals((1 - shuffled.s).rename("a"))
+
+
+@pytest.mark.parametrize(
+    ("features", "method", "sensitivity_model", "is_pooled"),
+    [("~ C(s)", "q", "marginal", True), ("~ s", "tree", "rosenbaum", False)],
+)
+def test_a_robust_rule_uses_each_states_spread(
+    features, method, sensitivity_model, is_pooled
+):
+    # The worst case costs about 0.1 in state 0 and 2 in state 1, for an effect of 0.6.
+    rng = np.random.default_rng(0)
+    episode, t = np.mgrid[:4000, :2].reshape(2, -1)
+    data = pd.DataFrame({"id": episode, "t": t, "s": 1 * (episode % 3 > 0), "p": 0.5})
+    data["a"] = rng.integers(2, size=len(data))
+    data["r"] = 0.6 * data.a + np.where(data.s, 5, 0.2) * rng.laplace(size=len(data))
+    options = {"confounded": "all", "sensitivity_model": sensitivity_model}
+    model = build_model(data, is_pooled)
+    policy = learn_rule(model, features, method, gamma=1.5, **options)
+    assert policy.predict(STATES).tolist() == [1, "defer"]
