@@ -30,6 +30,8 @@ METHODS = {"tree": "tree", "linear": "linear rule", "q": "Q rule", "table": "tab
 FOLDS = 5
 # Above this many episodes, outcome models on two folds are as accurate as on four.
 _LARGE_SAMPLE_SIZE = 200_000
+_MAX_REFITS = 3
+_SHARE_TOLERANCE = 0.03  # relative
 
 # Signed (options, decisions) scores, and the training folds of the rules that use them.
 type ScoreGroup = tuple[FloatArray, BoolArray]
@@ -168,12 +170,13 @@ def _refit_forward(
     for (step, groups), initial_rules in zip(scored_steps, rules_by_step, strict=True):
         features, rules = step.fitter.features, list(initial_rules)
         by_rule = [(scores, mask[None]) for scores, folds in groups for mask in folds]
+        fitter = step.fitter
         for index, occupancy in enumerate(occupancies if step.step else ()):
-            weights = occupancy.compute_weights(rules[index].predict_actions(features))
-            step = replace(step, fitter=replace(step.fitter, occupancy=weights))
-            (rules[index],) = step.fit_rules(*by_rule[index])
+            rules[index], fitter = step.refit_rule(
+                rules[index], by_rule[index], occupancy
+            )
         location = f" at step {step.step + 1}" * (len(scored_steps) > 1)
-        shares = step.fitter.check_budget(rules[-1], labels, location)
+        shares = fitter.check_budget(rules[-1], labels, location)
         results.append(FittedRules(rules, shares))
         if len(results) < len(scored_steps):
             occupancies = [
@@ -259,6 +262,30 @@ class _StepLearner:
             min_leaf = learner.get_min_leaf(len(fitter.weights))
             return [*fitter.fit_trees(scores, training_folds, learner.depth, min_leaf)]
         return [self._fit_linear_rule(scores, folds) for folds in training_folds]
+
+    def refit_rule(
+        self, rule: Rule, group: ScoreGroup, occupancy: Occupancy
+    ) -> tuple[Rule, RuleFitter]:
+        """Return the rule for the one `group` under `occupancy`, and its fitter.
+
+        The weights are raked on a rule's actions, so they are updated until the new
+        rule's shares are stable.
+        """
+        features, (folds,) = self.fitter.features, group[1]
+        actions = [rule.predict_actions(features)]
+        updated = replace(self.fitter, occupancy=occupancy.compute_weights(*actions))
+        for _ in range(_MAX_REFITS):
+            fitter = updated
+            (rule,) = replace(self, fitter=fitter).fit_rules(*group)
+            actions.insert(0, rule.predict_actions(features))
+            updated = replace(fitter, occupancy=occupancy.compute_weights(*actions))
+            if not folds[fitter.row_folds].any() or np.allclose(
+                updated.compute_shares(rule, folds),
+                fitter.compute_shares(rule, folds),
+                rtol=_SHARE_TOLERANCE,
+            ):
+                break
+        return rule, fitter
 
     def iterate_scores(
         self, later_policies: Sequence[EvaluatedPolicy]

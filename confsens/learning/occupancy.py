@@ -59,15 +59,17 @@ class Occupancy:
         weights = fits.weights * is_training
         return cls(fits, covariates, weights, weights)
 
-    def compute_weights(self, actions: IntArray) -> FloatArray:
+    def compute_weights(self, actions: IntArray, *others: IntArray) -> FloatArray:
         """Return a positive weight for each training decision of the step.
 
-        They keep the importance weights' share of each of the step's `actions`.
+        They keep the importance weights' share of each of a rule's `actions`, and those
+        of any `others`.
         """
         recorded, target = self._get_step_weights()
         if not self.step or not recorded.any():
             return recorded
-        raked = _rake_weights(recorded, target, self._list_margins(actions))
+        margins = [*(other - DEFER for other in others), *self._list_margins(actions)]
+        raked = _rake_weights(recorded, target, margins)
         # One pseudo-observation of the recorded histories, so that no state is free.
         size = compute_effective_size(target)
         return (size * raked + recorded * target.sum() / recorded.sum()) / (size + 1)

@@ -127,7 +127,7 @@ def _search_limits(
     """
     rows = np.flatnonzero(training_folds[fitter.row_folds])
     problem = fitter.build_problem(scores, rows)
-    limits = problem.limits
+    limits, has_feasible = problem.limits, False
     candidates: list[tuple[Candidate, FloatArray]] = []
     lower, upper = np.zeros(len(limits)), np.ones(len(limits))
     nominal, is_binding = upper, np.zeros(len(limits), dtype=bool)
@@ -151,16 +151,18 @@ def _search_limits(
         if is_feasible and (is_repeated or is_full[is_binding].all()):
             break
         upper = np.where(shares > limits, np.minimum(upper, used), upper)
-        lower = np.where(is_binding & ~is_full, nominal, lower)
+        # A limit rises only from a feasible rule, since the shares are coupled.
+        is_low = is_feasible & is_binding & ~is_full
+        lower, has_feasible = (
+            np.where(is_low, nominal, lower),
+            has_feasible or is_feasible,
+        )
         proposal = (1 - _MAX_UNUSED_FRACTION / 2) * limits
         if index:
-            # Until a rule is within the budget, the steps grow, to bracket the root.
-            proposal = used * divide_or_zero(proposal, shares) ** np.where(
-                lower, 1, index
-            )
+            # Until a rule is feasible, the steps grow, to bracket the root.
+            exponent = 1 if has_feasible else index
+            proposal = used * divide_or_zero(proposal, shares) ** exponent
         is_inside = (lower <= proposal) & (proposal < upper)
         proposal = np.where(is_inside, proposal, (lower + upper) / 2)
-        nominal = np.where(
-            is_binding & (~is_full | (shares > limits)), proposal, nominal
-        )
+        nominal = np.where(is_low | (shares > limits), proposal, nominal)
     return problem.select_best(candidates)[0]

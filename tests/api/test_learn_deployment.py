@@ -9,7 +9,13 @@ from scipy.special import expit
 from sklearn.tree import DecisionTreeRegressor
 
 import confsens as cs
-from benchmarks.learning import HORIZON_DESIGNS, compute_horizon_gain
+from benchmarks.learning import (
+    BUDGET_DESIGNS,
+    HORIZON_DESIGNS,
+    build_process_model,
+    compute_horizon_gain,
+    simulate_process,
+)
 from confsens.learning.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("ignore::confsens.ConfsensWarning")
@@ -17,7 +23,7 @@ STEP_COUNT, BUDGET = 3, 0.25
 SLOW = pytest.mark.slow
 
 
-def simulate_process(n, drift, policy=None, exit_rate=0.0, dropout_rate=0.0):
+def simulate_levels(n, drift, policy=None, exit_rate=0.0, dropout_rate=0.0):
     """Simulate levels x, which the action moves by `drift`, and its absence by −drift.
 
     Treatment is worth most at high x, where episodes also end or drop out most often.
@@ -41,6 +47,14 @@ def simulate_process(n, drift, policy=None, exit_rate=0.0, dropout_rate=0.0):
     return pd.concat(frames, ignore_index=True)
 
 
+def get_printed_shares(policy):
+    text = " ".join(str(policy.summary()).split())
+    return (
+        np.array(re.findall(r"a = \d (?:at step \d )?\d+% ([\d.]+)%", text), float)
+        / 100
+    )
+
+
 def assert_budget_is_used(
     drift,
     method,
@@ -51,7 +65,7 @@ def assert_budget_is_used(
     dropout_rate=0.0,
     **options,
 ):
-    data = simulate_process(5_000, drift, None, exit_rate, dropout_rate)
+    data = simulate_levels(5_000, drift, None, exit_rate, dropout_rate)
     model = cs.DecisionModel(
         data,
         "a ~ x",
@@ -66,11 +80,9 @@ def assert_budget_is_used(
     )
     options |= {"budget": {1: BUDGET}, "n_boot": 0, "solver": "newton"}
     policy = cs.learn_policy(model, features, method, stationary=stationary, **options)
-    deployed = simulate_process(40_000, drift, policy, exit_rate)
+    deployed = simulate_levels(40_000, drift, policy, exit_rate)
     shares = deployed.a.mean() if stationary else deployed.groupby("t").a.mean()
-    pattern = r"a = 1 (?:at step \d )?25% ([\d.]+)%"
-    printed = re.findall(pattern, " ".join(str(policy.summary()).split()))
-    printed = np.array(printed, float) / 100
+    printed = get_printed_shares(policy)
     assert printed.max() <= BUDGET
     # A share's standard error is about 0.01, and a level of x holds about 0.03.
     np.testing.assert_allclose(printed, shares, atol=0.03)
@@ -157,3 +169,15 @@ def test_reported_gain_has_uncapped_weights(monkeypatch):
     expected = cs.compare_policies(model, cs.always(1), gamma=1).tidy().iloc[0]
     assert actual.estimate == pytest.approx(expected.estimate)
     assert actual.std_error_lower == pytest.approx(expected.std_error_lower)
+
+
+def test_stationary_rule_meets_two_budgets():
+    dynamics = BUDGET_DESIGNS["withholding raises x"]
+    data = simulate_process(dynamics, 0, 800, 4)
+    data["a"] *= np.random.default_rng(0).integers(1, 3, len(data))
+    model = build_process_model(data.assign(r=data.r * data.a))
+    policy = cs.learn_policy(
+        model, "~ x", "q", budget={1: 0.2, 2: 0.1}, stationary=True, n_boot=0
+    )
+    low_dose, high_dose = get_printed_shares(policy)
+    assert low_dose <= 0.2 and 0.08 < high_dose <= 0.1
