@@ -1,6 +1,5 @@
 """The gain of learned rules over observed practice, and its acceptance test."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,10 +12,10 @@ from confsens.api.compare import ComparisonResult, run_comparison
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.learned_rules import LearnedRules
 from confsens.api.model import DecisionModel
-from confsens.errors import ConfsensWarning
 from confsens.inference.estimation import resolve_bootstrap
 from confsens.inference.result import run_estimation
 from confsens.learning.objective import Objective
+from confsens.reporting.conclusions import format_no_verdict
 from confsens.spec.policies import Observed
 
 _SELECTION_REPLICATES = 999
@@ -31,13 +30,15 @@ class Gain:
 
     If the objective requires a positive worst-case gain and the confidence limit does
     not show one, the rules are `is_rejected`. If observed practice exceeds the budget,
-    it cannot replace them, and they are `is_unconfirmed` instead.
+    it cannot replace them, and they are `is_unconfirmed` instead. `no_verdict` is the
+    sentence that declines any conclusion, if the comparison's guard allows none.
     """
 
     table: pd.DataFrame
     diagnostics: Diagnostics
     is_rejected: bool
     is_unconfirmed: bool
+    no_verdict: str | None
 
 
 def estimate_gain(
@@ -57,22 +58,24 @@ def estimate_gain(
         gammas=tuple(sorted({1.0, objective.gamma})),
         bounds=(objective.bound,),
         bootstrap=bootstrap,
+        issues_warnings=False,
     )
-    with warnings.catch_warnings(action="ignore", category=ConfsensWarning):
-        comparison = run_comparison(model, rules, Observed(), options)
-        table = comparison.tidy()
-        if bootstrap.n_boot:
-            in_sample = _compare_final_rules(model, rules, comparison, options)
-            table = _widen_limits(table, in_sample)
+    comparison = run_comparison(model, rules, Observed(), options)
+    table, comparisons = comparison.tidy(), [comparison]
+    if bootstrap.n_boot:
+        comparisons.append(_compare_final_rules(model, rules, comparison, options))
+        table = _widen_limits(table, comparisons[-1].tidy())
     # The point bound accepts a harmful rule too often where the bound is sharp.
-    limit = table.iloc[-1]["ci_lower" if objective.sign > 0 else "ci_upper"]
-    has_failed = objective.requires_gain and not objective.sign * limit > 0
+    has_failed = objective.requires_gain and any(
+        each.select_policy(objective.gamma) not in each._names for each in comparisons
+    )
     if not has_limits:
         table[table.filter([*_LOWER_LIMITS, *_UPPER_LIMITS]).columns] = np.nan
     is_rejected = has_failed and objective.is_practice_feasible
-    return Gain(
-        table, comparison.diagnostics, is_rejected, has_failed and not is_rejected
-    )
+    is_unconfirmed = has_failed and not is_rejected
+    reason = comparison._get_withheld_reason(0)
+    no_verdict = reason and format_no_verdict("the learned policy", reason)
+    return Gain(table, comparison.diagnostics, is_rejected, is_unconfirmed, no_verdict)
 
 
 def build_zero_gain(table: pd.DataFrame) -> pd.DataFrame:
@@ -86,7 +89,7 @@ def _compare_final_rules(
     rules: LearnedRules,
     comparison: ComparisonResult,
     options: AnalysisOptions,
-) -> pd.DataFrame:
+) -> ComparisonResult:
     """Repeat `comparison` for the final rules, with its baseline and cached fits."""
     (name,), (result,) = comparison._names, comparison._results
     policies = {name: rules.drop_fold_rules()}
@@ -105,7 +108,9 @@ def _compare_final_rules(
     bootstrap = resolve_bootstrap(options.bootstrap, estimand)
     result = run_estimation(estimand, options.gammas, options.solver, bootstrap)
     curves = {result.method: result.curves}
-    return build_bounds_frame("policy", [name], curves, options.gammas)
+    table = build_bounds_frame("policy", [name], curves, options.gammas)
+    table = table.assign(baseline=comparison._baseline_name)
+    return replace(comparison, _table=table, _results=(result,))
 
 
 def _widen_limits(out_of_fold: pd.DataFrame, in_sample: pd.DataFrame) -> pd.DataFrame:
