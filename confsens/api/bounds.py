@@ -54,7 +54,8 @@ def policy_bounds(
     solver : {"cvxpy", "cvxpy-full", "newton"}
         "cvxpy" solves the program after a presolve has aggregated most rows, and
         "cvxpy-full" solves it on every row, which is slow. "newton" does not use
-        cvxpy. All are exact, and pass the same optimality check on all rows.
+        cvxpy. All are exact, and pass the same optimality check on all rows. The
+        marginal model's program uses cvxpy only with "cvxpy-full".
     sensitivity_model : {"rosenbaum", "marginal"}
         With "marginal", `gamma` holds Λ: the most that a hidden factor can move an
         action's odds from those given the recorded history alone. Columns keep their

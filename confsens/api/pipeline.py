@@ -331,9 +331,5 @@ def _diagnose_results(
         findings=tuple(findings),
         fit=pd.DataFrame(rows),
         tail_share=float(shares.max()),
-        solver=(
-            header.describe_solver(options.solver, log.solver_report)
-            if gamma > 1
-            else ""
-        ),
+        solver=(header.describe_solver(log.solver_report) if gamma > 1 else ""),
     )

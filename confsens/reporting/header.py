@@ -28,6 +28,7 @@ _SOLVER_ROLES = {
     "cvxpy": "cvxpy, after a Newton presolve",
     "cvxpy-full": "cvxpy, on every row with no presolve",
     "newton": "Newton's method",
+    "interior-point": "an interior-point method, without cvxpy",
 }
 
 
@@ -166,14 +167,14 @@ def describe_methods(
     ]
 
 
-def describe_solver(solver: str, report: SolverReport) -> str:
+def describe_solver(report: SolverReport) -> str:
     grid = f"a grid of {report.threshold_count} thresholds, which errs on the wide side"
     if not report.program_count and report.threshold_count:
         return f"none needed: {grid}"
     if not report.program_count:
         return "none needed: these bounds have a closed form"
     return (
-        f"{_SOLVER_ROLES[solver]}: optimal in all {report.program_count:,} programs; "
+        f"{_SOLVER_ROLES[report.solver]}: optimal in all {report.program_count:,} programs; "
         f"largest {report.criterion} on all rows {report.largest_error:.0e}"
         + f"; for several steps, {grid}"
         * bool(report.threshold_count)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import batched
 
 import numpy as np
@@ -18,7 +17,6 @@ from confsens.sensitivity.action_model import (
     build_action_model,
 )
 from confsens.sensitivity.confounded_step import WorstCaseFit
-from confsens.sensitivity.solution_path import SolutionPath
 from confsens.solvers.expectile import ExpectileProblem
 from confsens.solvers.expectile_solvers import (
     ExpectileSolution,
@@ -32,12 +30,8 @@ def fit_expectile_worst_cases(
 ) -> tuple[list[list[WorstCaseFit]], SolverReport]:
     """Solve the programs of all folds and actions in one call."""
     models = [build_action_model(step, action) for step in steps for action in actions]
-    paths = list(map(_get_solution_path, models))
-    problems = list(map(_build_problem, models, paths, strict=True))
+    problems = list(map(_build_problem, models))
     solutions, report = solve_expectile_problems(problems, solver)
-    for path, solution in zip(paths, solutions, strict=True):
-        if path is not None:
-            path.add_solutions(steps[0].grid, solution.coefficients)
     pairs, fits = zip(models, solutions, strict=True), []
     for step, fold_pairs in zip(
         steps, batched(pairs, len(actions), strict=True), strict=True
@@ -47,18 +41,7 @@ def fit_expectile_worst_cases(
     return fits, report
 
 
-def _get_solution_path(model: ActionModel) -> SolutionPath | None:
-    """Return the fold's earlier solutions, unless the program's terms depend on Γ."""
-    inputs = model.step.inputs
-    if inputs.incoming.is_adjusted or not model.basis.has_shared_columns:
-        return None
-    key = ("path", inputs.step, inputs.policy, model.action, model.basis.size)
-    return inputs.fold.get_outcome_cache(inputs.outcome).get_or_compute(
-        key, partial(SolutionPath, model.mean_coefficients[:1])
-    )
-
-
-def _build_problem(model: ActionModel, path: SolutionPath | None) -> ExpectileProblem:
+def _build_problem(model: ActionModel) -> ExpectileProblem:
     step, basis = model.step, model.basis
     (later_weights,) = take_rows(step.incoming.weight, basis.rows)
     return ExpectileProblem(
@@ -68,7 +51,6 @@ def _build_problem(model: ActionModel, path: SolutionPath | None) -> ExpectilePr
         step.grid.sign,
         step.excess_strength,
         basis.weights * later_weights,
-        path and path.interpolate_solutions(step.grid),
     )
 
 

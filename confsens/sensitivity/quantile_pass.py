@@ -27,11 +27,6 @@ from confsens.nuisance.folds import FoldContext
 from confsens.sensitivity.action_model import ActionModel, build_shared_model
 from confsens.sensitivity.base import Confounding
 from confsens.sensitivity.confounded_step import find_confounded_actions
-from confsens.sensitivity.quantile_change import compute_change, compute_change_factors
-from confsens.sensitivity.quantile_single import (
-    estimate_single_change,
-    is_single_action,
-)
 from confsens.solvers.quantile import QuantileProblem, QuantileSolution
 from confsens.solvers.quantile_solvers import solve_quantile_problems
 from confsens.solvers.report import SolverReport
@@ -61,7 +56,6 @@ def run_quantile_pass(
     request: PassRequest, confounding: Confounding, steps: Sequence[int]
 ) -> list[PassState]:
     tilts: dict[FoldContext, dict[int, _Tilt]] = {fold: {} for fold in request.folds}
-    changes: dict[FoldContext, PassState] = {}
     sign, actions = request.grid.sign, {}
     for t in steps:
         actions[t] = find_confounded_actions(request.folds[0].fits, request.policy, t)
@@ -82,15 +76,8 @@ def run_quantile_pass(
         )
         updated = []
         for step, state, solved in zip(inputs, states, by_fold, strict=True):
-            (model, problem, solution), weight = solved[0], state.weight
-            if is_single_action(request, model) and (
-                change := estimate_single_change(
-                    model, problem, solution, sign, strength
-                )
-            ):
-                changes[step.fold] = change
-            else:
-                tilts[step.fold][t] = _build_tilt(step, solved, sign, strength)
+            tilts[step.fold][t] = _build_tilt(step, solved, sign, strength)
+            weight = state.weight
             # Only the programs of earlier confounded steps use the weights k.
             if t > min(steps):
                 factor = _compute_weight_factor(tilts[step.fold][t], solved)
@@ -102,9 +89,7 @@ def run_quantile_pass(
         return updated
 
     return [
-        request.add_bound_shifts(
-            state, changes.get(fold) or _estimate_change(request, fold, tilts[fold])
-        )
+        request.add_bound_shifts(state, _estimate_change(request, fold, tilts[fold]))
         for fold, state in zip(
             request.folds, request.run_pass(fit_cutoffs), strict=True
         )
@@ -212,7 +197,7 @@ def _transform_returns(
             columns.append((take_rows(offset, rows) + to_go) / scale)
         if tilt := tilts.pop(t, None):
             cutoff = take_rows(points.pop(t), rows) if t in points else tilt.cutoff
-            change = compute_change(
+            change = _compute_change(
                 take_rows(transformed, rows) - cutoff, tilt.strength
             )
             expected, adjustment = _fit_change(tilt, change)
@@ -228,7 +213,9 @@ def _transform_returns(
                 if s > t or (s == t and policy[t].is_unobservable is not None)
             ]
             for values in (*points.values(), *later_lowest):
-                change = compute_change(take_rows(values, rows) - cutoff, tilt.strength)
+                change = _compute_change(
+                    take_rows(values, rows) - cutoff, tilt.strength
+                )
                 change *= tilt.fraction
                 values[:, rows] += change
             if t < steps[-1]:
@@ -261,8 +248,35 @@ def _fit_change(tilt: _Tilt, change: FloatArray) -> tuple[FloatArray, FloatArray
             coefficients, inputs.fold.get_all_rows(inputs.step)
         )
         predicted.clip(target.min(axis=1, keepdims=True), 0, out=predicted)
-        mean_factor, orthogonal_factor = compute_change_factors(model)
+        mean_factor, orthogonal_factor = _compute_change_factors(model)
         expected += predicted * mean_factor
         predicted *= orthogonal_factor
         adjustment += predicted
     return expected, adjustment
+
+
+def _compute_change(distances: FloatArray, strength: FloatArray) -> FloatArray:
+    """Return Z − f, given the `distances` f − cutoff, which it overwrites.
+
+    Z has slope Λ below the cutoff and 1/Λ above it.
+    """
+    # One bound at a time, the temporary array stays small.
+    for row, value in zip(distances, strength[:, 0], strict=True):
+        np.minimum(row * (value - 1), row * (1 / value - 1), out=row)
+    return distances
+
+
+def _compute_change_factors(model: ActionModel) -> tuple[FloatArray, FloatArray]:
+    """Return two factors on the action's fitted change, over the step's rows.
+
+    The first gives the expected change given the history. The second gives the term
+    that makes the score orthogonal to fitted propensities.
+    """
+    inputs = model.step.inputs
+    fits, t = inputs.fold.fits, inputs.step
+    probability = inputs.policy[t].confounded_probabilities[model.action]
+    is_taken = fits.steps[t].actions == model.action
+    if fits.propensities[t].by_action is None and len(fits.observed_actions[t]) > 2:
+        return probability * np.ones(len(is_taken)), np.zeros(len(is_taken))
+    propensity = get_propensity_ceiling(fits, t, model.action)
+    return probability * (1 - propensity), probability * (propensity - is_taken)

@@ -52,7 +52,6 @@ class ExpectileProblem:
 
     `response` is standardised, and has one row or one for each program. The hinge
     weights are (batch, 1) `strengths`, Γ − 1, times the shared `row_weights` w.
-    `start` has approximate solutions, if any are known.
     """
 
     basis: OrthonormalBasis
@@ -61,7 +60,6 @@ class ExpectileProblem:
     signs: FloatArray
     strengths: FloatArray
     row_weights: FloatArray
-    start: FloatArray | None = None
 
     @cached_property
     def augmented(self) -> OrthonormalBasis:
@@ -182,7 +180,6 @@ class ExpectileProblem:
             select_members(self.signs),
             select_members(self.strengths),
             self.row_weights,
-            None if self.start is None else self.start[members],
         )
 
 
@@ -215,7 +212,7 @@ def minimize_by_newton(
         evaluate_loss,
         compute_direction,
         has_converged,
-        _shift_intercept(problem) if problem.start is None else problem.start,
+        _shift_intercept(problem),
         "Newton's method did not converge on the ℓ_Γ program. Use a smaller gamma, a "
         "simpler basis or a penalty.",
     ).current

@@ -65,7 +65,7 @@ def solve_expectile_problems(
     parts = iter(solutions)
     joined = [_join_solutions(list(islice(parts, len(each)))) for each in batches]
     count = sum(len(solution.coefficients) for solution in joined)
-    return joined, SolverReport(count, gradient, "gradient")
+    return joined, SolverReport(count, gradient, "gradient", solver)
 
 
 def _join_solutions(iterates: _Solutions) -> ExpectileSolution:

@@ -1,12 +1,10 @@
 """The updated loss of the ℓ_Γ program, against the loss evaluated from its formula."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from confsens.formula.design import Design
-from confsens.solvers.expectile import ExpectileProblem, minimize_by_newton
+from confsens.solvers.expectile import ExpectileProblem
 from confsens.solvers.expectile_solvers import solve_expectile_problems
 from confsens.solvers.orthonormalize import build_basis
 
@@ -65,12 +63,3 @@ def test_solution_has_no_gradient(row_count, group_count, extra_batch, solver):
     assert np.abs(gradient / (1 + STRENGTHS)).max() < 1e-7
     expected = np.matvec(matrix, (solution.residuals < 0) * problem.row_weights)
     assert solution.compute_active_moments(problem.basis) == pytest.approx(expected)
-
-
-@LAYOUTS
-def test_solution_does_not_depend_on_the_start(row_count, group_count, extra_batch):
-    problem, _ = build_problem(row_count, group_count, extra_batch)
-    expected = minimize_by_newton(problem).coefficients
-    start = np.random.default_rng(0).normal(size=expected.shape)
-    actual = minimize_by_newton(replace(problem, start=start)).coefficients
-    assert actual == pytest.approx(expected, abs=1e-8)

@@ -7,9 +7,9 @@ from scipy import optimize, special
 
 import confsens as cs
 from confsens.formula.design import Design
-from confsens.solvers import quantile_program, quantile_solvers
+from confsens.solvers import quantile_solvers
 from confsens.solvers.orthonormalize import build_basis
-from confsens.solvers.quantile import QuantileProblem, QuantileSolution
+from confsens.solvers.quantile import QuantileProblem
 
 
 def build_random_problem(seed, row_counts=(3, 12, 60, 300), widths=(0, 1, 2, 5)):
@@ -55,7 +55,7 @@ def solve_with_highs(problem, member):
     ).fun
 
 
-@pytest.mark.parametrize("solver", ["newton", "cvxpy", "cvxpy-full"])
+@pytest.mark.parametrize("solver", ["cvxpy", "cvxpy-full"])
 @pytest.mark.parametrize("seed", range(40))
 def test_loss_equals_that_of_highs(seed, solver):
     problem = build_random_problem(seed)
@@ -67,7 +67,6 @@ def test_loss_equals_that_of_highs(seed, solver):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_wide_programs_match_highs(seed):
-    """These are stated in the fitted values of independent rows, instead of θ."""
     problem = build_random_problem(seed, (50, 300), (40,))
     (solution,), _ = quantile_solvers.solve_quantile_problems([problem], "cvxpy")
     expected = [solve_with_highs(problem, member) for member in (0, 1)]
@@ -81,29 +80,31 @@ def build_regular_problem():
     return QuantileProblem(basis, y, np.ones((1, 500)), np.array([[0.3]]))
 
 
-def test_cvxpy_solves_for_the_coefficients(monkeypatch):
-    problem, presolve = (
-        build_regular_problem(),
-        quantile_solvers.presolve_problem,
+@pytest.mark.parametrize(
+    ("solver", "expected"), [("cvxpy", "without cvxpy"), ("cvxpy-full", "on every row")]
+)
+def test_status_line_names_the_solver_that_ran(solver, expected):
+    data = pd.DataFrame({"a": [0, 1] * 100, "y": np.sin(range(200))})
+    model = cs.DecisionModel(data, "a ~ 1", "y ~ 1", folds=1)
+    result = cs.policy_bounds(
+        model, cs.always(1), 2, solver=solver, sensitivity_model="marginal"
     )
-    exact = presolve(problem)
-    perturbed = QuantileSolution(exact.coefficients + 1e-3, exact.duals)
-    monkeypatch.setattr(quantile_solvers, "presolve_problem", lambda _: perturbed)
-    (solution,), _ = quantile_solvers.solve_quantile_problems([problem], "cvxpy")
-    np.testing.assert_allclose(solution.coefficients, exact.coefficients, atol=1e-7)
+    assert expected in result.diagnostics.solver
 
 
 def test_corrupted_solution_raises(monkeypatch):
-    minimize = quantile_program.minimize_with_cvxpy
+    minimize = quantile_solvers.minimize_with_cvxpy
 
     def minimize_and_corrupt(objective, *arguments):
         minimize(objective, *arguments)
         for variable in objective.variables():
             variable.value = np.abs(variable.value) + 0.01
 
-    monkeypatch.setattr(quantile_program, "minimize_with_cvxpy", minimize_and_corrupt)
+    monkeypatch.setattr(quantile_solvers, "minimize_with_cvxpy", minimize_and_corrupt)
     with pytest.raises(cs.SolverError, match="duality gap"):
-        quantile_solvers.solve_quantile_problems([build_regular_problem()], "cvxpy")
+        quantile_solvers.solve_quantile_problems(
+            [build_regular_problem()], "cvxpy-full"
+        )
 
 
 def test_a_large_zero_inflated_outcome_converges():
