@@ -74,7 +74,7 @@ def estimate_gain(
     is_rejected = has_failed and objective.is_practice_feasible
     is_unconfirmed = has_failed and not is_rejected
     reason = comparison._get_withheld_reason(0)
-    no_verdict = reason and format_no_verdict("the learned policy", reason)
+    no_verdict = format_no_verdict("the learned policy", reason) if reason else None
     return Gain(table, comparison.diagnostics, is_rejected, is_unconfirmed, no_verdict)
 
 

@@ -66,7 +66,9 @@ def _propagates_na(
         values = rows.iloc[:, index]
         if isinstance(values.dtype, pd.CategoricalDtype) and not values.cat.ordered:
             values = values.astype(object)
-        nullable.isetitem(index, values.convert_dtypes(convert_integer=False).array)
+        is_float = values.dtype.kind == "f"  # whole numbers must not become integers
+        values = values.astype("Float64") if is_float else values.convert_dtypes()
+        nullable.isetitem(index, values.array)
     try:
         return bool(compute_result(nullable).isna().any(axis=None))
     except ConfsensError as error:

@@ -174,8 +174,8 @@ def describe_solver(report: SolverReport) -> str:
     if not report.program_count:
         return "none needed: these bounds have a closed form"
     return (
-        f"{_SOLVER_ROLES[report.solver]}: optimal in all {report.program_count:,} programs; "
-        f"largest {report.criterion} on all rows {report.largest_error:.0e}"
+        f"{_SOLVER_ROLES[report.solver]}: optimal in all {report.program_count:,} "
+        f"programs; largest {report.criterion} on all rows {report.largest_error:.0e}"
         + f"; for several steps, {grid}"
         * bool(report.threshold_count)
     )

@@ -85,18 +85,23 @@ def test_search_is_capped_at_1000():
     )
 
 
-def test_lower_is_better_changes_conclusion_but_not_critical_gamma():
-    higher = compare_arms(MODEL)
-    lower = compare_arms(
-        build_model(
-            simulate_single_step(600), folds=2, repeats=1, higher_is_better=False
-        )
+@pytest.mark.parametrize(
+    ("higher_is_better", "expected"),
+    [(True, "beats"), (False, "does worse than"), (None, "gives a higher mean y than")],
+)
+def test_direction_changes_conclusion_but_not_critical_gamma(
+    higher_is_better, expected
+):
+    model = build_model(
+        simulate_single_step(600), folds=2, repeats=1, higher_is_better=higher_is_better
     )
-    assert higher.critical_gamma().equals(lower.critical_gamma())
-    assert "'all' beats 'none' unless" in normalize_whitespace(higher.summary())
-    assert "'all' does worse than 'none' unless" in normalize_whitespace(
-        lower.summary()
-    )
+    result = compare_arms(model)
+    assert result.critical_gamma().equals(compare_arms(MODEL).critical_gamma())
+    text = normalize_whitespace(result.summary())
+    assert f"'all' {expected} 'none' unless" in text
+    assert ("better" in text) == (higher_is_better is not None)
+    assert ("select_policy() maximises y" in text) == (higher_is_better is None)
+    assert result.select_policy() == ("none" if higher_is_better is False else "all")
 
 
 def test_summary_rounds_critical_gamma_down():

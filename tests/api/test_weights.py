@@ -51,10 +51,13 @@ def test_true_propensities_pass_mean_ratio_test_over_30_steps(seed):
     assert "mean_logged_weight" not in {finding.code for finding in findings}
 
 
-def test_wrong_logged_probabilities_warn_about_the_column():
-    data = simulate_cohort(2000).assign(p=0.8)
-    model = cs.DecisionModel(data, cs.logged("a", "p"), "y ~ 1")
+def test_wrong_logged_probabilities_name_the_column():
+    data = simulate_cohort(2000).assign(low=0.3, high=0.8)
+    model = cs.DecisionModel(data, cs.logged("a", "low"), "y ~ 1")
     with pytest.warns(cs.ConfsensWarning, match="Check that the logged column"):
+        cs.policy_value(model, cs.always(1))
+    model = cs.DecisionModel(data, cs.logged("a", "high"), "y ~ 1")
+    with pytest.raises(cs.OverlapError, match="check that the logged column"):
         cs.policy_value(model, cs.always(1))
 
 

@@ -15,6 +15,8 @@ from tests.expected_warnings import allow_warnings
 
 # Random data trigger the statistical diagnostics in every test of this module.
 pytestmark = allow_warnings(
+    "absent_weight",
+    "refused_estimator",
     "basis_misfit",
     "bound_crosses_estimate",
     "clipped_weights",

@@ -71,7 +71,8 @@ def test_regression_matches_least_squares(terms, estimator):
     outcome = f"y ~ {terms}"
     outcome = outcome if estimator is None else cs.sklearn(outcome, estimator)
     model = pickle.loads(pickle.dumps(build_model(DATA, LOGGED, outcome, folds=1)))
-    assert_same(estimate_value(model, cs.rule("x > 0", 1, 2), "regression"), expected)
+    policy = cs.from_array(np.where(DATA.x > 0, 1, 2))
+    assert_same(estimate_value(model, policy, "regression"), expected)
 
 
 @pytest.mark.parametrize(

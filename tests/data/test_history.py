@@ -80,7 +80,7 @@ def test_history_term_matches_groupby(term, wrap):
     assert_same(estimate_value(actual, 1), estimate_value(expected, 1))
 
 
-@allow_warnings("heavy_tail", "mean_weight", "small_ess")
+@allow_warnings("heavy_tail", "mean_weight", "small_ess", "absent_weight")
 @pytest.mark.parametrize("term", [t for t in ORACLES if ORACLES[t].dtype == float])
 def test_history_term_in_rule_matches_groupby(term):
     model = build_long_model(DATA.assign(precomputed=ORACLES[term]), terminal=True)

@@ -136,17 +136,19 @@ def test_clipping_is_not_a_deficit():
 
 @pytest.mark.parametrize("outcome", ["r ~ x", cs.pooled("r ~ x")])
 def test_a_step_with_few_rows_is_a_small_share_of_the_episodes(outcome):
-    rng, lengths = np.random.default_rng(0), np.repeat([2, 4], [996, 4])
-    data = pd.DataFrame({"id": np.repeat(range(1000), lengths)})
+    rng, lengths = np.random.default_rng(0), np.repeat([1, 2, 3, 4], [1750, 218, 28, 4])
+    data = pd.DataFrame({"id": np.repeat(range(2000), lengths)})
     data["t"], data["x"] = data.groupby("id").cumcount(), rng.normal(size=len(data))
-    data["a"] = np.where(data.t < 2, rng.integers(2, size=len(data)), data.x > 0)
+    data["a"] = np.where(data.t < 3, rng.integers(2, size=len(data)), data.x > 0)
     data["r"] = data.a + 0.5 * rng.normal(size=len(data))
     model = cs.DecisionModel(data, "a ~ x", outcome, **LONG)
     result = cs.policy_value(
         model, cs.stochastic({0: 0.5, 1: 0.5}), ["dr", "regression"]
     )
     assert 0 < result.diagnostics.overlap.unsupported.max() < 0.004
-    assert result.tidy().estimate.tolist() == pytest.approx([1.004] * 2, abs=0.05)
+    assert result.tidy().estimate.tolist() == pytest.approx(
+        [lengths.mean() / 2] * 2, abs=0.05
+    )
 
 
 def test_refused_estimator_does_not_lose_the_others():

@@ -104,7 +104,7 @@ def test_basis_without_heteroscedasticity_is_conservative(outcome):
     assert (compute_half_widths(cs.DecisionModel(data, "a ~ x", outcome)) > truth).all()
 
 
-@allow_warnings("small_ess", "few_tail_episodes", "heavy_tail")
+@allow_warnings("small_ess", "few_tail_episodes", "heavy_tail", "absent_weight")
 def test_width_is_preserved_without_adherent_episodes():
     rng, n, steps = np.random.default_rng(0), 200, 15
     data = pd.DataFrame({"id": np.arange(n).repeat(steps), "t": [*range(steps)] * n})

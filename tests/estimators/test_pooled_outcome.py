@@ -228,18 +228,19 @@ def test_the_longest_episode_does_not_decide_the_value():
     )
 
 
+@pytest.mark.filterwarnings("ignore::confsens.ConfsensWarning")
 @pytest.mark.parametrize(
-    ("policy", "message"),
+    ("policy", "term"),
     [
-        (cs.rule("cumulative(a) < 2", 1, 0), r"cumulative\(a\)"),
-        (cs.allow_grace_period("s > 2", 1, steps=1), "grace period"),
-        (cs.rule("t <= 2", 1, 0), "depends on t,"),
+        (cs.rule("cumulative(a) < 2", 1, 0), "cumulative(a) < 2"),
+        (cs.allow_grace_period("s > 2", 1, steps=1), "the phase of grace_period"),
+        (cs.rule("t <= 2", 1, 0), "t <= 2"),
     ],
 )
-def test_regression_refuses_memory_that_the_formula_lacks(policy, message):
+def test_regression_adds_memory_that_the_formula_lacks(policy, term):
     model = build_model(DATA.assign(t=DATA.t + DATA.id % 2))
-    with pytest.raises(cs.DataError, match=message):
-        cs.policy_value(model, policy, "regression")
+    result = cs.policy_value(model, policy, "regression", n_boot=0)
+    assert any(term in note for note in result.diagnostics.notes)
 
 
 def test_estimators_that_accept_empty_cells_do_so_together():

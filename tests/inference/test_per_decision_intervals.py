@@ -94,12 +94,15 @@ def test_standard_errors_with_saturated_propensities_equal_that_of_dr():
     np.testing.assert_allclose(table.std_error, table.std_error[0], rtol=0.03)
 
 
+@allow_warnings("unsupported_decisions", "absent_weight")
 @pytest.mark.parametrize("name", ["wpdis", "wdr"])
 def test_upper_limit_without_events_is_binomial_if_mean_weight_is_low(name):
     # 50 followers of equal weight, whose importance weights average 0.25 and not 1.
     data = pd.DataFrame({"a": [1] * 50 + [0] * 350, "p": 0.5})
     data["y"] = 1 * (data.index >= 390)
-    model = cs.DecisionModel(data, LOGGED, "y ~ 1", folds=1)
+    model = cs.DecisionModel(
+        data, LOGGED, "y ~ 1", folds=1, on_no_overlap="extrapolate"
+    )
     row = cs.policy_value(model, cs.always(1), name).tidy().iloc[0]
     assert row.ci_upper == pytest.approx(stats.beta.ppf(0.975, 1, 50), rel=0.1)
 
