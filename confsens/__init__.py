@@ -45,7 +45,7 @@ from confsens.spec.policy_sources import (
     mix_policies,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ConfsensError",

@@ -82,6 +82,8 @@ def read_features(
     features.encoding.check_row_wise_factors(first_view, features.formula.factors)
     if restricted.has_history_terms:
         time_grid = fit_time_grid(context.history, context.settings.time)
+        if context.settings.calendar_time:  # a later cohort starts at another time
+            time_grid = replace(time_grid, start=None)
         features = replace(features, time_grid=time_grid)
     return features, values
 

@@ -1,4 +1,4 @@
-"""Version 1 files that every release must load. Never regenerate or edit them."""
+"""Files that every release must load. Never regenerate or edit them."""
 
 import json
 import os
@@ -73,3 +73,11 @@ def test_another_process_writes_identical_bytes(tmp_path):
 def test_table_fixture_gives_expected_predictions():
     sites = pd.DataFrame({"site": ["north", "south", "west"]})
     assert load_fixture("table").predict(sites, 3).tolist() == ["drug", "wait", "wait"]
+
+
+def test_version_2_fixture_predicts_and_checks_its_times():
+    policy = load_policy(FIXTURE_DIRECTORY.with_name("v2") / "time_grid.json")
+    rows = pd.DataFrame({"id": 1, "t": [0, 6, 12], "x": [2, -2, 0]})
+    assert policy.predict(rows).tolist() == [0, 1, 0]
+    with pytest.raises(ValueError, match="starts at t = 6"):
+        policy.predict(rows[1:])

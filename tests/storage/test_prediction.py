@@ -169,3 +169,14 @@ def test_booleans_and_0_1_are_interchangeable(features, dtype, tmp_path):
 def test_number_other_than_0_or_1_for_a_boolean_raises():
     with pytest.raises(cs.DataError, match="a level that the fitted data never had"):
         learn_test_policy(DATA, "flag").predict({"flag": np.array([0, 2])})
+
+
+def test_calendar_time_admits_a_later_cohort():
+    data = pd.DataFrame({"id": np.arange(600) // 2, "t": np.arange(600) % 2 + 2020})
+    data["x"], data["y"] = np.random.default_rng(0).normal(size=(2, 600))
+    data["a"] = np.arange(600) % 3 == 0
+    model = cs.DecisionModel(
+        data, "a ~ 1", "y ~ x", episode="id", time="t", calendar_time=True
+    )
+    policy = cs.learn_policy(model, "~ lag(x, initial=0)", stationary=True, n_boot=0)
+    assert policy.predict(data.assign(t=data.t + 5)).equals(policy.predict(data))
