@@ -103,7 +103,7 @@ def _compare_final_rules(
         estimators=options.bounds,
         skip_balance=True,
     )
-    pipeline.require_valid(model, diagnostics, options)
+    pipeline.require_valid(model, diagnostics)
     estimand = replace(result.estimand, policies=(evaluated[name],))
     bootstrap = resolve_bootstrap(options.bootstrap, estimand)
     result = run_estimation(estimand, options.gammas, options.solver, bootstrap)

@@ -1,6 +1,6 @@
 """The stages that the analyses share: policies, overlap, estimation and diagnostics."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import compress
@@ -34,12 +34,21 @@ from confsens.diagnostics.overlap import (
     measure_overlap,
     take_worse_support,
 )
-from confsens.diagnostics.policy_inputs import check_policy_inputs
+from confsens.diagnostics.policy_inputs import (
+    check_action_memory,
+    find_unexplained_actions,
+)
 from confsens.diagnostics.pooled_checks import check_pooled_model
 from confsens.diagnostics.propensity_distribution import (
     measure_propensity_distributions,
 )
-from confsens.errors import DataError, LimitError, OverlapError, PolicyError
+from confsens.errors import (
+    ConfsensError,
+    DataError,
+    LimitError,
+    OverlapError,
+    PolicyError,
+)
 from confsens.estimators.absorbing import continue_absorbing_actions
 from confsens.estimators.base import Estimator
 from confsens.estimators.scores import FitLog
@@ -50,6 +59,7 @@ from confsens.nuisance.fits import NuisanceFits
 from confsens.nuisance.folds import FoldContext, FoldSet
 from confsens.reporting import header, messages
 from confsens.spec.policies import GracePeriod, Policy, list_nested_policies
+from confsens.spec.scales import ROSENBAUM
 
 _REFUSALS = (DataError, LimitError, OverlapError)
 
@@ -138,8 +148,6 @@ def diagnose_overlap(
                 else pooled
             )
             findings += found
-        if fold is not None:
-            findings += check_policy_inputs(name, policies[name], policy, fold)
         rows += [{"policy": name, **asdict(step)} for step in steps]
         findings += [
             *check_overlap(name, steps, fits.extrapolate),
@@ -229,25 +237,25 @@ def run_estimators[R](
 
     A refusal is raised only if no estimator has a result.
     """
-    context, terms = model.context, list[str]()
-    if not all(estimator.uses_propensities for estimator in estimators):
-        evaluate_policies(model, policies)  # so that an error names the policy
-        context, terms = add_policy_terms(context, policies.values())
-    if len(estimators) > 1 and not terms:
+    errors: dict[Estimator, ConfsensError] = {}
+    extended, terms = model, list[str]()
+    if unweighted := [each for each in estimators if not each.uses_propensities]:
+        try:
+            extended, terms = _condition_on_inputs(model, policies)
+        except _REFUSALS as error:
+            errors = dict.fromkeys(unweighted, error)
+    if len(estimators) > 1 and not (terms or errors):
         with suppress(*_REFUSALS):
             return run_group(model, estimators)
-    results, parts, findings, errors = [], [], [], []
-    for estimator in estimators:
-        is_extended = terms and not estimator.uses_propensities
+    results, parts, findings = [], [], []
+    for estimator in (each for each in estimators if each not in errors):
+        is_extended = bool(terms) and estimator in unweighted
         try:
-            used = (
-                model._replace_outcome_terms(context, terms) if is_extended else model
+            (result,), diagnostics = run_group(
+                extended if is_extended else model, [estimator]
             )
-            (result,), diagnostics = run_group(used, [estimator])
         except _REFUSALS as error:
-            errors.append(error)
-            values = {"method": estimator.name, "reason": str(error)}
-            findings.append(build_finding("refused_estimator", **values))
+            errors[estimator] = error
             continue
         results.append(result)
         parts.append((estimator.uses_propensities, diagnostics))
@@ -255,10 +263,26 @@ def run_estimators[R](
         if is_extended:
             findings.append(build_finding("policy_terms", terms=", ".join(terms)))
     if not results:
-        raise errors[0]
+        raise errors[estimators[0]]
+    findings += [
+        build_finding("refused_estimator", method=estimator.name, reason=str(error))
+        for estimator, error in errors.items()
+    ]
     # The overlap table shows the importance weights, if any estimator uses them.
     _, diagnostics = max(parts, key=lambda part: part[0])
     return results, replace(diagnostics, findings=tuple(findings))
+
+
+def _condition_on_inputs(
+    model: DecisionModel, policies: Mapping[Hashable, Policy]
+) -> tuple[DecisionModel, list[str]]:
+    """Return the model whose outcome formulas have the policies' inputs, and those."""
+    fold, opaque_actions = FoldContext(model.fits), {}
+    for name, policy in evaluate_policies(model, policies).items():
+        opaque_actions[name] = find_unexplained_actions(policies[name], policy, fold)
+        _raise_errors(check_action_memory(name, policy, fold, opaque_actions[name]))
+    context, terms = add_policy_terms(model.context, policies, opaque_actions)
+    return model._replace_outcome_terms(context, terms) if terms else model, terms
 
 
 def run_estimands(
@@ -268,7 +292,7 @@ def run_estimands(
     diagnostics: Diagnostics,
 ) -> list[EstimationResult]:
     """Require overlap and a valid bootstrap, and then estimate."""
-    require_valid(model, diagnostics, options)
+    require_valid(model, diagnostics)
     resolved = [
         resolve_bootstrap(options.bootstrap, estimand) for estimand in estimands
     ]
@@ -278,14 +302,14 @@ def run_estimands(
     ]
 
 
-def require_valid(
-    model: DecisionModel, diagnostics: Diagnostics, options: AnalysisOptions
-) -> None:
+def require_valid(model: DecisionModel, diagnostics: Diagnostics) -> None:
     """Raise if positivity fails, or if a finding is an error."""
     _require_overlap(model, diagnostics.overlap)
-    if errors := messages.format_findings(
-        diagnostics.findings, messages.ERRORS, options.scale
-    ):
+    _raise_errors(diagnostics.findings)
+
+
+def _raise_errors(findings: Iterable[Finding]) -> None:
+    if errors := messages.format_findings(findings, messages.ERRORS, ROSENBAUM):
         raise DataError(errors[0])
 
 

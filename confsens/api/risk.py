@@ -121,7 +121,7 @@ def estimate_risk(
         diagnostics = pipeline.diagnose_overlap(
             model, named, truncated, model.fits, estimators=group
         )
-        pipeline.require_valid(model, diagnostics, options)
+        pipeline.require_valid(model, diagnostics)
         fits, outcome = truncate_follow_up(model.fits, model.outcome, horizons[-1])
         estimands = [
             replace(estimand, outcome=outcome, use_cancellation=scale == DIFFERENCE)

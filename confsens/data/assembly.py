@@ -66,6 +66,7 @@ def assemble_outcome(context: FormulaContext) -> Outcome:
         logged_propensities,
         censoring_inputs[Stage.BEFORE_OUTCOME][1],
         _build_follow_up(context) if specs[0].is_event else None,
+        dropped_count=context.n_incomplete,
     )
     if pooled is not None:
         transitions = build_transitions(data, pooled, settings.discount)

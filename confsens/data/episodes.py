@@ -243,6 +243,7 @@ class EpisodeData:
     follow_up: FollowUp | None = None  # for a time to an event
     is_point_treatment: bool = False  # no episode ever changes its action
     transitions: Transitions | None = None  # for a pooled outcome model
+    dropped_count: int = 0  # episodes that missing="drop" removed
 
     @property
     def has_durations(self) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from confsens.arrays import FloatArray
 from confsens.data.conditions import ConditionEvaluator
 from confsens.data.grace_period import GracePeriodTracker
 from confsens.data.policy_evaluation import SelfEvaluatingPolicy
@@ -44,19 +45,27 @@ class _Input:
 
 
 def add_policy_terms(
-    context: FormulaContext, declared: Iterable[policies.Policy]
+    context: FormulaContext,
+    declared: Mapping[Hashable, policies.Policy],
+    opaque_actions: Mapping[Hashable, Mapping[int, FloatArray]],
 ) -> tuple[FormulaContext, list[str]]:
-    """Cross each outcome formula with the inputs that it lacks, and also name those."""
+    """Cross each outcome formula with the inputs that it lacks, and also name those.
+
+    By policy and step, `opaque_actions` stand in for inputs that are unknown.
+    """
     history = context.history
     columns: dict[str, pd.Series] = {}
     names_by_step: list[list[str]] = [[] for _ in context.specs]
     texts: list[str] = []
-    for policy in declared:
-        for terms, steps in _list_terms(policy, context):
+    for key, policy in declared.items():
+        groups = list(_list_terms(policy, context))
+        if by_step := opaque_actions.get(key):
+            groups += _list_action_terms(f"the action of {key!r}", by_step, context)
+        for terms, steps in groups:
             texts += terms
-            for column in _merge_categories(list(terms.values())):
+            for text, column in _merge_categories(terms).items():
                 name = next((n for n, c in columns.items() if c.equals(column)), None)
-                name = name or f"policy term {len(columns) + 1}"
+                name = name or f"policy input {len(columns) + 1}: {text}"
                 columns[name] = column
                 for step in steps:
                     names_by_step[step].append(name)
@@ -106,14 +115,28 @@ def _list_terms(
         yield terms[steps[0]], steps
 
 
-def _merge_categories(columns: Sequence[pd.Series]) -> list[pd.Series]:
+def _list_action_terms(
+    text: str, by_step: Mapping[int, FloatArray], context: FormulaContext
+) -> Iterator[tuple[dict[str, pd.Series], list[int]]]:
+    """Yield the encoded actions `by_step`, as `_list_terms` yields inputs."""
+    is_pooled, all_steps = context.specs[0].is_pooled, range(len(context.specs))
+    is_long = context.history.timeline.is_long
+    for steps in [list(by_step)] if is_long else [[step] for step in by_step]:
+        values = _stack_steps({t: pd.Series(by_step[t]) for t in steps}, context)
+        # A deterministic policy has one value for each action, and for observed().
+        is_categorical = values.nunique() <= len(context.action_labels) + 1
+        column = _encode_values(values, is_categorical)
+        yield {text: column}, list(all_steps) if is_pooled else steps
+
+
+def _merge_categories(terms: Mapping[str, pd.Series]) -> dict[str, pd.Series]:
     """Replace the categorical columns by their cells, on which the action depends."""
-    numeric = [column for column in columns if column.dtype.kind == "f"]
-    codes = [column for column in columns if column.dtype.kind != "f"]
-    if not codes:
-        return numeric
-    cells = pd.Series(0, codes[0].index).groupby(codes, sort=False).ngroup()
-    return [*numeric, cells.astype("category")]
+    merged = {text: each for text, each in terms.items() if each.dtype.kind == "f"}
+    if texts := [text for text in terms if text not in merged]:
+        codes = [terms[text] for text in texts]
+        cells = codes[0].groupby(codes, sort=False).ngroup()
+        merged[", ".join(texts)] = cells.astype("category")
+    return merged
 
 
 def _cross_terms(formula: Formula, factors: Iterable[Any]) -> Formula:
@@ -204,16 +227,13 @@ def _normalize_path(reference: ColumnReference) -> tuple[tuple[str, int], ...]:
 def _evaluate_input(
     each: _Input, steps: Sequence[int], context: FormulaContext
 ) -> tuple[pd.Series, list[int]]:
-    """Return the input as a column, and those of `steps` whose formula lacks it.
-
-    The column holds floats for a numeric input, and otherwise integer codes.
-    """
-    history, parts = context.history, []
+    """Return the input as a column, and those of `steps` whose formula lacks it."""
+    history, parts = context.history, {}
     if each.grace_period is not None:
         tracker = GracePeriodTracker(
             each.grace_period, ConditionEvaluator(context), allows_missing=True
         )
-        parts = [(t, pd.Series(tracker.compute_phases(t, None))) for t in steps]
+        parts = {t: pd.Series(tracker.compute_phases(t, None)) for t in steps}
     else:
         is_long = history.timeline.is_long
         expression = parse_expression(each.text, history.frame, each.scope, is_long)
@@ -225,21 +245,47 @@ def _evaluate_input(
             with suppress(ConfsensError):
                 references = list_references(expression, step)
                 context.leakage_checker.check_references(each.text, references, step)
-                values = broadcast_to_rows(expression.evaluate(view), len(view))
-                parts.append((step, values))
+                parts[step] = broadcast_to_rows(expression.evaluate(view), len(view))
     if not parts:
         return pd.Series(), []
-    get_rows = history.timeline.get_decision_rows
-    values = pd.concat([part.set_axis(get_rows(t)) for t, part in parts])
-    values = values.reindex(range(len(history.frame)))
-    is_numeric = values.dtype.kind in "iuf"
-    level_count = values.nunique()
-    if level_count < 2 or (each.is_numeric_only and not is_numeric):
+    values = _stack_steps(_fill_constant_steps(parts, context), context)
+    if values.nunique() < 2 or (
+        each.is_numeric_only and values.dtype.kind not in "iuf"
+    ):
         return pd.Series(), []
-    if is_numeric and level_count > 2 and not each.is_categorical:
-        values = values.astype(float).where(np.isfinite(values))
-        return values.fillna(values.median()), list(steps)
-    return pd.Series(pd.factorize(values)[0]), list(steps)
+    return _encode_values(values, each.is_categorical), list(steps)
+
+
+def _fill_constant_steps(
+    parts: Mapping[int, pd.Series], context: FormulaContext
+) -> dict[int, pd.Series]:
+    """Carry an input through the steps at which it is the same for everyone.
+
+    A pooled model would then confuse those steps with the others.
+    """
+    filled = dict(parts)
+    for step, values in parts.items():
+        is_constant = values.nunique(dropna=False) == 1
+        if is_constant and step - 1 in filled and not context.specs[0].is_pooled:
+            # In long data, a step's episodes are the first ones of the step before.
+            filled[step] = filled[step - 1].iloc[: len(values)]
+    return filled
+
+
+def _stack_steps(parts: Mapping[int, pd.Series], context: FormulaContext) -> pd.Series:
+    """Return the steps' values as a column of the data, with NaN in the other rows."""
+    history = context.history
+    get_rows = history.timeline.get_decision_rows
+    values = pd.concat([part.set_axis(get_rows(t)) for t, part in parts.items()])
+    return values.reindex(range(len(history.frame)))
+
+
+def _encode_values(values: pd.Series, is_categorical: bool) -> pd.Series:
+    """Return finite floats for a numeric input, and otherwise integer codes."""
+    if is_categorical or values.dtype.kind not in "iuf" or values.nunique() <= 2:
+        return pd.Series(pd.factorize(values)[0])
+    values = values.astype(float).where(np.isfinite(values))
+    return values.fillna(values.median())
 
 
 def _find_lacking_steps(

@@ -6,7 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, take_rows
-from confsens.data.episodes import MAX_UNSUPPORTED, is_absent_by_chance
+from confsens.data.episodes import (
+    MAX_UNSUPPORTED,
+    MIN_EXPECTED_COUNT,
+    is_absent_by_chance,
+)
 from confsens.data.step_policy import EvaluatedPolicy
 from confsens.diagnostics.findings import Finding, build_finding
 from confsens.estimators.absent_weights import measure_ratio_deficit
@@ -26,6 +30,8 @@ from confsens.nuisance.folds import FoldContext
 
 MIN_ESS_FOR_VERDICT = 10
 MIN_SUPPORT = 0.01
+# A propensity model separates fewer rows by chance, once most episodes have ended.
+_MIN_STEP_ROWS = 2 * MIN_EXPECTED_COUNT
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,9 @@ class StepOverlap:
     `min_support` is the smallest ratio of an action's propensity to its probability
     under the policy. For a deterministic policy, it is the smallest propensity needed.
     `unsupported` is a share of all episodes, also of those that have ended. `unsampled`
-    is the part of it that goes to actions which a random policy takes too rarely for
-    their absence to be evidence against positivity. `deficit` is the part that only the
-    mean of the logged ratios shows.
+    is the part of it that is no evidence against positivity, since a random policy
+    takes the action rarely or the step has few rows. `deficit` is the part that only
+    the mean of the logged ratios shows.
     """
 
     step: int
@@ -96,6 +102,9 @@ def measure_overlap(
             if action not in fits.observed_actions[t]
             and is_absent_by_chance(probability, len(reach))
         )
+        unsupported = min(float(sum_unsupported(marked, ratio) @ reach) + deficit, 1.0)
+        if len(reach) < min(_MIN_STEP_ROWS, fits.n_episodes / 2):
+            unsampled = unsupported
         overlaps.append(
             StepOverlap(
                 t + 1,
@@ -106,9 +115,7 @@ def measure_overlap(
                 float(weights.max()),
                 float(ratio.max()),
                 *_measure_propensities(fits, policy, t, reach > 0),
-                unsupported=min(
-                    float(sum_unsupported(marked, ratio) @ reach) + deficit, 1.0
-                ),
+                unsupported=unsupported,
                 unsampled=float(unsampled),
                 deficit=deficit,
                 clipped=int((is_clipped & (weights[step.rows] > 0)).sum()),

@@ -1,67 +1,88 @@
-"""A test for a function or an array that reads what the outcome formula lacks."""
+"""Whether a function or an array reads something that the outcome formula lacks."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
+from itertools import pairwise
 
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray
-from confsens.data.step_policy import EvaluatedPolicy, StepPolicy
+from confsens.data.step_policy import EvaluatedPolicy
 from confsens.diagnostics.findings import Finding, build_finding
 from confsens.nuisance.folds import FoldContext
 from confsens.spec.policies import Function, Policy, list_nested_policies
 from confsens.spec.policy_sources import FromArray
 
 _MAX_Z = 5
-# As a correlation with the next action. A tree leaves some of any function unexplained.
-_MAX_COVARIANCE_SHARE = 0.05
+# Of a variance or a covariance. A tree leaves some of any function unexplained.
+_MAX_UNEXPLAINED_SHARE = 0.05
 _MIN_LEAF_ROWS = 5
 _MAX_ROWS = 5_000
 
 
-def check_policy_inputs(
-    name: Hashable, policy: Policy, evaluated: EvaluatedPolicy, fold: FoldContext
-) -> Iterator[Finding]:
-    """Test whether an opaque policy's action predicts its next, given the terms."""
+def find_unexplained_actions(
+    policy: Policy, evaluated: EvaluatedPolicy, fold: FoldContext
+) -> dict[int, FloatArray]:
+    """Return an opaque policy's encoded actions where the terms do not explain them."""
     if not any(
         isinstance(each, Function | FromArray) for each in list_nested_policies(policy)
     ):
-        return
-    fits = fold.fits
+        return {}
+    unexplained = {}
+    for t, actions in _encode_varying_actions(evaluated, fold).items():
+        rows = np.arange(len(actions))[_sample_rows(len(actions))]
+        residuals = _center_groups(actions[rows], _group_rows(fold, t, actions, rows))
+        if residuals.var() > _MAX_UNEXPLAINED_SHARE * actions.var():
+            unexplained[t] = actions
+    return unexplained
+
+
+def check_action_memory(
+    name: Hashable,
+    evaluated: EvaluatedPolicy,
+    fold: FoldContext,
+    steps: Collection[int],
+) -> Iterator[Finding]:
+    """Test whether the action at one of `steps` predicts the next, given the terms."""
+    fits, varying = fold.fits, _encode_varying_actions(evaluated, fold) if steps else {}
     episodes = np.arange(fits.n_episodes)
-    for t in range(len(evaluated) - 1):
-        _, rows, next_rows = np.intersect1d(
-            *(episodes[step.rows] for step in fits.steps[t : t + 2]),
+    for (t, current), (later, following) in pairwise(varying.items()):
+        _, rows, later_rows = np.intersect1d(
+            *(episodes[fits.steps[s].rows] for s in (t, later)),
             assume_unique=True,
             return_indices=True,
         )
-        sample = slice(None, None, 1 + len(rows) // _MAX_ROWS)
-        rows, next_rows = rows[sample], next_rows[sample]
-        current, following = (
-            _encode_probabilities(evaluated[s], len(fits.steps[s].actions))
-            for s in (t, t + 1)
-        )
-        following = following[next_rows]
-        if len(rows) < _MAX_Z**2 or not (np.ptp(current) and np.ptp(following)):
+        if t not in steps or len(rows) < _MAX_Z**2:
             continue
-        leaves = _group_similar_rows(fold, t, current, rows)
+        sample = _sample_rows(len(rows))
+        rows, following = rows[sample], following[later_rows[sample]]
+        leaves = _group_rows(fold, t, current, rows)
         products = _center_groups(current[rows], leaves)
         products *= _center_groups(following, leaves)
-        if abs(products.mean()) <= _MAX_COVARIANCE_SHARE * (
-            current.std() * following.std()
+        limit = _MAX_UNEXPLAINED_SHARE * current.std() * following.std() + 1e-12
+        if abs(products.mean()) > limit and (
+            (z := abs(products.sum()) / np.linalg.norm(products)) > _MAX_Z
         ):
-            continue
-        if (z := abs(products.sum()) / np.linalg.norm(products)) > _MAX_Z:
             yield build_finding("unmodelled_inputs", name=name, step=t + 1, z=z)
             return
 
 
-def _encode_probabilities(policy: StepPolicy, row_count: int) -> FloatArray:
-    """Return one number for each decision, which varies with its probabilities."""
-    codes = (np.cos(a) * p for a, p in policy.action_probabilities.items())
-    return np.round(sum(codes, np.zeros(row_count)), 12)
+def _sample_rows(row_count: int) -> slice:
+    return slice(None, None, 1 + row_count // _MAX_ROWS)
 
 
-def _group_similar_rows(
+def _encode_varying_actions(
+    evaluated: EvaluatedPolicy, fold: FoldContext
+) -> dict[int, FloatArray]:
+    """Return by step one number for each decision, unless all are the same."""
+    encoded = {}
+    for t, (policy, step) in enumerate(zip(evaluated, fold.fits.steps, strict=True)):
+        codes = (np.cos(a) * p for a, p in policy.action_probabilities.items())
+        if np.ptp(values := np.round(sum(codes, np.zeros(len(step.actions))), 12)):
+            encoded[t] = values
+    return encoded
+
+
+def _group_rows(
     fold: FoldContext, step: int, target: FloatArray, rows: IntArray
 ) -> IntArray:
     """Return the leaf of each of `rows`, in a tree for `target` on the step's terms."""

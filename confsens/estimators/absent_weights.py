@@ -15,7 +15,7 @@ from confsens.data.outcome import Outcome
 from confsens.data.step_policy import EvaluatedPolicy, StepPolicy
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.step_weights import iterate_step_weights
-from confsens.estimators.support import get_support_threshold
+from confsens.estimators.support import ONE_STEP_FALSE_ALARM_RATE, get_support_threshold
 from confsens.estimators.truncation import truncate_weights
 from confsens.estimators.weights import (
     MIN_ESS,
@@ -25,8 +25,6 @@ from confsens.estimators.weights import (
 )
 from confsens.nuisance.fits import NuisanceFits
 
-# A one-step deficit can be refused. A cumulative one widens limits, or ends a verdict.
-_ONE_STEP_FALSE_ALARM_RATE = 0.001
 _CUMULATIVE_FALSE_ALARM_RATE = 0.05
 
 
@@ -46,7 +44,7 @@ def measure_ratio_deficit(
     # The earlier weights would make the sum too skewed to test.
     weights = fits.weights[rows] * (reach > 0)
     terms = weights * (sum(probabilities.values()) - ratio)
-    rate = _ONE_STEP_FALSE_ALARM_RATE / len(fits.steps)
+    rate = ONE_STEP_FALSE_ALARM_RATE
     if (deficit := float(terms.sum())) <= _compute_margin(fits, terms, rows, rate):
         return 0.0
     return deficit * float(reach.sum() / weights.sum())
@@ -158,13 +156,15 @@ def _compute_margin(
     It uses the observed variance and range. The variance that the propensities imply
     would include the absent weights themselves, and so hide them.
     """
-    rounding = 1e-9 * len(terms)
+    # An episode that was dropped for a missing value could have had the largest weight.
+    allowance = 1e-9 * len(terms) + fits.data.dropped_count * float(np.abs(terms).max())
     if (clusters := fits.data.clusters) is not None:
         terms = np.bincount(clusters[rows], terms)
     variance, largest = float(terms @ terms), float(np.abs(terms).max())
     if is_normal:
-        return rounding - NormalDist().inv_cdf(false_alarm_rate) * variance**0.5
-    return rounding + compute_bernstein_margin(variance, largest, false_alarm_rate)
+        return allowance - NormalDist().inv_cdf(false_alarm_rate) * variance**0.5
+    rate = false_alarm_rate / len(fits.steps)
+    return allowance + compute_bernstein_margin(variance, largest, rate)
 
 
 def compute_bernstein_margin(variance: float, largest: float, rate: float) -> float:

@@ -14,9 +14,12 @@ import numpy as np
 from confsens.arrays import BoolArray, FloatArray
 from confsens.data.episodes import is_absent_by_chance
 from confsens.data.step_policy import EvaluatedPolicy, Probability, StepPolicy
-from confsens.estimators.weights import compute_importance_ratio
+from confsens.estimators.weights import compute_importance_ratio, select_taken
 from confsens.nuisance.fits import NuisanceFits
 from confsens.nuisance.folds import Cache, FoldContext
+
+# Over all steps, for a test of logged ratios. It is small, since one can be refused.
+ONE_STEP_FALSE_ALARM_RATE = 0.001
 
 _MIN_CEILINGS: WeakKeyDictionary[NuisanceFits, Cache] = WeakKeyDictionary()
 
@@ -98,11 +101,15 @@ def _mark_step(
     unsupported: dict[int, Probability] = {}
     is_pooled = fold is not None and fits.data.transitions is not None
     find_unsupported = find_excluded_when_pooled if is_pooled else _find_unsupported
+    beyond_sample = {}
+    if not (is_pooled and has_pooled_table(fits)):
+        beyond_sample = _find_ratios_beyond_sample(fits, policy, step)
     for action, probability in policy.confounded_probabilities.items():
         total = probability
         if policy.uncancelled_probabilities is not None:
             total = policy.action_probabilities[action]
         is_unsupported = find_unsupported(fits, step, action, total)
+        is_unsupported |= beyond_sample.get(action, False)
         if fold is not None:
             is_unsupported |= ~fold.find_estimable_rows(step, action)
         if is_unsupported.any() and np.any(part := probability * is_unsupported):
@@ -156,6 +163,29 @@ def _find_large_ratios(
         # The rows that took another action cannot show so small a propensity.
         is_unsupported &= fits.steps[step].actions != action
     return is_unsupported
+
+
+def _find_ratios_beyond_sample(
+    fits: NuisanceFits, policy: StepPolicy, step: int
+) -> dict[int, BoolArray]:
+    """Mark by action the decisions whose logged ratio exceeds every observed one.
+
+    The limits allow for one more episode, so those decisions count only if they
+    outweigh several episodes with the largest ratio.
+    """
+    if step not in fits.data.logged_propensities or not policy.action_probabilities:
+        return {}
+    probabilities = policy.action_probabilities
+    ratios = select_taken(fits, step, probabilities) / fits.propensities[step].taken
+    largest = max(float(ratios.max()), 1.0) * (1 + 1e-6)
+    masks = {
+        action: probability > largest * get_propensity_ceiling(fits, step, action)
+        for action, probability in probabilities.items()
+        if np.max(probability) > largest * _get_min_ceiling(fits, step, action)
+    }
+    mass = sum(np.sum(probabilities[action] * mask) for action, mask in masks.items())
+    is_clear = mass > largest * np.log(len(fits.steps) / ONE_STEP_FALSE_ALARM_RATE)
+    return masks if is_clear else {}
 
 
 def _get_min_ceiling(fits: NuisanceFits, step: int, action: int) -> float:

@@ -35,8 +35,8 @@ WARNINGS = {
     "absent_weight": (
         "The sample lacks {fraction:percent} of the importance weight of {name!r}: "
         "trajectories that it would often produce never occurred. The outcome model "
-        "extrapolates to them, and no interval covers its error. Use a policy closer "
-        "to the observed one, fewer steps or more data."
+        "extrapolates to them in 'dr', 'wdr' and 'tight', whose intervals omit its "
+        "error. Use a policy closer to the observed one, fewer steps or more data."
     ),
     "refused_estimator": "There is no result for {method!r}. {reason}",
     "inestimable_terms": (
