@@ -94,6 +94,32 @@ def build_scenario(
     )
 
 
+def build_absent_weight_scenario(
+    episode_count: int = 1000, steps: int = 20
+) -> Scenario:
+    """Return `always(1)` after coin flips, so that no long episode follows it."""
+    estimators, survival = ["ipw", "wis", "pdis", "wpdis"], 0.85
+
+    def run_analysis(seed: int) -> Any:
+        rng = np.random.default_rng(seed)
+        lengths = rng.geometric(1 - survival, episode_count).clip(max=steps)
+        data = pd.DataFrame({"id": np.repeat(range(episode_count), lengths), "p": 0.5})
+        data["t"] = data.groupby("id").cumcount()
+        data["a"] = rng.integers(2, size=len(data))
+        data["r"] = rng.normal(data.a)
+        model = cs.DecisionModel(
+            data, cs.logged("a", "p"), "r ~ 1", episode="id", time="t", terminal=True
+        )
+        return cs.policy_value(model, cs.always(1), estimators)
+
+    value = (1 - survival**steps) / (1 - survival)
+    return Scenario(
+        f"T = {steps}, absent weight, n = {episode_count}",
+        run_analysis,
+        lambda: dict.fromkeys(estimators, value),
+    )
+
+
 SHORT, LONG, LONG_SKEWED = (
     Problem(5, 0.3, 300),
     Problem(50, 0.08, 300),
@@ -106,4 +132,5 @@ SCENARIOS = [
     build_scenario(LONG_SKEWED, is_logged=True, is_contrast=False),
     build_scenario(SHORT, False, True, ("regression", "dr", "wdr")),
     build_scenario(LONG_SKEWED, True, False, ("regression",)),
+    build_absent_weight_scenario(),
 ]

@@ -18,10 +18,12 @@ import pandas as pd
 
 from confsens.arrays import FloatArray
 from confsens.data.conditions import ConditionEvaluator
+from confsens.data.episodes import Regressors
 from confsens.data.grace_period import GracePeriodTracker
 from confsens.data.policy_evaluation import SelfEvaluatingPolicy
 from confsens.data.preprocessing import FormulaContext
 from confsens.data.stacked_rules import has_common_times
+from confsens.data.transitions import find_states
 from confsens.errors import ConfsensError
 from confsens.formula.expressions import Expression, normalize_source, parse_expression
 from confsens.formula.history import broadcast_to_rows
@@ -107,12 +109,28 @@ def _list_terms(
         )
         for group in [span] if is_long else [[step] for step in span]:
             column, lacking_steps = _evaluate_input(each, group, context)
-            for step in lacking_steps:
+            for step in _drop_determined_steps(column, lacking_steps, context):
                 terms[step][each.text] = column
     # In long data a column serves all steps, so equal names mean equal columns.
     for _, run in groupby(all_steps, lambda t: list(terms[t]) if is_long else t):
         steps = list(run)
         yield terms[steps[0]], steps
+
+
+def _drop_determined_steps(
+    column: pd.Series, steps: Sequence[int], context: FormulaContext
+) -> list[int]:
+    """Drop the `steps` at which a discrete formula's terms determine `column`."""
+    kept: list[int] = []
+    for group in [steps] if steps and context.specs[0].is_pooled else zip(steps):
+        first, builder = group[0], context.design_builder
+        formula = context.restrict_formula(context.specs[first].outcome, first, True)
+        design = builder.build_whitened(formula, group).design
+        states, state_rows = find_states(Regressors(design))
+        values = column.to_numpy()[context.history.build_view(group).rows]
+        if states is None or (values != values[state_rows][states]).any():
+            kept += group
+    return kept
 
 
 def _list_action_terms(

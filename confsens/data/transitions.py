@@ -50,7 +50,7 @@ def build_transitions(
         is_used & (discount**steps > MIN_DISCOUNT_FACTOR),
         discount,
         bool(is_cut_off),
-        *_find_states(regressors),
+        *find_states(regressors),
     )
 
 
@@ -110,7 +110,7 @@ def slice_regressors(regressors: Regressors, rows: slice) -> Regressors:
     )
 
 
-def _find_states(regressors: Regressors) -> tuple[IntArray | None, IntArray | None]:
+def find_states(regressors: Regressors) -> tuple[IntArray | None, IntArray | None]:
     """Return each row's state and a row for each state, if states repeat often.
 
     Rows share a state if their designs agree under every action.

@@ -26,6 +26,7 @@ from confsens.estimators.weights import (
 from confsens.nuisance.fits import NuisanceFits
 
 _CUMULATIVE_FALSE_ALARM_RATE = 0.05
+_DEGENERATE_SHARE = 0.1
 
 
 def measure_ratio_deficit(
@@ -70,7 +71,7 @@ def measure_weight_deficit(
 ) -> float:
     """Return the largest clear deficit of the unclipped cumulative weights, or 0.
 
-    Bernstein's inequality has no power where a few episodes hold most of the weight.
+    Bernstein's inequality has no power where a few episodes hold a step's weight.
     With `is_cautious`, the normal approximation decides there.
     """
     if fits.min_propensity or fits.max_weight < np.inf:
@@ -90,12 +91,17 @@ def measure_weight_deficit(
         terms = weights * (expected - step.total)
         if (deficit := float(terms.sum())) <= 0:
             continue
-        is_normal = (
-            is_cautious and compute_effective_size(weights * step.total) < MIN_ESS
-        )
+        rows = fits.steps[step.step].rows
+        is_normal = is_cautious and _is_degenerate(weights[rows], step.after[rows])
         if deficit > _compute_margin(fits, terms, ALL_ROWS, rate, is_normal):
             largest = max(largest, deficit / float(weights @ expected))
     return largest
+
+
+def _is_degenerate(weights: FloatArray, importance: FloatArray) -> bool:
+    """Return whether a small part of a step's episodes holds its importance weight."""
+    size = compute_effective_size(weights * importance)
+    return size < min(MIN_ESS, _DEGENERATE_SHARE * np.count_nonzero(weights))
 
 
 def widen_for_absent_weight(

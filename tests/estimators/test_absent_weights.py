@@ -158,3 +158,36 @@ def test_refused_estimator_does_not_lose_the_others():
     assert sum("There is no result" in x for x in result.diagnostics.warnings) == 2
     with pytest.raises(cs.OverlapError, match="No episode follows"):
         cs.policy_value(model, cs.always(1), ["ipw", "wpdis"])
+
+
+def test_rows_far_beyond_every_observed_ratio_are_unsupported():
+    """The deficit of 3% is within sampling error, but the probabilities show it."""
+    index = np.arange(2000)
+    data = pd.DataFrame({"p1": np.where(index < 60, 0.002, 0.5), "y": index % 3})
+    data = data.assign(p0=1 - data.p1, a=(index >= 60) * (index % 2))
+    model = cs.DecisionModel(data, cs.logged("a", {0: "p0", 1: "p1"}), "y ~ 1")
+    assert (
+        cs.diagnose(model, cs.always(1))
+        .unsupported_rows()
+        .index.equals(data.index[:60])
+    )
+
+
+def test_dropped_episodes_are_not_a_deficit():
+    data, _ = simulate_log(6000, 0)
+    data["y"] = data.y.mask((data.item == 0) & (data.index % 5 < 2))
+    model = cs.DecisionModel(data, cs.logged("item", "p"), "y ~ 1", missing="drop")
+    with pytest.warns(cs.ConfsensWarning, match="missing='drop' removed"):
+        result = cs.policy_value(model, cs.always(0))
+    assert result.tidy().estimate.item() == pytest.approx(0.6, abs=0.04)
+
+
+def test_separated_late_step_of_a_small_trial_is_bounded():
+    lengths = np.repeat([1, 2], [92, 8])
+    data = pd.DataFrame({"id": np.repeat(range(100), lengths)})
+    data["t"], data["x"] = data.groupby("id").cumcount(), np.cos(data.index)
+    data["a"] = np.where(data.t == 0, data.id % 2, data.x > 0)
+    model = cs.DecisionModel(data.assign(r=data.a), "a ~ x", "r ~ 1", **LONG)
+    row = cs.policy_bounds(model, cs.stochastic({0: 0.5, 1: 0.5}), 1).tidy().iloc[0]
+    assert row.upper - row.lower == pytest.approx(0.04, abs=0.01)
+    assert row.ci_lower < 0.54 < row.ci_upper

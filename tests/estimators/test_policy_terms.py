@@ -164,3 +164,32 @@ def test_opaque_policy_with_a_persistent_input_is_refused(policy, outcome):
 def test_opaque_function_of_the_terms_is_accepted(policy, episode_count):
     model = build_model("r ~ x + z + site", DATA[DATA.id < episode_count])
     assert np.isfinite(estimate_value(model, policy))
+
+
+def test_column_is_carried_through_the_steps_that_ignore_it():
+    data = DATA.assign(recommended=DATA.is_high * (DATA.t % 2 == 0))
+    model, rule = build_model(data=data), cs.rule("is_high == 1", 1, 0)
+    assert estimate_value(model, cs.from_column("recommended")) == pytest.approx(
+        estimate_value(model, cs.by_step([rule, 0, rule, 0, rule]))
+    )
+    with pytest.raises(cs.DataError, match="predicts its next action"):
+        estimate_value(model, lambda rows: rows.recommended)
+
+
+@pytest.mark.parametrize("step_count", [1, STEP_COUNT])
+def test_unexplained_action_of_a_function_becomes_a_term(step_count):
+    """Treatment is worth ±1 by a fresh coin, which only the policy reads."""
+    data = DATA[DATA.t < step_count].copy()
+    data["coin"] = np.random.default_rng(0).choice([-1, 1], len(data))
+    data["r"] = data.a * data.coin + data.z
+    actual = estimate_value(build_model(data=data), lambda rows: rows.coin > 0)
+    assert actual == pytest.approx([step_count / 2], rel=0.15)
+
+
+@pytest.mark.parametrize("outcome", ["r ~ site", cs.pooled("r ~ site")], ids=str)
+def test_column_that_the_cells_determine_adds_no_term(outcome):
+    data = DATA.assign(p=DATA.site.map({"north": 0.2, "south": 0.5, "east": 0.9}))
+    model = build_model(outcome, data.assign(q=1 - data.p))
+    policy = cs.stochastic({0: "q", 1: "p"})
+    result = cs.policy_value(model, policy, "regression", n_boot=0)
+    assert not any("is crossed with" in note for note in result.diagnostics.notes)
