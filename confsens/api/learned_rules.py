@@ -62,8 +62,8 @@ class LearnedRules(SelfEvaluatingPolicy):
         }
         return replace(policy, action_probabilities=probabilities)
 
-    def list_references(self) -> list[ColumnReference]:
-        factors = (f for step in self._steps for f in step.features.formula.factors)
+    def list_references(self, step: int) -> list[ColumnReference]:
+        factors = self._steps[min(step, len(self._steps) - 1)].features.formula.factors
         return [reference for factor in factors for reference in factor.references]
 
     def get_learning_folds(self, context: FormulaContext) -> LearningFolds | None:

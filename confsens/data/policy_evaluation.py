@@ -47,8 +47,8 @@ class SelfEvaluatingPolicy(policies.Policy, ABC):
         """Return the folds of the episodes, or None if it was trained on none."""
 
     @abstractmethod
-    def list_references(self) -> list[ColumnReference]:
-        """Return the columns that it reads, with their history terms."""
+    def list_references(self, step: int) -> list[ColumnReference]:
+        """Return the columns that it reads at `step`, with their history terms."""
 
 
 def evaluate_policy(

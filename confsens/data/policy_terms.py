@@ -44,6 +44,7 @@ class _Input:
     is_categorical: bool = False
     is_numeric_only: bool = False
     grace_period: policies.GracePeriod | None = None
+    variable_ids: tuple[int, ...] = ()  # rules can differ in their variables alone
 
 
 def add_policy_terms(
@@ -64,8 +65,8 @@ def add_policy_terms(
         if by_step := opaque_actions.get(key):
             groups += _list_action_terms(f"the action of {key!r}", by_step, context)
         for terms, steps in groups:
-            texts += terms
-            for text, column in _merge_categories(terms).items():
+            texts += [each.text for each in terms]
+            for text, column in _merge_categories(terms):
                 name = next((n for n, c in columns.items() if c.equals(column)), None)
                 name = name or f"policy input {len(columns) + 1}: {text}"
                 columns[name] = column
@@ -94,14 +95,14 @@ def add_policy_terms(
 
 def _list_terms(
     policy: policies.Policy, context: FormulaContext
-) -> Iterator[tuple[dict[str, pd.Series], list[int]]]:
+) -> Iterator[tuple[dict[_Input, pd.Series], list[int]]]:
     """Yield the inputs that a formula lacks, as columns, with the steps that do."""
     all_steps, is_long = range(len(context.specs)), context.history.timeline.is_long
     read_steps: dict[_Input, list[int]] = {}
     for step in all_steps:
         for each in _list_inputs(policy, step, context):
             read_steps.setdefault(each, []).append(step)
-    terms: list[dict[str, pd.Series]] = [{} for _ in all_steps]
+    terms: list[dict[_Input, pd.Series]] = [{} for _ in all_steps]
     for each, steps in read_steps.items():
         # A step between two that read an input must pass it on.
         span = (
@@ -110,8 +111,8 @@ def _list_terms(
         for group in [span] if is_long else [[step] for step in span]:
             column, lacking_steps = _evaluate_input(each, group, context)
             for step in _drop_determined_steps(column, lacking_steps, context):
-                terms[step][each.text] = column
-    # In long data a column serves all steps, so equal names mean equal columns.
+                terms[step][each] = column
+    # In long data a column serves all steps, so equal inputs mean equal columns.
     for _, run in groupby(all_steps, lambda t: list(terms[t]) if is_long else t):
         steps = list(run)
         yield terms[steps[0]], steps
@@ -135,7 +136,7 @@ def _drop_determined_steps(
 
 def _list_action_terms(
     text: str, by_step: Mapping[int, FloatArray], context: FormulaContext
-) -> Iterator[tuple[dict[str, pd.Series], list[int]]]:
+) -> Iterator[tuple[dict[_Input, pd.Series], list[int]]]:
     """Yield the encoded actions `by_step`, as `_list_terms` yields inputs."""
     is_pooled, all_steps = context.specs[0].is_pooled, range(len(context.specs))
     is_long = context.history.timeline.is_long
@@ -144,17 +145,18 @@ def _list_action_terms(
         # A deterministic policy has one value for each action, and for observed().
         is_categorical = values.nunique() <= len(context.action_labels) + 1
         column = _encode_values(values, is_categorical)
-        yield {text: column}, list(all_steps) if is_pooled else steps
+        yield {_Input(text): column}, list(all_steps) if is_pooled else steps
 
 
-def _merge_categories(terms: Mapping[str, pd.Series]) -> dict[str, pd.Series]:
-    """Replace the categorical columns by their cells, on which the action depends."""
-    merged = {text: each for text, each in terms.items() if each.dtype.kind == "f"}
-    if texts := [text for text in terms if text not in merged]:
-        codes = [terms[text] for text in texts]
+def _merge_categories(
+    terms: Mapping[_Input, pd.Series],
+) -> Iterator[tuple[str, pd.Series]]:
+    """Yield each numeric column, and then the cells of the others, with a name."""
+    categorical = [each for each in terms if terms[each].dtype.kind != "f"]
+    yield from ((each.text, terms[each]) for each in terms if each not in categorical)
+    if codes := [terms[each] for each in categorical]:
         cells = codes[0].groupby(codes, sort=False).ngroup()
-        merged[", ".join(texts)] = cells.astype("category")
-    return merged
+        yield ", ".join(each.text for each in categorical), cells.astype("category")
 
 
 def _cross_terms(formula: Formula, factors: Iterable[Any]) -> Formula:
@@ -194,7 +196,7 @@ def _list_inputs(
             ).factors:
                 yield from map(_Input, _format_references(factor.references))
         case SelfEvaluatingPolicy():
-            yield from map(_Input, _format_references(policy.list_references()))
+            yield from map(_Input, _format_references(policy.list_references(step)))
     for branch in branches:
         yield from _list_inputs(branch, step, context)
 
@@ -203,8 +205,9 @@ def _list_condition_inputs(
     source: policies.Rule | policies.Condition, context: FormulaContext
 ) -> Iterator[_Input]:
     """Yield the columns of a condition, and each operand of its and, or and not."""
-    references = ConditionEvaluator(context).parse_condition(source).references
-    for text in _format_references(references):
+    condition = ConditionEvaluator(context).parse_condition(source)
+    ids = tuple(map(id, condition.variables.values()))
+    for text in _format_references(condition.references):
         yield _Input(text, is_numeric_only=True)
     nodes = [ast.parse(normalize_source(source.expression), mode="eval").body]
     for node in nodes:
@@ -216,7 +219,7 @@ def _list_condition_inputs(
             case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
                 nodes.append(operand)
             case _:
-                yield _Input(ast.unparse(node), source.scope, is_categorical=True)
+                yield _Input(ast.unparse(node), source.scope, True, variable_ids=ids)
 
 
 def _format_references(references: Iterable[ColumnReference]) -> Iterator[str]:

@@ -193,3 +193,24 @@ def test_column_that_the_cells_determine_adds_no_term(outcome):
     policy = cs.stochastic({0: "q", 1: "p"})
     result = cs.policy_value(model, policy, "regression", n_boot=0)
     assert not any("is crossed with" in note for note in result.diagnostics.notes)
+
+
+def test_rules_that_differ_in_a_variable_get_their_own_terms():
+    def build_rule(cutoff):
+        return cs.rule("z > cutoff", 1, 0)
+
+    model, cutoffs = build_model(), (-1.0, 0.0, 1.0)
+    literal = cs.by_step([cs.rule(f"z > {cutoff}", 1, 0) for cutoff in cutoffs])
+    actual = estimate_value(model, cs.by_step(list(map(build_rule, cutoffs))))
+    assert actual == pytest.approx(estimate_value(model, literal))
+
+
+def test_later_feature_of_a_learned_policy_is_no_term_of_an_earlier_step():
+    """The first action acts through m alone, so conditioning on m would erase it."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.integers(2, size=(4000, 2)), columns=["a1", "a2"])
+    data["x"], data["m"] = rng.normal(size=4000), data.a1 + rng.normal(size=4000)
+    data["y"] = data.m + data.a2
+    model = cs.DecisionModel(data, ["a1 ~ 1", "a2 ~ 1"], ["y ~ x", "y ~ m"], folds=2)
+    policy = cs.learn_policy(model, ["~ x", "~ m"], depth=1, n_boot=0)
+    assert estimate_value(model, policy) == pytest.approx([2], abs=0.1)
