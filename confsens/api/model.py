@@ -73,7 +73,7 @@ class DecisionModel:
         decision, that means a missing outcome; a time to an event needs `Surv`. For an
         event, a formula with no left side censors whoever ends early without one. With
         `Surv`, the default is the action plus the terms of the outcome and propensity
-        formulas.
+        formulas, except the propensity's terms that determine or overfit censoring.
     competing : column name or condition, or a list by step, optional
         An event that precludes the outcome, such as ``"status == 2"``.
     competing_effect : {"total", "direct"}, default "total"

@@ -8,6 +8,7 @@ import numpy as np
 from confsens.arrays import ALL_ROWS, BoolArray
 from confsens.data import sample
 from confsens.data.actions import read_logged_propensities
+from confsens.data.censoring_terms import list_omitted_terms
 from confsens.data.declaration import PropensitySpec
 from confsens.data.endings import (
     StepEndings,
@@ -184,19 +185,23 @@ def _build_follow_up(context: FormulaContext) -> FollowUp:
         return follow_up
     competing_model = spec.competing_models[-1] if spec.competing_models else None
     models = {Ending.PREVENTED: competing_model, Ending.CENSORED: spec.censoring}
-    builder = context.design_builder
+    builder, designs, omitted_terms = context.design_builder, {}, {}
+    for ending, model in models.items():
+        if model is not None and (follow_up.endings == ending).any():
+            omitted_terms[ending] = list_omitted_terms(
+                context, model, follow_up, ending
+            )
+            formula = resolve_propensity_formula(context, model, [0])
+            designs[ending] = builder.build_whitened(
+                formula.remove_terms(omitted_terms[ending]), [0], use_groups=False
+            ).design
     return replace(
         follow_up,
         regressors=context.build_regressors(
             spec.outcome, 0, context.actions[0], use_groups=False
         ),
-        censoring_designs={
-            ending: builder.build_whitened(
-                resolve_propensity_formula(context, model, [0]), [0], use_groups=False
-            ).design
-            for ending, model in models.items()
-            if model is not None and (follow_up.endings == ending).any()
-        },
+        censoring_designs=designs,
+        omitted_terms=omitted_terms,
         stratified=frozenset(
             ending
             for ending, model in models.items()

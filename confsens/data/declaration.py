@@ -9,7 +9,7 @@ import pandas as pd
 
 from confsens.errors import ConfsensError, FormulaError, issue_warning
 from confsens.formula.expressions import Expression
-from confsens.formula.parsing import Formula, parse_formula
+from confsens.formula.parsing import Formula, Term, parse_formula
 from confsens.frame.columns import get_raw_column
 from confsens.spec.estimators import list_frozen_components, may_accept_nan
 from confsens.spec.models import FittedModel, LoggedModel, coerce_model
@@ -49,6 +49,7 @@ class PropensitySpec:
     column: Hashable
     model: FittedModel | LoggedModel
     formula: Formula | None
+    optional_terms: tuple[Term, ...] = ()  # which a default Cox model may omit
 
     @property
     def is_pooled(self) -> bool:

@@ -21,11 +21,11 @@ from confsens.frame.columns import (
     has_text_labels,
     is_missing,
 )
+from confsens.frame.tied_times import compute_storage_errors, rank_durations
 from confsens.frame.timeline import (
     Timeline,
     has_common_time,
     has_dates,
-    rank_durations,
     read_time_values,
 )
 from confsens.spec.validation import format_row_count
@@ -178,6 +178,28 @@ def read_durations(history: History, spec: StepSpec) -> FloatArray:
     return durations
 
 
+def _propagate_errors(history: History, expression: Expression) -> FloatArray:
+    """Return the error that `expression` inherits from the storage of its columns."""
+    is_required = np.zeros(len(history.timeline.rows[0]), bool)
+
+    def evaluate_with(name: Hashable, column: FloatArray) -> FloatArray:
+        perturbed = replace(history, column_cache=history.column_cache | {name: column})
+        return evaluate_response(perturbed, expression, 0, is_required)
+
+    total = np.zeros(len(is_required))
+    for name in dict.fromkeys(r.column for r in expression.references):
+        column = history.get_column(name)
+        if not isinstance(column, np.ndarray) or column.dtype.kind != "f":
+            continue
+        if not (errors := compute_storage_errors(column)).any():
+            continue
+        values = [evaluate_with(name, column + k * errors) for k in (-4, -2, 2, 4)]
+        # The smaller one-sided difference excludes a discontinuity, as in np.floor().
+        changes = np.minimum(abs(values[1] - values[0]), abs(values[3] - values[2]))
+        total += np.nan_to_num(changes / 2, posinf=0)
+    return total
+
+
 def build_follow_up(
     history: History, specs: Sequence[StepSpec], settings: Settings
 ) -> FollowUp:
@@ -193,10 +215,12 @@ def build_follow_up(
         codes[active][is_stopped] = Ending.COMPETING
         codes[active][endings.is_competing] = competing
         codes[active][endings.is_event] = Ending.EVENT
-    times, tolerance = np.arange(1.0, len(specs) + 1), 0.0
-    if specs[0].outcome.duration:
-        times, ranks, tolerance = rank_durations(read_durations(history, specs[0]))
-    return FollowUp(times, ranks, codes.astype(np.int8), tolerance=tolerance)
+    times, tolerances = np.arange(1.0, len(specs) + 1), np.zeros(len(specs))
+    if duration := specs[0].outcome.duration:
+        times, ranks, tolerances = rank_durations(
+            read_durations(history, specs[0]), _propagate_errors(history, duration)
+        )
+    return FollowUp(times, ranks, codes.astype(np.int8), tolerances)
 
 
 def list_censored_labels(

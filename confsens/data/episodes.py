@@ -25,6 +25,7 @@ from confsens.arrays import (
 )
 from confsens.data.step_policy import Probability, StackedRule
 from confsens.formula.design import Design
+from confsens.formula.parsing import Term
 
 # A policy is refused if a larger fraction of its decisions violates positivity.
 MAX_UNSUPPORTED = 0.01
@@ -148,19 +149,21 @@ class FollowUp:
     With `Surv`, `regressors` and `censoring_designs` are those of the Cox models.
     The `stratified` censoring is fitted for each action, and each of `subgroups` needs
     its own follow-up. The Cox models and the `knots` ignore times after `horizon`. A
-    requested time within `tolerance` of one of `times` is tied with it. Without
-    `Surv`, the times are the steps, counted from 1.
+    requested time is tied with one of `times` within its entry of `tolerances`. The
+    default censoring models exclude `omitted_terms`. Without `Surv`, the times are the
+    steps, counted from 1.
     """
 
     times: FloatArray
     ranks: IntArray
     endings: IntArray
+    tolerances: FloatArray
     regressors: Regressors | None = None
     censoring_designs: Mapping[Ending, Design] = field(default_factory=dict)
     stratified: frozenset[Ending] = frozenset()
     subgroups: tuple[BoolArray, ...] = ()
     horizon: float = np.inf
-    tolerance: float = 0.0
+    omitted_terms: Mapping[Ending, tuple[Term, ...]] = field(default_factory=dict)
 
     @cached_property
     def durations(self) -> FloatArray:
@@ -184,8 +187,16 @@ class FollowUp:
 
     def count_times(self, time: Any, side: Literal["left", "right"] = "left") -> Any:
         """Count the `times` before each `time`; with side="right", a tied one too."""
-        margin = self.tolerance if side == "right" else -self.tolerance
-        return np.searchsorted(self.times, np.add(time, margin), side)
+        limits = self._tie_limits[side == "left"]
+        return np.searchsorted(limits, time, side)
+
+    def get_tolerance(self, time: float) -> float:
+        """Return the tolerance of the entry of `times` that is nearest to `time`."""
+        return float(self.tolerances[np.abs(self.times - time).argmin()])
+
+    @cached_property
+    def _tie_limits(self) -> tuple[FloatArray, FloatArray]:
+        return self.times - self.tolerances, self.times + self.tolerances
 
     def is_exhausted(self, rows: RowIndex = ALL_ROWS) -> bool:
         """Return whether none of `rows` is censored at their last time.

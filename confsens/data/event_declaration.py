@@ -152,7 +152,10 @@ def _list_default_censoring_models(
         )
         model = FittedModel(f"~ {formula.right_side}")
         models.append(PropensitySpec(None, model, formula))
-    return tuple(models)
+    *_, required, full = models
+    assert required.formula is not None
+    optional_terms = formula.terms[len(required.formula.terms) :]
+    return *models[:-1], replace(full, optional_terms=optional_terms)
 
 
 def _quote_name(name: Hashable) -> str:

@@ -96,7 +96,7 @@ def validate_times(name: str, times: Any, data: EpisodeData) -> list[float]:
         ]
         return sorted({validate_step(name, t, len(data.steps)) + 1.0 for t in steps})
     values = sorted({validate_number(name, time, 0) for time in values})
-    if values[-1] > last + follow_up.tolerance and not follow_up.is_exhausted():
+    if values[-1] > last + follow_up.tolerances[-1] and not follow_up.is_exhausted():
         raise DataError(
             f"{name}={values[-1]:g} is past the end of follow-up, at {last:g}. Ask for "
             "an earlier time, in the units of the time in Surv()."
@@ -164,7 +164,8 @@ def check_follow_up(
             "their arm has ended, or the censoring model gives their covariates almost "
             "no chance of it. Ask for an earlier time; by default, estimate_risk() "
             "stops at the last one with follow-up. If a covariate such as the date of "
-            "entry decides censoring but not the event, leave it out of censoring=."
+            "entry decides censoring but not the event, pass a censoring formula "
+            "without it. model.summary() shows the current formula."
         )
     return fraction > 0
 

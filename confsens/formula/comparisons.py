@@ -14,7 +14,8 @@ from confsens.frame.columns import is_numeric
 from confsens.frame.text_checks import normalize_label
 
 # Functions and methods that test equality. Ordering bytes and text raises by itself.
-EQUALITY_FUNCTIONS = {"isin", "eq", "ne", "map", "replace", "equal", "not_equal"}
+_MAPPING_FUNCTIONS = {"map", "replace"}
+EQUALITY_FUNCTIONS = {"isin", "eq", "ne", "equal", "not_equal", *_MAPPING_FUNCTIONS}
 _ARRAY_TYPES = (pd.Series, np.ndarray, pd.api.extensions.ExtensionArray)
 
 
@@ -24,21 +25,60 @@ def compare_operands(view: HistoryView, kind: str, left: Any, right: Any) -> Any
     return operators.compare(kind, left, right)
 
 
-def wrap_function(view: HistoryView, function: Any) -> Callable[..., Any]:
-    """Return `function`, with a check of its first two operands, counting `self`."""
+def wrap_function(
+    view: HistoryView, target: Any, name: str, is_attribute: bool
+) -> Callable[..., Any]:
+    """Return `target`, or its attribute `name`, with a check of its first two operands.
+
+    A method's receiver counts as an operand. The function gets text columns as text.
+    """
+    decode = operators.decode_labels if name == "map" else view.decode_text
+    receiver = decode(target)
+    function = getattr(receiver, name) if is_attribute else target
+    start = 0 if isinstance(target, _ARRAY_TYPES) else 1
 
     def call_function(*args: Any, **keywords: Any) -> Any:
-        operands = [*args, *keywords.values()]
-        if isinstance(receiver := getattr(function, "__self__", None), _ARRAY_TYPES):
-            operands.insert(0, receiver)
+        encoded = [target, *args, *keywords.values()][start:]
+        args = tuple(map(view.decode_text, args))
+        keywords = {key: view.decode_text(value) for key, value in keywords.items()}
+        operands = [receiver, *args, *keywords.values()][start:]
         if len(operands) > 1:
             _check_operands(view, *operands[:2])
+            if "regex" not in keywords:
+                _check_labels(view, name, *encoded[:2])
         match operands:
-            case [pd.Series() as values, dict() as mapping] if function == values.map:
+            case [pd.Series() as values, dict() as mapping] if name == "map":
                 return _map_values(values, mapping)
         return function(*args, **keywords)
 
     return call_function
+
+
+def _check_labels(view: HistoryView, name: str, values: Any, other: Any) -> None:
+    """Apply the checks of `==` and `in` to the operands of the function `name`."""
+    if not isinstance(values, pd.Series):
+        values, other = other, values
+    if not isinstance(values, pd.Series):
+        return
+    fitted_dtype = view.transform_state.get(("labels", values.name))
+    if fitted_dtype is not None and (
+        fitted_dtype is not view.history.get_column(values.name).dtype
+    ):
+        return  # a fitted policy on new data; its file may name any label
+    options = [other]
+    if name in _MAPPING_FUNCTIONS:
+        options = _list_misspelled_keys(values, _list_labels(other))
+    elif name == "isin" and pd.api.types.is_list_like(other):
+        options = [] if isinstance(other, pd.Series) else list(other)
+    operators.check_options(values, options)
+
+
+def _list_misspelled_keys(values: pd.Series, keys: list[Any]) -> list[Any]:
+    """Return the `keys` that misspell an unmapped label. Other extra keys are valid."""
+    if not isinstance(values.dtype, pd.CategoricalDtype):
+        return []
+    unmapped = set(map(normalize_label, set(values.cat.categories) - set(keys)))
+    return [key for key in keys if normalize_label(key) in unmapped]
 
 
 def _map_values(values: pd.Series, mapping: dict[Any, Any]) -> pd.Series:

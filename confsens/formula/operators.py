@@ -113,6 +113,13 @@ def mask_unknown(is_unknown: Any, values: Any) -> Any:
     )
 
 
+def check_options(values: pd.Series, options: list[Any]) -> None:
+    """Raise FormulaError if `values` can never equal one of the non-null `options`."""
+    options = [option for option in options if pd.isna(option) is not True]
+    for option in _sample_unmatched_options(values, options):
+        _check_comparable(values, option, must_occur=True)
+
+
 def _apply_comparison(kind: str, left: Any, right: Any) -> Any:
     if kind in ("In", "NotIn"):
         options = [right] if isinstance(right, str) else list(right)

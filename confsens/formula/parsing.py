@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Hashable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -61,6 +61,9 @@ class Formula:
         factors = {f: replace(f, allows_missing=True) for f in self.factors}
         terms = tuple(tuple(factors[f] for f in term) for term in self.terms)
         return replace(self, terms=terms)
+
+    def remove_terms(self, terms: Sequence[Term]) -> Formula:
+        return replace(self, terms=tuple(t for t in self.terms if t not in terms))
 
     def list_references(self, step: int) -> Iterator[tuple[Hashable, int]]:
         """Yield each right-hand column read at `step`, with its last source step."""

@@ -155,7 +155,8 @@ class Rewriter(NameResolver, ast.NodeTransformer):
             return self._rewrite_action_term(operands)
         if name in _HISTORY_FUNCTIONS:
             return self._rewrite_history_term(name, node)
-        arguments = []
+        function_name = getattr(node.func, "attr", name)
+        arguments, is_equality = [], function_name in EQUALITY_FUNCTIONS
         if isinstance(node.func, ast.Name):
             function = self._resolve_variable(node.func, is_value=False)
             resolved = self.variables.get(node.func.id, HELPERS.get(node.func.id))
@@ -166,12 +167,17 @@ class Rewriter(NameResolver, ast.NodeTransformer):
                     _parse_code("_view.transform_state"),
                     _parse_code(f"(_self.text, {node.col_offset})"),
                 ]
+        elif is_equality and isinstance(node.func, ast.Attribute):
+            function = self.visit(node.func.value)
         else:
             function = self.visit(node.func)
-        if getattr(node.func, "attr", name) in EQUALITY_FUNCTIONS:
-            wrapper = _parse_code("_comparisons.wrap_function")
-            function = ast.Call(wrapper, [ast.Name("_view"), function], [])
-        rewrite = self.visit if name in ("C", "I") else self._rewrite_argument
+        if is_equality:  # the wrapper checks the operands, and then decodes their text
+            function = _parse_code(
+                f"_comparisons.wrap_function(_view, ({ast.unparse(function)}), "
+                f"{function_name!r}, is_attribute={name is None})"
+            )
+        keeps_labels = is_equality or name in ("C", "I")
+        rewrite = self.visit if keeps_labels else self._rewrite_argument
         arguments += map(rewrite, node.args)
         keywords = [ast.keyword(k.arg, rewrite(k.value)) for k in node.keywords]
         return ast.Call(function, arguments, keywords)

@@ -1,4 +1,4 @@
-"""The mapping from episodes and steps to rows of the data frame, and tied times."""
+"""The mapping from episodes and steps to rows of the data frame."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex
+from confsens.arrays import BoolArray, IntArray, RowIndex
 from confsens.errors import DataError, LimitError
 from confsens.frame.columns import (
     convert_column,
@@ -20,10 +20,6 @@ from confsens.frame.columns import (
 from confsens.spec.validation import unwrap_scalar
 
 MAX_STEPS = 10_000
-# Relative to the upper decile of the durations. The first admits the float32 storage
-# of a duration, and the second a difference of two float32 values, such as ages.
-_DURATION_TOLERANCE = 2e-7
-_FLOAT32_DURATION_TOLERANCE = 2e-5
 # Relative to the mean interval between steps. Timestamps can be close but distinct.
 _DUPLICATE_TOLERANCE = 1e-10
 _COMMON_TIME_TOLERANCE = 1e-3
@@ -207,24 +203,3 @@ def _compute_intervals(timeline: Timeline, times: np.ndarray) -> np.ndarray:
         for earlier, later in pairwise(timeline.rows)
     ]
     return np.concatenate(intervals) if intervals else np.zeros(1)
-
-
-def rank_durations(durations: FloatArray) -> tuple[FloatArray, IntArray, float]:
-    """Return the distinct times, each duration's index, and the tolerance for ties.
-
-    Durations that differ by rounding error become one time.
-    """
-    values, ranks = np.unique(durations, return_inverse=True)
-    is_float32 = (values.astype(np.float32) == values).all() and (values % 1).any()
-    tolerance = float(np.quantile(durations, 0.9, method="lower")) * (
-        _FLOAT32_DURATION_TOLERANCE if is_float32 else _DURATION_TOLERANCE
-    )
-    # Recover decimal times: 0.1 from 0.10000000149, or from 0.09999999999999432.
-    rounded = values.round(-int(np.ceil(np.log10(10 * tolerance or 1))))
-    if np.abs(rounded - values).max() <= tolerance / 2:
-        values = rounded
-    is_start = np.diff(values, prepend=-np.inf) > tolerance
-    # A long run of close values is a dense continuous distribution, and not one time.
-    widths = values[np.append(is_start[1:], True)] - values[is_start]
-    is_start |= widths[is_start.cumsum() - 1] > tolerance
-    return values[is_start], (is_start.cumsum() - 1)[ranks], tolerance

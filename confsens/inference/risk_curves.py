@@ -75,7 +75,8 @@ def truncate_at_default_horizon(estimand: Estimand) -> tuple[NuisanceFits, Outco
 def list_times(follow_up: FollowUp, horizon: float) -> list[float]:
     """Return the knots before `horizon`, followed by `horizon`."""
     knots = follow_up.knots
-    return [*knots[knots < horizon - follow_up.tolerance].tolist(), horizon]
+    is_earlier = follow_up.count_times(knots) < follow_up.count_times(horizon)
+    return [*knots[is_earlier].tolist(), horizon]
 
 
 def estimate_curves(

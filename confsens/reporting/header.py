@@ -1,6 +1,7 @@
 """The lines that head a summary: the data, the models and the methods."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -11,7 +12,7 @@ from confsens.data.episodes import Ending, FollowUp
 from confsens.data.outcome import Outcome
 from confsens.data.point_treatment import list_propensity_specs
 from confsens.data.preprocessing import FormulaContext
-from confsens.formula.parsing import Formula
+from confsens.formula.parsing import Formula, format_term
 from confsens.frame.timeline import has_common_time, read_time_values
 from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.result import EstimationResult
@@ -57,9 +58,7 @@ def describe_model(
                 for t, s in enumerate(list_propensity_specs(context, fits.data))
             ],
         ),
-        *describe_by_step(
-            "Censoring", [_format_spec(context, s.censoring, t) for t, s in specs]
-        ),
+        *_describe_censoring(context, fits.data.follow_up),
         *describe_by_step(
             "Outcome",
             [
@@ -68,6 +67,23 @@ def describe_model(
                 for t, s in specs
             ],
         ),
+    ]
+
+
+def _describe_censoring(
+    context: FormulaContext, follow_up: FollowUp | None
+) -> KeyValuePairs:
+    omitted = follow_up.omitted_terms if follow_up else {}
+    models = [spec.censoring for spec in context.specs]
+    if (model := models[0]) and model.formula and Ending.CENSORED in omitted:
+        formula = model.formula.remove_terms(omitted[Ending.CENSORED])
+        models[0] = replace(model, formula=formula)
+    texts = [_format_spec(context, model, step) for step, model in enumerate(models)]
+    names = {Ending.CENSORED: "censoring", Ending.PREVENTED: "competing event"}
+    return describe_by_step("Censoring", texts) + [
+        ("", f"the {name} model omits {' + '.join(map(format_term, omitted[ending]))}")
+        for ending, name in names.items()
+        if omitted.get(ending)
     ]
 
 

@@ -198,3 +198,58 @@ def test_learned_policy_accepts_missing_values_where_a_feature_is_decided(tmp_pa
     assert policy.predict({"died": 0, "cause": None}).tolist() == [0]
     with pytest.raises(cs.DataError, match="'cause' is missing"):
         policy.predict(rows.assign(died=1))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "g.isin(['north', 'West'])",
+        "g.isin(values={'West'})",
+        "np.isin(g, np.array(['north', 'West']))",
+        "g.eq('West')",
+        "g.ne(other='West')",
+        "np.equal('West', g)",
+        "np.not_equal(g, 'West')",
+        "g.map({'north': 1, 'West': 1}).fillna(0)",
+        "g.replace('West', 'north').eq('north')",
+    ],
+)
+def test_misspelled_label_in_a_function_raises(model, condition):
+    message = "Did you mean 'west'"
+    with pytest.raises(cs.FormulaError, match=message):
+        estimate_value(model, cs.rule(condition, 1, 0))
+    for outcome in (f"y ~ I({condition})", f"Surv(time, {condition}) ~ x"):
+        with pytest.raises(cs.FormulaError, match=message):
+            build_model(DATA, "a ~ x", outcome)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "g.isin(['west', None])",
+        "g.str.upper().isin(['WEST'])",
+        "g.replace({'west': 'other'}).eq('other')",
+        "g.map({'west': 1, 'east': 1}).fillna(0)",
+        "declared.isin(['west', 'east'])",
+    ],
+)
+def test_derived_and_declared_labels_are_accepted(condition):
+    dtype = pd.CategoricalDtype(["east", "north", "south", "west"])
+    model = build_model(DATA.assign(declared=DATA.g.astype(dtype)), folds=1)
+    expected = estimate_value(model, cs.rule("g == 'west'", 1, 0))
+    assert_same(estimate_value(model, cs.rule(condition, 1, 0)), expected)
+
+
+def test_isin_with_text_on_a_numeric_column_raises(model):
+    with pytest.raises(cs.FormulaError, match="Remove the quotes"):
+        estimate_value(model, cs.rule("died.isin(['1'])", 1, 0))
+
+
+def test_policy_file_may_name_a_label_that_was_never_fitted(tmp_path):
+    data = DATA.assign(y=DATA.a * np.where(DATA.g == "west", 1, -1) + DATA.z / 9)
+    model, path = build_model(data, "a ~ 1", "y ~ g"), tmp_path / "rule.json"
+    cs.learn_policy(model, "~ g.isin(['west'])", n_boot=0).to_json(path)
+    path.write_text(path.read_text().replace("['west']", "['west', 'east']"))
+    rows = pd.DataFrame({"g": ["north", "west"]})
+    assert "east" in path.read_text()
+    assert cs.load_policy(path).predict(rows).tolist() == [0, 1]

@@ -156,3 +156,72 @@ def test_curve_by_step_is_constant_after_survival_reaches_0(estimator):
     )
     curves = cs.estimate_risk(model, cs.always(0), estimator=estimator, n_boot=0)
     np.testing.assert_allclose(curves.tidy().estimate, [0.5, 1, 1, 1], atol=1e-6)
+
+
+def simulate_staggered_entry(drop_out_rate, seed=0):
+    """Sample 4 years of entry into a study that ends at 4.5. z raises drop-out."""
+    rng = np.random.default_rng(seed)
+    entry, z = rng.uniform(0, 4, 1200), rng.normal(size=1200)
+    event_times = rng.exponential(5, 1200)
+    drop_out_times = rng.exponential(size=1200) / (drop_out_rate * np.exp(0.7 * z))
+    exit_times = np.minimum(4.5 - entry, drop_out_times)
+    return pd.DataFrame(
+        {
+            "a": 1 * (rng.random(1200) < special.expit(0.3 * (entry - 2 + z))),
+            "entry": entry,
+            "year": np.floor(entry),
+            "z": z,
+            "t": np.minimum(event_times, exit_times),
+            "e": event_times <= exit_times,
+        }
+    )
+
+
+@pytest.mark.parametrize("drop_out_rate", [1e-9, 0.1])
+@pytest.mark.parametrize("term", ["entry", "C(year)", "bs(entry, df=4)"])
+def test_default_omits_a_term_that_determines_censoring(term, drop_out_rate):
+    data = simulate_staggered_entry(drop_out_rate)
+    formulas = f"a ~ {term} + z", "Surv(t, e) ~ 1"
+    model = cs.DecisionModel(data, *formulas, folds=1)
+    explicit = cs.DecisionModel(data, *formulas, censoring="~ C(a) + z", folds=1)
+    assert "Censoring   ~ C(a) + z\n" in str(model.summary())
+    assert f"the censoring model omits {term}\n" in str(model.summary())
+    actual, expected = (
+        cs.estimate_risk(each, ARMS, 3, n_boot=0).tidy() for each in (model, explicit)
+    )
+    pd.testing.assert_frame_equal(actual, expected)
+    assert (abs(actual.estimate + np.expm1(-0.6)) < 3 * actual.std_error_lower).all()
+
+
+@pytest.mark.parametrize(
+    ("outcome_terms", "censoring"), [("entry", None), ("1", "~ entry")]
+)
+def test_declared_terms_are_not_omitted(outcome_terms, censoring):
+    data, outcome = simulate_staggered_entry(1e-9), f"Surv(t, e) ~ {outcome_terms}"
+    model = cs.DecisionModel(data, "a ~ entry", outcome, censoring=censoring, folds=1)
+    with pytest.raises(cs.OverlapError, match="pass a censoring formula without it"):
+        cs.estimate_risk(model, ARMS, 3)
+
+
+@pytest.mark.parametrize(
+    ("is_predictive", "terms"), [(False, ""), (True, " + C(site)")]
+)
+def test_factor_with_few_drop_outs_per_level_must_predict_them(is_predictive, terms):
+    data = simulate_cohort(600)
+    data["site"] = np.arange(600) % 20 + 20 * data.x * is_predictive
+    model = cs.DecisionModel(data, "a ~ C(site)", "Surv(t, e) ~ 1", folds=1)
+    assert f"Censoring   ~ C(a){terms}\n" in str(model.summary())
+
+
+def test_imputations_that_omit_different_terms_are_pooled():
+    data = simulate_staggered_entry(0.1)
+    models = [
+        cs.DecisionModel(rows, "a ~ entry", "Surv(t, e) ~ 1", horizon=1, folds=1)
+        for rows in (data, data.assign(entry=data.entry.to_numpy()[::-1]))
+    ]
+    assert ["omits" in str(model.summary()) for model in models] == [True, False]
+    results = [cs.treatment_effect(model, 1, 0) for model in models]
+    expected = np.mean([result.tidy().estimate.item() for result in results])
+    assert cs.pool_imputations(results).tidy().estimate.item() == pytest.approx(
+        expected
+    )

@@ -76,7 +76,7 @@ def test_date_of_entry_may_determine_censoring():
     model = cs.DecisionModel(data, "a ~ 1", "Surv(t, e) ~ entry", folds=1)
     row = cs.estimate_risk(model, cs.always(1), 1.5).tidy().iloc[0]
     assert row.ci_lower < -np.expm1(-0.15) < row.ci_upper
-    with pytest.raises(cs.OverlapError, match="leave it out of censoring="):
+    with pytest.raises(cs.OverlapError, match="pass a censoring formula without it"):
         cs.estimate_risk(model, cs.always(1), 5)
 
 

@@ -6,11 +6,14 @@ import pytest
 
 import confsens as cs
 from benchmarks.coverage.event_populations import Cohort, Visits
-from confsens.frame.timeline import rank_durations
+from confsens.frame.tied_times import rank_durations
 
 COHORT = Cohort(interval=0.1).simulate_data(400, np.random.default_rng(1)).round(1)
 COHORT["entry"] = np.random.default_rng(1).uniform(20, 90, 400).round(1)
 COHORT["exit"] = (COHORT.entry + COHORT.time).round(1)
+YEARS = COHORT.assign(entry=COHORT.entry + 1980, exit=COHORT.exit + 1980).astype(
+    {"entry": "float32", "exit": "float32"}
+)
 VISITS = Visits().simulate_data(200, np.random.default_rng(1))
 TIMES = np.array([0.1, 0.7, 2.3, 6])
 OFFSETS = VISITS.id % 3
@@ -54,6 +57,10 @@ def build_visits_model(times, **options):
             TIMES,
         ),
         (COHORT.assign(time=(COHORT.time / 12).astype("float32")), "time", TIMES / 12),
+        (YEARS, "exit - entry", TIMES),
+        (YEARS, "12 * (exit - entry)", 12 * TIMES),
+        (YEARS.astype(float), "np.minimum(exit, 2100) - entry", TIMES),
+        (YEARS.assign(time=YEARS.exit - YEARS.entry), "time", TIMES),
         (COHORT, "time", TIMES.astype("float32")),
         (COHORT, "time", TIMES * (1 - 1e-15)),
         (COHORT, "time", TIMES * (1 + 1e-15)),
@@ -85,9 +92,37 @@ def test_distinct_durations_are_not_merged_into_long_runs():
     days = np.arange(100_000.0)
     np.testing.assert_array_equal(rank_durations(days)[0], days)
     durations = np.random.default_rng(0).exponential(size=200_000).astype("float32")
-    times, ranks, tolerance = rank_durations(durations.astype(float))
+    times, ranks, tolerances = rank_durations(durations.astype(float))
     assert (np.diff(times) > 0).all()
-    assert np.abs(times[ranks] - durations).max() <= tolerance < 1e-4
+    np.testing.assert_allclose(times[ranks], durations, rtol=1e-2)
+    assert np.abs(times[ranks] - durations).max() < 1e-4
+    assert (times[1:] - tolerances[1:] > times[:-1] + tolerances[:-1]).all()
+
+
+@pytest.mark.parametrize(
+    "durations",
+    [
+        1e12 + np.arange(50),
+        10_000 + np.arange(50) / 2,
+        1 + 3e-7 * np.arange(1, 50),  # each is within the error of the next
+        np.logspace(-12, 12, 50).astype("float32").astype(float),
+    ],
+)
+def test_distinct_durations_keep_their_ranks(durations):
+    ranks = rank_durations(durations)[1]
+    np.testing.assert_array_equal(ranks, np.arange(len(durations)))
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(88888, "float32"), (1e10, "float64")])
+def test_code_for_event_free_rows_does_not_merge_early_times(code, dtype):
+    rng = np.random.default_rng(0)
+    is_event = rng.random(300) < 0.6
+    times = np.where(is_event, rng.weibull(0.7, 300), code).astype(dtype)
+    data = pd.DataFrame({"a": [0, 1] * 150, "t": times, "e": is_event})
+    model = cs.DecisionModel(data, "a ~ 1", "Surv(t, e) ~ 1", folds=1)
+    expected = (times[:, None] <= TIMES).mean(axis=0)
+    actual = estimate_curves(model).tidy().groupby("time").estimate.median()
+    np.testing.assert_allclose(actual, expected)
 
 
 @pytest.mark.parametrize(
