@@ -103,7 +103,8 @@ class RiskResult(Result):
             index = int(
                 np.abs(times - validation.validate_number("time", time)).argmin()
             )
-            if not np.isclose(times[index], time, 1e-9, self._follow_up.tolerance):
+            tolerance = self._follow_up.get_tolerance(time)
+            if not np.isclose(times[index], time, 1e-9, tolerance):
                 raise ConfsensError(
                     f"The table has no time={time:g}; the nearest is {times[index]:g}. "
                     "Run estimate_risk() again with it in times=."
