@@ -247,7 +247,7 @@ def run_estimators[R](
     if len(estimators) > 1 and not (terms or errors):
         with suppress(*_REFUSALS):
             return run_group(model, estimators)
-    results, parts, findings = [], [], []
+    results, parts, findings = [], [], list[Finding]()
     for estimator in (each for each in estimators if each not in errors):
         is_extended = bool(terms) and estimator in unweighted
         try:

@@ -70,6 +70,9 @@ def _check_labels(view: HistoryView, name: str, values: Any, other: Any) -> None
         options = _list_misspelled_keys(values, _list_labels(other))
     elif name == "isin" and pd.api.types.is_list_like(other):
         options = [] if isinstance(other, pd.Series) else list(other)
+        if set(_list_labels(values)) & set(_list_labels(options)):
+            # A code list names many labels that one data set lacks.
+            options = _list_misspelled_keys(values, _list_labels(options))
     operators.check_options(values, options)
 
 

@@ -227,6 +227,7 @@ def test_misspelled_label_in_a_function_raises(model, condition):
     "condition",
     [
         "g.isin(['west', None])",
+        "g.isin(['west', 'overseas'])",
         "g.str.upper().isin(['WEST'])",
         "g.replace({'west': 'other'}).eq('other')",
         "g.map({'west': 1, 'east': 1}).fillna(0)",

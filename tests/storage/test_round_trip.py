@@ -200,8 +200,7 @@ def test_large_variables_are_stored(tmp_path):
 
 def test_policy_above_a_limit_keeps_the_existing_file(tmp_path):
     variables = {"names": ["north", "n" * 10_001]}
-    features = "site.str.lower().isin(names)"
-    policy = learn_test_policy(DATA, features, depth=1, variables=variables)
+    policy = learn_test_policy(DATA, "site.isin(names)", depth=1, variables=variables)
     path = tmp_path / "policy.json"
     path.write_text("previous")
     with pytest.raises(cs.ConfsensError, match=r"Cannot store.*above the limit"):
