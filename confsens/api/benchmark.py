@@ -48,11 +48,10 @@ def benchmark_gamma(
 ) -> BenchmarkResult:
     """Return the Γ of a hidden confounder as strong as a recorded covariate.
 
-    With the other covariates held fixed, it is the odds ratio between the covariate's
-    two values (exp|β|). With more values, it is the odds ratio between those that raise
-    and those that lower the propensity, each weighted by how far it does so. With
-    several actions it is the largest over pairs. A benchmark is context, never a pass
-    or fail.
+    It is the least Γ whose bounds allow for omitting the covariate, if the outcome is
+    linear in its contribution to the log odds. For two values, that is their odds ratio
+    (exp|β|). With several actions it is the largest over pairs. A benchmark is context,
+    never a pass or fail.
 
     Parameters
     ----------
@@ -64,10 +63,8 @@ def benchmark_gamma(
     step : int, default 1
         The decision. A pooled fit is measured over all the steps that share it.
     sensitivity_model : {"rosenbaum", "marginal"}
-        "marginal" gives Λ: the odds of an action in the full model against those in the
-        model without the covariate. That ratio is pooled over the rows where it is
-        above 1, and over those where it is below. The one further from 1 is given, for
-        the action where it is largest.
+        "marginal" gives the least such Λ, from the odds of an action in the full model
+        against those in the model without the covariate.
     formula : str, optional
         A right side to fit in place of the propensity formula's: needed for logged
         propensities, and for a covariate that the model leaves out. The fit is always
@@ -81,10 +78,10 @@ def benchmark_gamma(
 
     Notes
     -----
-    Bounds at a covariate's benchmark allow for omitting it, if the outcome is roughly
-    linear in its effect on the propensity. Where a covariate interacts, its odds ratio
-    differs between episodes, and the 90th percentile is given. One that rules an action
-    out for a tenth of the rows has an infinite Γ.
+    An outcome that depends only on a covariate's extremes can need a larger Γ. Where a
+    covariate interacts, its odds ratio differs between episodes, and the 90th
+    percentile is given. One that rules an action out for a tenth of the rows has an
+    infinite Γ.
 
     Examples
     --------

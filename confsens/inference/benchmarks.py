@@ -17,6 +17,7 @@ from confsens.inference.bootstrap import (
 )
 from confsens.inference.intervals import compute_t_quantile
 from confsens.inference.strength import (
+    DIVERGENT_LOG_ODDS,
     CovariateDesign,
     CovariateGrid,
     compute_interdecile_ranges,
@@ -28,10 +29,8 @@ from confsens.nuisance.logistic_model import (
     fit_logistic,
 )
 
-# In separated data, a log odds ratio above this only reflects the iteration count.
-_DIVERGENT_LOG_ODDS = 12
 # The maximum contexts, and contexts × values, for the estimate and for a replicate.
-_FINE_GRID, _COARSE_GRID = (200, 2_000_000), (12, 500)
+_FINE_GRID, _COARSE_GRID = (200, 2_000_000), (12, 300)
 
 
 def estimate_strengths(
@@ -46,17 +45,26 @@ def estimate_strengths(
     would put every covariate above 0. The margin is instead the strength that the error
     of the coefficients alone would give, which is Wald's for a binary covariate.
     """
-    pairs, data, level = model.competing_pairs, covariates[0].data, options.level
-    grids = [covariate.build_grid(pairs, *_FINE_GRID) for covariate in covariates]
+    pairs, data, level = (
+        np.array(model.competing_pairs),
+        covariates[0].data,
+        options.level,
+    )
+    bases = {c: c.compute_base_log_odds(pairs, model.coefficients) for c in covariates}
+    grids = [c.build_grid(pairs, bases[c], *_FINE_GRID) for c in covariates]
     strengths = _compute_strengths(grids, model.coefficients[None])[:, 0]
     if model.n_separated:
-        is_divergent = (strengths > _DIVERGENT_LOG_ODDS) | _find_unidentified(
+        is_divergent = (strengths > DIVERGENT_LOG_ODDS) | _find_unidentified(
             grids, model
         )
         strengths[is_divergent] = np.inf
     if not options.n_boot:
         return strengths, np.full(len(strengths), np.nan)
-    coarse = [covariate.build_grid(pairs, *_COARSE_GRID) for covariate in covariates]
+    # The strength of a small error hardly depends on the base, so one base suffices.
+    coarse = [
+        c.build_grid(pairs, bases[c].mean(axis=0, keepdims=True), *_COARSE_GRID)
+        for c in covariates
+    ]
     if options.kind == "refit":
         inputs = (data.design, data.class_codes, data.weights, data.episodes)
         statistic = partial(_compute_refit_errors, coarse, *inputs, model.coefficients)

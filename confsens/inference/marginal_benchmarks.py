@@ -1,9 +1,10 @@
 """Covariates' strengths on the scale of log Λ, with margins for sampling error.
 
 A row's odds ratio compares an action's odds in the full propensity model with those in
-the model without the covariate. Mantel and Haenszel's formula pools it over the rows in
-which the covariate raises the probability, weighted by how far, and over those in which
-it lowers it. The strength is the larger of the two, over all actions.
+the model without the covariate. The strength is the least log Λ whose sharp bound
+allows for omitting the covariate, if the outcome equals the log of that ratio. For two
+values it is known given the other covariates, and its 90th percentile is taken. It is
+maximised over actions.
 """
 
 from collections.abc import Sequence
@@ -20,14 +21,20 @@ from confsens.inference.bootstrap import (
     run_refit_bootstrap,
     run_score_bootstrap,
 )
-from confsens.inference.strength import LOWER_QUANTILE, CovariateDesign, split_by_sign
+from confsens.inference.strength import (
+    LOWER_QUANTILE,
+    UPPER_QUANTILE,
+    CovariateDesign,
+    cap_divergent_values,
+    compute_quantiles,
+)
 from confsens.nuisance.logistic_model import LogisticModel, fit_logistic
 
 # Separated probabilities stop here, so that two of them have an odds ratio of 1.
 _MIN_PROBABILITY = 1e-6
 _DIVERGENT_LOG_ODDS = 7
 # Rows × actions for the estimate, and for a replicate.
-_FINE_ENTRIES, _COARSE_ENTRIES = 2_000_000, 4_000
+_FINE_ENTRIES, _COARSE_ENTRIES = 2_000_000, 2_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,12 +107,14 @@ class _ModelComparison:
             # Rows that represent more than themselves must vary less.
             spread = np.sqrt(len(rows) / len(covariate.weights))
             weights = covariate.weights[rows] * (1 + spread * (multipliers - 1))
-            raised, lowered = full * (1 - reduced), reduced * (1 - full)
-            ratios = [
-                np.vecdot(side, raised) / np.vecdot(side, lowered)
-                for side in split_by_sign(raised - lowered, weights[:, None])
-            ]
-            strengths.append(np.abs(np.log(ratios)).max(axis=(0, 2)))
+            masses = weights[:, None] * full * (1 - reduced) / reduced
+            ratios = reduced * (1 - full) / (full * (1 - reduced))
+            measure = (
+                _compute_binary_log_lambda
+                if covariate.n_values == 2
+                else _compute_least_log_lambda
+            )
+            strengths.append(measure(ratios, masses).max(axis=1))
         return np.array(strengths)
 
     def _measure_separation(self, rows: IntArray) -> FloatArray:
@@ -152,6 +161,41 @@ def estimate_marginal_strengths(
         models.append(fit_logistic(design, data.class_codes, data.weights))
     comparison = _ModelComparison(covariates, models)
     return comparison.estimate_strengths(), comparison.estimate_margins(options, units)
+
+
+def _compute_least_log_lambda(ratios: FloatArray, masses: FloatArray) -> FloatArray:
+    """Return the least log Λ whose bound on Y = log `ratios` reaches its target mean.
+
+    Along the last axis, `masses` is the distribution that an analysis without the
+    covariate assumes, and `ratios` times `masses` is the target. The sharp bound is the
+    minimum over t of t + Λ E(Y − t)₊ − E(t − Y)₊ / Λ, so each t gives a quadratic in Λ.
+    """
+    order = np.argsort(ratios, axis=-1)
+    ratios, masses = (np.take_along_axis(x, order, -1) for x in (ratios, masses))
+    masses /= masses.sum(axis=-1, keepdims=True)
+    ratios /= np.vecdot(ratios, masses)[..., None]
+    outcomes = cap_divergent_values(np.log(ratios), _DIVERGENT_LOG_ODDS)
+    weighted = masses * outcomes
+    below = outcomes * masses.cumsum(axis=-1) - weighted.cumsum(axis=-1)
+    above = below + weighted.sum(axis=-1, keepdims=True) - outcomes
+    gaps = np.vecdot(weighted, ratios)[..., None] - outcomes
+    sums = np.abs(gaps) + np.sqrt(gaps**2 + 4 * np.abs(above * below))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        # Each form of the root avoids cancellation for its sign of `gaps`.
+        roots = np.where(gaps > 0, sums / (2 * above), 2 * below / sums)
+    # The extreme ratio is an upper limit, which also removes rounding noise.
+    limits = np.abs(np.log(ratios[..., [0, -1]])).max(axis=-1)
+    return np.minimum(np.log(np.fmax.reduce(roots, axis=-1, initial=1)), limits)
+
+
+def _compute_binary_log_lambda(ratios: FloatArray, masses: FloatArray) -> FloatArray:
+    """Return an upper quantile of the least log Λ given the other covariates.
+
+    That is the larger |log ratio| of the two values. Weighted by the mass that they
+    gain or lose, both values count equally, however rare one of them is.
+    """
+    changes = masses * np.abs(ratios - 1)
+    return compute_quantiles(np.abs(np.log(ratios)), changes, [UPPER_QUANTILE])[0]
 
 
 def _compute_probabilities(design: Design, coefficients: FloatArray) -> FloatArray:

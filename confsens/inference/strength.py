@@ -1,16 +1,16 @@
 """The strength of a covariate in a propensity model, on the log odds scale.
 
-With the other covariates fixed, the covariate's values give an action different
-probabilities. Strength is the log odds ratio between the values that raise it and those
-that lower it, each weighted by how far it does so, maximised over pairs of actions. To
-first order it is the least log Γ whose bounds allow for omitting the covariate, if the
-outcome is linear in that probability. With interactions it depends on the context, that
-is, on the values of the interacting covariates, and its 90th percentile is taken.
+Strength is the least log Γ whose sharp bounds allow for omitting the covariate, if the
+outcome equals its contribution to the log odds. It is maximised over pairs of actions,
+over both arms, and over a low and a high log odds from the other covariates. With
+interactions it depends on the context, that is, on the values of the interacting
+covariates, and its 90th percentile is taken.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,8 @@ from confsens.data.covariates import DesignSplit, encode_distinct_rows
 from confsens.nuisance.propensity_data import PropensityData
 
 LOWER_QUANTILE, UPPER_QUANTILE = 0.1, 0.9
+# In separated data, a log odds ratio above this only reflects the iteration count.
+DIVERGENT_LOG_ODDS = 12
 _CHUNK_ENTRIES = 2**17
 _MAX_LOG_ODDS = 200  # keeps products of odds representable
 
@@ -27,39 +29,61 @@ _MAX_LOG_ODDS = 200  # keeps products of odds representable
 type Measure = Callable[[FloatArray, FloatArray], FloatArray]
 
 
-def compute_log_odds_ratios(log_odds: FloatArray, weights: FloatArray) -> FloatArray:
-    """Return the strength along the last axis. For two values it is their distance."""
-    probabilities, complements, deviations = _center_probabilities(log_odds, weights)
-    above, below = (
-        np.log(np.vecdot(side, probabilities) / np.vecdot(side, complements))
-        for side in split_by_sign(deviations, weights)
+class _ArmComparison(NamedTuple):
+    """An arm's log odds as `deviations` from their mean in the other arm."""
+
+    probabilities: FloatArray
+    complements: FloatArray
+    deviations: FloatArray
+    positive_sum: FloatArray  # of `deviations`, weighted by their mass in this arm
+    negative_sum: FloatArray
+
+
+def compute_least_log_gamma(log_odds: FloatArray, weights: FloatArray) -> FloatArray:
+    """Return the strength along the last axis. For two values it is their distance.
+
+    The sharp bound is an expectile of one arm's outcome. It equals the other arm's mean
+    when Γ is the ratio of the expected positive and negative deviations from that mean.
+    """
+    ratios = [
+        arm.positive_sum / arm.negative_sum for arm in _compare_arms(log_odds, weights)
+    ]
+    # The range is an upper limit, which also removes a ratio of two rounding errors.
+    return np.log(np.maximum(*ratios)).clip(0, np.ptp(log_odds, axis=-1))
+
+
+def cap_divergent_values(values: FloatArray, limit: float) -> FloatArray:
+    """Set `values` beyond ±`limit` to 1 beyond the others along the last axis.
+
+    A separated level's log odds only reflect the iteration count, so as an outcome they
+    would let a few rows decide the strength.
+    """
+    is_divergent = np.abs(values) > limit
+    if not is_divergent.any():
+        return values
+    others = np.where(is_divergent, 0, values)
+    return values.clip(
+        others.min(-1, keepdims=True) - 1, others.max(-1, keepdims=True) + 1
     )
-    return np.abs(above - below)
 
 
 def compute_interdecile_ranges(values: FloatArray, weights: FloatArray) -> FloatArray:
-    low, high = _compute_quantiles(values, weights, [LOWER_QUANTILE, UPPER_QUANTILE])
+    low, high = compute_quantiles(values, weights, [LOWER_QUANTILE, UPPER_QUANTILE])
     return high - low
 
 
 def compute_value_influence(log_odds: FloatArray, weights: FloatArray) -> FloatArray:
     """Return the derivative of the strength in each value's share of the rows."""
-    probabilities, complements, deviations = _center_probabilities(log_odds, weights)
-    above, below = (
-        probabilities / (side @ probabilities) - complements / (side @ complements)
-        for side in split_by_sign(deviations, weights)
+    arm = max(
+        _compare_arms(log_odds, weights),
+        key=lambda arm: float(arm.positive_sum / arm.negative_sum),
     )
-    slopes = np.where(deviations > 0, above, below)
-    return deviations * (slopes - slopes @ weights)
-
-
-def split_by_sign(deviations: FloatArray, weights: FloatArray) -> Iterator[FloatArray]:
-    """Yield `weights` times the positive parts, then times the negative parts.
-
-    If all `deviations` are 0, both are proportional to `weights`.
-    """
-    for signed in (deviations, -deviations):
-        yield np.maximum(signed, 1e-100) * weights
+    slopes = arm.probabilities / np.where(
+        arm.deviations > 0, arm.positive_sum, arm.negative_sum
+    )
+    # The second term is the effect through the other arm's mean.
+    shares = arm.complements / (arm.complements @ weights)
+    return arm.deviations * (slopes - (slopes @ weights) * shares)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +101,7 @@ class CovariateGrid:
     context_weights: FloatArray
 
     def compute_strength(
-        self, coefficients: FloatArray, measure: Measure = compute_log_odds_ratios
+        self, coefficients: FloatArray, measure: Measure = compute_least_log_gamma
     ) -> FloatArray:
         """Return the strength for each coefficient matrix in a batch."""
         parts = self._iterate_strengths(coefficients, measure)
@@ -87,7 +111,7 @@ class CovariateGrid:
         self, coefficients: FloatArray
     ) -> tuple[FloatArray, FloatArray]:
         """Return the values' log odds and weights, in the deciding pair and context."""
-        parts = self._iterate_strengths(coefficients[None], compute_log_odds_ratios)
+        parts = self._iterate_strengths(coefficients[None], compute_least_log_gamma)
         strengths = np.concatenate(list(parts))[:, 0]
         distances = np.abs(strengths - self._summarize_contexts(strengths.max(axis=0)))
         pair, context = np.unravel_index(distances.argmin(), distances.shape)
@@ -103,7 +127,7 @@ class CovariateGrid:
         return divide_or_zero(weights, weights.sum(axis=1, keepdims=True))
 
     def _summarize_contexts(self, strengths: FloatArray) -> FloatArray:
-        return _compute_quantiles(strengths, self.context_weights, [UPPER_QUANTILE])[0]
+        return compute_quantiles(strengths, self.context_weights, [UPPER_QUANTILE])[0]
 
     def _iterate_strengths(
         self, coefficients: FloatArray, measure: Measure
@@ -160,9 +184,39 @@ class CovariateDesign:
     def has_interactions(self) -> bool:
         return bool(self.contexts.any())
 
+    def compute_base_log_odds(
+        self, pairs: IntArray, coefficients: FloatArray
+    ) -> FloatArray:
+        """Return the (2, pairs) outer deciles of log odds, at the mean covariate."""
+        split, design = self.split, self.data.design
+        own = split.covariate_part
+        dense = design.dense.copy()
+        dense[split.columns] -= (own - (own @ self.weights)[:, None]) * split.other_part
+        by_class = np.pad(coefficients, ((1, 0), (0, 0)))
+        intercepts, slopes = np.hsplit(by_class, [by_class.shape[1] - len(dense)])
+        if design.group_codes is not None:
+            intercepts = intercepts[:, design.group_codes]
+        if split.group_parts is not None:
+            intercepts = (intercepts @ self.weights)[:, None]
+        values, quantiles = (
+            intercepts + slopes @ dense,
+            [LOWER_QUANTILE, UPPER_QUANTILE],
+        )
+        return np.transpose(
+            [
+                compute_quantiles(values[j] - values[i], self.weights, quantiles)
+                for i, j in pairs
+            ]
+        )
+
     def build_grid(
-        self, pairs: Sequence[tuple[int, int]], max_contexts: int, max_entries: int
+        self,
+        pairs: IntArray,
+        base_log_odds: FloatArray,
+        max_contexts: int,
+        max_entries: int,
     ) -> CovariateGrid:
+        """Repeat `pairs` for each row of the (bases, pairs) `base_log_odds`."""
         split, group_codes = self.split, None
         contexts, context_weights = _subsample_groups(
             self.contexts, self.data.weights, max_contexts
@@ -183,10 +237,9 @@ class CovariateDesign:
                 self.data.design.group_codes[first_rows].astype(int)[key_indices],
             )
         columns = np.flatnonzero(split.columns) - len(split.columns)
-        log_totals = np.log(np.bincount(self.data.class_codes, self.weights))
         return CovariateGrid(
-            np.array(pairs),
-            np.diff(log_totals[np.array(pairs)])[:, 0],
+            np.tile(pairs, (len(base_log_odds), 1)),
+            base_log_odds.ravel(),
             columns,
             split.covariate_part[:, values],
             split.other_part[:, contexts],
@@ -197,7 +250,7 @@ class CovariateDesign:
         )
 
 
-def _compute_quantiles(
+def compute_quantiles(
     values: FloatArray, weights: FloatArray, probabilities: Sequence[float]
 ) -> list[FloatArray]:
     """Return weighted quantiles along the last axis, vectorised over the other axes."""
@@ -216,18 +269,27 @@ def _compute_quantiles(
     return list(np.moveaxis(quantiles, -1, 0))
 
 
-def _center_probabilities(
+def _compare_arms(
     log_odds: FloatArray, weights: FloatArray
-) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """Return the probabilities, their complements, and their deviations from the mean.
-
-    `weights` sum to 1 along the last axis.
-    """
+) -> Iterator[_ArmComparison]:
+    centered = log_odds - np.vecdot(log_odds, weights)[..., None]
+    contributions = cap_divergent_values(centered, DIVERGENT_LOG_ODDS)
     odds = np.exp(log_odds.clip(-_MAX_LOG_ODDS, _MAX_LOG_ODDS))
     complements = 1 / (1 + odds)
     probabilities = odds * complements
-    means = np.vecdot(probabilities, weights)[..., None]
-    return probabilities, complements, probabilities - means
+    for outcomes, own, other in (
+        (contributions, probabilities, complements),
+        (-contributions, complements, probabilities),
+    ):
+        masses, other_masses = own * weights, other * weights
+        means = np.vecdot(outcomes, other_masses) / np.vecdot(other, weights)
+        deviations = outcomes - means[..., None]
+        # The floor avoids 0 / 0 for constant log odds.
+        positive_sum, negative_sum = (
+            np.vecdot(np.maximum(signed, 1e-100), masses)
+            for signed in (deviations, -deviations)
+        )
+        yield _ArmComparison(own, other, deviations, positive_sum, negative_sum)
 
 
 def _subsample_groups(

@@ -5,11 +5,13 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from scipy.special import expit, logit
-from scipy.stats import norm
+from scipy.optimize import brentq
+from scipy.special import expit
+from scipy.stats import expectile, norm
 from sklearn.tree import DecisionTreeClassifier
 
 import confsens as cs
+from confsens.inference.strength import compute_least_log_gamma, compute_value_influence
 from tests.expected_warnings import WARNING_PATTERNS
 from tests.reporting.helpers import (
     build_long_model,
@@ -31,13 +33,20 @@ def fit_logit(formula, data=DATA, **options):
     return smf.logit(formula, data).fit(disp=0, **options)
 
 
-def compute_log_gamma(contributions, action_share):
-    """Return the log odds ratio of the rows above and below the mean propensity."""
-    propensities = expit(contributions - contributions.mean() + logit(action_share))
-    deviations = propensities - propensities.mean()
-    high = np.average(propensities, weights=np.maximum(deviations, 0))
-    low = np.average(propensities, weights=np.maximum(-deviations, 0))
-    return logit(high) - logit(low)
+def compute_log_gamma(contributions, other_log_odds):
+    """Search for the least log Γ whose expectile bound reaches the other arm's mean."""
+    other_log_odds = np.atleast_1d(other_log_odds) + contributions.mean()
+    centered = np.asarray(contributions - contributions.mean())
+
+    def compute_gap(log_gamma, outcomes, log_odds):
+        bound = expectile(outcomes, expit(-log_gamma), weights=expit(log_odds))
+        return bound - np.average(outcomes, weights=expit(-log_odds))
+
+    return max(
+        brentq(compute_gap, 0, 10, (sign * centered, sign * (base + centered)))
+        for base in np.quantile(other_log_odds, [0.1, 0.9], method="inverted_cdf")
+        for sign in (1, -1)
+    )
 
 
 @pytest.mark.parametrize(("bootstrap", "n_boot"), [("auto", 4000), ("refit", 400)])
@@ -74,10 +83,12 @@ def test_rare_indicator_gives_odds_ratio():
         ("C(cell) + x", ["cell", "x"]),
     ],
 )
-def test_nonbinary_covariate_gives_weighted_odds_ratio(terms, entry):
+def test_nonbinary_covariate_gives_least_covering_gamma(terms, entry):
     fit = fit_logit(f"a ~ z + {terms}")
     expected = np.exp(
-        compute_log_gamma(fit.fittedvalues - fit.params.z * DATA.z, DATA.a.mean())
+        compute_log_gamma(
+            fit.fittedvalues - fit.params.z * DATA.z, fit.params.z * DATA.z
+        )
     )
     actual = compute_benchmarks(build_model(DATA, f"a ~ z + {terms}"), [entry])
     assert actual.item() == pytest.approx(expected)
@@ -85,6 +96,7 @@ def test_nonbinary_covariate_gives_weighted_odds_ratio(terms, entry):
 
 SHAPES = {
     "Gaussian": lambda quantile: 0.6 * norm.ppf(quantile),
+    "strong Gaussian": lambda quantile: 1.3 * norm.ppf(quantile),
     "rare binary": lambda quantile: 1.5 * (quantile > 0.97),
     "skewed": lambda quantile: 0.4 * np.exp(norm.ppf(quantile)),
     "zero-inflated": lambda quantile: np.maximum(-np.log(4 * quantile), 0),
@@ -93,13 +105,16 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("sensitivity_model", ["rosenbaum", "marginal"])
+@pytest.mark.parametrize("intercept", [-0.5, 2])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_bounds_at_benchmark_allow_for_omitted_covariate(shape, sensitivity_model):
-    # Sampling weights make the frame a population, in which the effect is 0.
-    u = np.repeat(SHAPES[shape]((np.arange(200) + 0.5) / 200), 4)
-    action, noise = np.tile([0, 0, 1, 1], 200), np.tile([-0.5, 0.5], 400)
-    weights = np.where(action, expit(u - 0.5), expit(0.5 - u))
-    data = pd.DataFrame({"u": u, "a": action, "y": u / u.std() + noise, "w": weights})
+def test_benchmark_is_least_value_that_covers(shape, intercept, sensitivity_model):
+    # Sampling weights make the frame a population, in which both true means are 0.
+    u = np.repeat(SHAPES[shape]((np.arange(200) + 0.5) / 200), 2)
+    action = np.tile([0, 1], 200)
+    weights = expit((2 * action - 1) * (u + intercept))
+    data = pd.DataFrame(
+        {"u": u, "a": action, "y": (u - u.mean()) / u.std(), "w": weights}
+    )
     full, reduced = (
         cs.DecisionModel(data, formula, "y ~ 1", weights="w", folds=1)
         for formula in ("a ~ u", "a ~ 1")
@@ -107,12 +122,55 @@ def test_bounds_at_benchmark_allow_for_omitted_covariate(shape, sensitivity_mode
     options = {"sensitivity_model": sensitivity_model}
     gamma = compute_benchmarks(full, "u", **options).item()
     with warnings.catch_warnings(action="ignore", category=cs.ConfsensWarning):
-        row = cs.treatment_effect(
-            reduced, 1, 0, gamma=gamma, n_boot=0, **options
-        ).tidy()
-    assert row.lower.item() <= 0 < row.estimate.item()
-    if shape == "Gaussian":
-        assert row.lower.item() > -0.2 * row.estimate.item()
+        treated, control = (
+            cs.policy_bounds(
+                reduced, cs.always(a), gamma=gamma, n_boot=0, **options
+            ).tidy()
+            for a in (1, 0)
+        )
+    margins = [-treated.lower.item(), control.upper.item()]
+    # Both arms cover the true mean, and one of them has no slack.
+    assert min(margins) == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize("sensitivity_model", ["rosenbaum", "marginal"])
+def test_noise_covariate_gives_benchmark_near_one(sensitivity_model):
+    data = simulate_single_step(20_000, log_odds=lambda d: d.x)
+    model = build_model(data, "a ~ x + z")
+    assert (
+        1
+        <= compute_benchmarks(model, "z", sensitivity_model=sensitivity_model).item()
+        < 1.15
+    )
+
+
+def test_lambda_covers_binary_covariate_that_others_predict():
+    # In this weighted population, u equals x in 90% of the rows, and the effect is 0.
+    x, u, action = np.tile(np.indices((2, 2, 2)).reshape(3, -1), 50)
+    weights = np.where(u == x, 0.9, 0.1) * expit((2 * action - 1) * (1.2 * u - 0.6))
+    data = pd.DataFrame({"x": x, "u": u, "a": action, "y": 3.0 * u, "w": weights})
+    full, reduced = (
+        cs.DecisionModel(data, formula, "y ~ x", weights="w", folds=1)
+        for formula in ("a ~ x + u", "a ~ x")
+    )
+    options = {"sensitivity_model": "marginal", "n_boot": 0}
+    gamma = cs.benchmark_gamma(full, "u", **options).tidy().gamma.item()
+    with warnings.catch_warnings(action="ignore", category=cs.ConfsensWarning):
+        row = cs.treatment_effect(reduced, 1, 0, gamma=gamma, **options).tidy()
+    assert -0.1 < row.lower.item() <= 1e-6
+    assert gamma < np.exp(1.2)
+
+
+def test_value_influence_equals_numerical_derivative():
+    rng = np.random.default_rng(0)
+    log_odds, weights = rng.exponential(size=8), rng.dirichlet(np.ones(8))
+    shifted = weights + 1e-7 * (np.eye(8) - weights)
+    for signed in (log_odds, -log_odds):
+        changes = compute_least_log_gamma(signed, shifted) - compute_least_log_gamma(
+            signed, weights
+        )
+        actual = compute_value_influence(signed, weights)
+        np.testing.assert_allclose(actual, changes / 1e-7, atol=1e-4)
 
 
 @pytest.mark.parametrize("sensitivity_model", ["rosenbaum", "marginal"])
@@ -138,7 +196,7 @@ def test_interacting_covariate_uses_90th_percentile():
     # The odds ratio of b is exp(0.6 |x|), and |x| has a 90th percentile of 1.645.
     np.testing.assert_allclose(
         actual,
-        [compute_log_gamma(0.8 * NORMAL_NODES, data.a.mean()), 0.6 * 1.645],
+        [compute_log_gamma(0.8 * NORMAL_NODES, 0), 0.6 * 1.645],
         rtol=0.08,
     )
 
@@ -189,10 +247,10 @@ def test_column_and_its_lag_are_distinct_covariates():
     data = simulate_visits()
     data["lagged"] = data.groupby("id").x.shift()
     rows = data[data.t == 1]
-    slopes = fit_logit("a ~ x + lagged", rows).params
+    fit = fit_logit("a ~ x + lagged", rows)
     expected = [
-        compute_log_gamma(slopes[name] * rows[name], rows.a.mean())
-        for name in ("x", "lagged")
+        compute_log_gamma(contributions, fit.fittedvalues - contributions)
+        for contributions in (fit.params.x * rows.x, fit.params.lagged * rows.lagged)
     ]
     actual = compute_benchmarks(
         build_long_model(data, "a ~ x + lag(x)"), ["x", "lag(x)"], step=2
@@ -218,7 +276,7 @@ def test_intervals_account_for_weights_and_clusters():
 
 @pytest.mark.slow
 def test_intervals_cover_strong_and_null_covariates():
-    truth, covered = np.exp([compute_log_gamma(1.5 * NORMAL_NODES, 0.5), 0, 0]), []
+    truth, covered = np.exp([compute_log_gamma(1.5 * NORMAL_NODES, 0), 0, 0]), []
     for seed in range(100):
         data = simulate_single_step(500, seed, lambda d: 1.5 * d.x)
         model = build_model(data, "a ~ x + g + bs(z, df=3)")
