@@ -28,7 +28,7 @@ from confsens.nuisance.fits import NuisanceFits, read_responses
 from confsens.solvers.orthonormalize import build_basis
 
 # A level needs this many rows of each response class for each coefficient of its own.
-_ROWS_PER_COEFFICIENT = 20
+_ROWS_PER_COEFFICIENT = 10
 # The most interaction columns beyond those of two levels, which limits the run time.
 _MAX_EXTRA_COLUMNS = 50
 

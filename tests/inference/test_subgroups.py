@@ -216,3 +216,19 @@ def test_more_levels_than_clusters_have_no_heterogeneity_test():
     _, result = run_crossed_trial(10, 12)
     assert result.compute_heterogeneity().p_value.isna().all()
     assert "outnumber the effective clusters" in normalize_whitespace(result.summary())
+
+
+def test_levels_with_different_confounders_among_many_covariates_are_unbiased():
+    rng = np.random.default_rng(0)
+    covariates, levels = rng.normal(size=(1400, 8)), np.arange(1400) % 4
+    confounder = covariates[np.arange(1400), levels]
+    data = pd.DataFrame(covariates).add_prefix("x")
+    terms = " + ".join(data)
+    data = data.assign(
+        level=levels,
+        a=rng.binomial(1, expit(confounder)),
+        y=confounder + 0.3 * rng.normal(size=1400),
+    )
+    model = cs.DecisionModel(data, f"a ~ {terms}", f"y ~ {terms}", repeats=1)
+    table = cs.treatment_effect(model, 1, 0, subgroups="level", n_boot=0).tidy()
+    assert table.estimate.abs().max() < 0.15  # 3 standard errors; the true effect is 0
