@@ -67,7 +67,7 @@ class LearnedPolicy(LearnedRules):
 
         Parameters
         ----------
-        new_data : DataFrame, dict or list of dicts
+        new_data : DataFrame, dict, or list of dicts or named tuples
             A row for each decision, with the columns that the features read. Or whole
             episodes of long data, as history terms need: their rows at `step` are used.
             A dict is one row, or maps each column to its values.

@@ -81,9 +81,10 @@ def read_features(
     first_view = context.history.build_view(steps[:1])
     features.encoding.check_row_wise_factors(first_view, features.formula.factors)
     if restricted.has_history_terms:
-        time_grid = fit_time_grid(context.history, context.settings.time)
-        if context.settings.calendar_time:  # a later cohort starts at another time
-            time_grid = replace(time_grid, start=None)
+        settings = context.settings
+        time_grid = fit_time_grid(
+            context.history, settings.time, settings.calendar_time
+        )
         features = replace(features, time_grid=time_grid)
     return features, values
 

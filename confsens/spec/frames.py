@@ -50,6 +50,8 @@ def coerce_new_data(data: Any, used_columns: Collection[Hashable]) -> pd.DataFra
 
     Only `used_columns` may be read from the result.
     """
+    if hasattr(data, "_asdict"):  # a named tuple
+        data = data._asdict()
     if isinstance(data, pd.Series):
         data = pd.DataFrame([data.to_dict()], index=[data.name or 0])
     elif isinstance(data, Mapping):
@@ -61,8 +63,10 @@ def coerce_new_data(data: Any, used_columns: Collection[Hashable]) -> pd.DataFra
                 data = pd.DataFrame(dict(data))
             except ValueError as error:
                 raise DataError(f"new_data is not a table: {error}.") from error
-    if isinstance(data, list | tuple) and all(isinstance(x, Mapping) for x in data):
-        data = pd.DataFrame(list(map(dict, data)))
+    if isinstance(data, list | tuple):
+        records = [x._asdict() if hasattr(x, "_asdict") else x for x in data]
+        if all(isinstance(x, Mapping) for x in records):
+            data = pd.DataFrame(list(map(dict, records)))
     return coerce_frame(data, "new_data", used_columns=used_columns)
 
 

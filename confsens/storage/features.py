@@ -42,7 +42,6 @@ def encode_features(features: Features) -> schema.Features:
     encoding, factors = features.encoding, features.formula.factors
     levels = {**encoding.levels, **features.levels}
     indices = {factor: index for index, factor in enumerate(factors)}
-    grid = features.time_grid
     return schema.Features(
         features.formula.text,
         [encode_factor(f, levels.get(f), encoding.transform_state) for f in factors],
@@ -59,7 +58,7 @@ def encode_features(features: Features) -> schema.Features:
             ]
             for block in encoding.blocks
         ],
-        None if grid == TimeGrid() else schema.TimeGrid(grid.start, grid.interval),
+        _encode_time_grid(features.time_grid),
     )
 
 
@@ -99,15 +98,37 @@ def decode_features(record: schema.Features, functions: Functions) -> Features:
         transform_state=state,
     )
     main_effects = [term[0] for term in terms if len(term) == 1]
-    grid = record.time_grid
     features = Features(
         formula,
         {f: levels[f] for f in main_effects if f in levels},
         encoding,
-        time_grid=TimeGrid(grid.start, grid.interval) if grid else TimeGrid(),
+        time_grid=_decode_time_grid(record.time_grid),
     )
     check_unique(features.names, "The list of feature names")
     return features
+
+
+def _encode_time_grid(grid: TimeGrid) -> schema.TimeGrid | None:
+    if grid == TimeGrid():
+        return None
+    return schema.TimeGrid(
+        grid.start, grid.interval, grid.kind, encode_values(grid.labels)
+    )
+
+
+def _decode_time_grid(record: schema.TimeGrid | None) -> TimeGrid:
+    if record is None:
+        return TimeGrid()
+    labels = tuple(decode_labels(record.labels, "time_grid.labels"))
+    if record.start is not None:
+        limit = pd.Timedelta.max.total_seconds()
+        check_condition(
+            record.start in range(len(labels))
+            if record.kind == "label"
+            else record.kind == "number" or abs(record.start) < limit,
+            f"time_grid.start is out of range for the kind {record.kind!r}.",
+        )
+    return TimeGrid(record.start, record.interval, record.kind, labels)
 
 
 def _decode_blocks(

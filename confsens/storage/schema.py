@@ -170,6 +170,8 @@ class BlockFactor(Record):
 class TimeGrid(Record):
     start: float | None
     interval: Annotated[float, Meta(gt=0)] | None
+    kind: Literal["number", "duration", "date", "label"] = "number"
+    labels: list[Value] = []
 
 
 class Features(Record):

@@ -61,6 +61,67 @@ def test_calendar_times_require_a_step_for_single_rows(times, tmp_path):
             policy.predict(data[VISITS.t == 12])
 
 
+LABELS = ["baseline", "month 6", "month 12", "month 18"]
+DATES = pd.Timestamp("2021-01-01") + pd.to_timedelta(VISITS.t, unit="D")
+TIMES = {
+    "duration": pd.to_timedelta(VISITS.t + 1, unit="h"),
+    "ordered": pd.Categorical.from_codes(VISITS.t // 6, LABELS, ordered=True),
+    "unordered": VISITS.t.astype("category"),
+    "one late start": VISITS.t + 6 * (VISITS.id == 0),
+    "one long interval": VISITS.t + 6 * (VISITS.index == 3),
+    "date": DATES,
+    "date object": DATES.dt.date,
+    "period": DATES.dt.to_period("D"),
+}
+
+
+def learn_lag_policies(directory, data):
+    return learn_and_load(directory, data, "~ lag(x, initial=0)", True, stationary=True)
+
+
+@pytest.mark.parametrize("kind", TIMES)
+def test_omitted_rows_raise_for_every_kind_of_time(kind, tmp_path):
+    data = VISITS.assign(t=TIMES[kind])
+    rows = data[data.id > 0]
+    for policy in learn_lag_policies(tmp_path, data):
+        assert len(policy.predict(rows)) == len(rows)
+        with pytest.raises(cs.DataError, match=r"skips from .*\(episode 2"):
+            policy.predict(rows.drop(9))
+        if not kind.startswith(("date", "period")):
+            with pytest.raises(cs.DataError, match=r"starts at .*\(episode 2"):
+                policy.predict(rows.drop(8))
+
+
+def test_durations_are_compared_in_any_resolution(tmp_path):
+    data = VISITS.assign(t=TIMES["duration"].dt.as_unit("s"))
+    for policy in learn_lag_policies(tmp_path, data):
+        actual = policy.predict(data.assign(t=data.t.dt.as_unit("ns")))
+        assert actual.equals(policy.predict(data))
+        with pytest.raises(cs.DataError, match="Convert it to durations"):
+            policy.predict(VISITS)
+
+
+def test_ordered_times_are_compared_by_label(tmp_path):
+    data = VISITS.assign(t=TIMES["ordered"])
+    late = data[VISITS.t > 0]
+    for policy in learn_lag_policies(tmp_path, data):
+        with pytest.raises(cs.DataError, match=r"t = month 6 .*started at baseline"):
+            policy.predict(late.assign(t=late.t.cat.remove_unused_categories()))
+    path = tmp_path / "policy.json"
+    document = json.loads(path.read_text())
+    document["policy"]["steps"][0]["features"]["time_grid"]["start"] = 4
+    path.write_text(json.dumps(document))
+    with pytest.raises(cs.ConfsensError, match="start is out of range"):
+        cs.load_policy(path)
+
+
+def test_named_tuples_are_records():
+    policy = learn_test_policy(DATA, "~ x + site")
+    records, expected = list(DATA.itertuples()), policy.predict(DATA).tolist()
+    assert policy.predict(records).tolist() == expected
+    assert policy.predict(records[0]).tolist() == expected[:1]
+
+
 def test_file_is_version_2_only_with_a_time_grid(tmp_path):
     path = tmp_path / "policy.json"
     for features, version in [("~ x", 1), ("~ lag(x, initial=0)", 2)]:
