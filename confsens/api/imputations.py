@@ -10,6 +10,7 @@ from confsens.api.bounds_result import BoundsResult
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.effect_result import EffectResult
 from confsens.api.risk_result import RiskResult
+from confsens.api.settings import find_difference
 from confsens.api.value import ValueResult
 from confsens.errors import ConfsensError
 from confsens.inference.result import pool_results
@@ -115,9 +116,10 @@ def _require_matching(parts: Sequence[Any]) -> None:
     for index, part in enumerate(parts[1:], 1):
         for name, value in _list_settings(part).items():
             if value != expected.get(name):
+                setting, first, other = find_difference(name, expected.get(name), value)
                 raise ConfsensError(
-                    f"The results differ in {name}: {expected.get(name)!r} in "
-                    f"results[0], and {value!r} in results[{index}]. Run the same "
+                    f"The results differ in {setting}: {first!r} in "
+                    f"results[0], and {other!r} in results[{index}]. Run the same "
                     "analysis on each imputed data set."
                 )
         if isinstance(part, EffectResult):

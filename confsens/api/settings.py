@@ -4,7 +4,7 @@ They leave out whatever depends on the data, and the seeds.
 """
 
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,35 @@ import pandas as pd
 from confsens.api.arguments import AnalysisOptions
 from confsens.api.learned_rules import LearnedRules
 from confsens.api.model import DecisionModel
-from confsens.data.declaration import StepSpec
+from confsens.data.declaration import PropensitySpec, StepSpec
 from confsens.formula.expressions import Expression
 from confsens.formula.parsing import Formula
-from confsens.spec.models import FittedModel
+from confsens.spec.models import FittedModel, LoggedModel
+from confsens.spec.policies import Policy
+
+
+@dataclass(frozen=True)
+class _Declaration:
+    """An object compared by its type and `attributes`, and printed as `text`."""
+
+    type_name: str
+    attributes: dict[str, Any]
+    text: str = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 def list_settings(model: DecisionModel, options: AnalysisOptions) -> dict[str, Any]:
     """Return the arguments of `model` and the shared `options`, by name."""
     context, fits = model.context, model.fits
     settings = _freeze_fields(context.settings)
-    for field in fields(StepSpec):
-        by_step = [freeze_value(getattr(spec, field.name)) for spec in context.specs]
+    for name in (each.name for each in fields(StepSpec)):
+        by_step = [freeze_value(getattr(spec, name)) for spec in context.specs]
         # The length of the longest episode depends on the data.
         while len(by_step) > 1 and by_step[-1] == by_step[-2]:
             by_step.pop()
-        settings[f"the model's {field.name}"] = by_step
+        settings[f"the model's {name}"] = by_step if len(by_step) > 1 else by_step[0]
     return settings | {
         "higher_is_better": model.higher_is_better,
         "min_propensity": fits.min_propensity,
@@ -49,14 +62,15 @@ def list_settings(model: DecisionModel, options: AnalysisOptions) -> dict[str, A
 
 
 def freeze_value(value: Any) -> Any:
-    """Convert a declaration to built-in values. An opaque object keeps its name."""
+    """Convert a declaration to comparable values. An opaque object keeps its name."""
     match value:
         case Formula():
             return f"{value.left_side} ~ {value.right_side}"
         case Expression():
             return value.text
         case FittedModel():  # its formula is compared after parsing
-            return value.is_pooled, freeze_value(value.estimator)
+            attributes = {"pooled": value.is_pooled, "estimator": value.estimator}
+            return _freeze_object(value, freeze_value(attributes))
         case LearnedRules() | type():
             pass
         case Mapping():
@@ -71,13 +85,43 @@ def freeze_value(value: Any) -> Any:
             return None if pd.isna(value) else value  # NaN would differ from itself
         case _ if hasattr(value, "get_params"):
             parameters = value.get_params(deep=False) | {"random_state": None}
-            return type(value).__name__, freeze_value(parameters)
+            return _freeze_object(value, freeze_value(parameters))
         case _ if is_dataclass(value):
-            return type(value).__name__, _freeze_fields(value)
+            return _freeze_object(value, _freeze_fields(value))
     return getattr(value, "__name__", type(value).__name__)
+
+
+def find_difference(name: str, first: Any, second: Any) -> tuple[str, Any, Any]:
+    """Return the name and values of the outermost parts that print differently.
+
+    `first` and `second` are unequal results of `freeze_value`.
+    """
+    if repr(first) != repr(second):
+        return name, first, second
+    match first, second:
+        case _Declaration(), _Declaration():
+            first, second = first.attributes, second.attributes
+        case list(), list():
+            first, second = dict(enumerate(first)), dict(enumerate(second))
+    for key in first if isinstance(first, dict) else ():
+        if first[key] != second.get(key):
+            return find_difference(f"{name}[{key!r}]", first[key], second.get(key))
+    return name, first, second
+
+
+def _freeze_object(value: Any, attributes: dict[str, Any]) -> _Declaration:
+    text = type_name = type(value).__name__
+    match value:
+        case PropensitySpec():
+            text = repr(attributes["formula"] or attributes["model"])
+        case LoggedModel():
+            text = f"logged(action={value.action!r}, probability={value.probability!r})"
+        case _ if isinstance(value, Policy) or hasattr(value, "get_params"):
+            text = repr(value)
+    return _Declaration(type_name, attributes, text)
 
 
 def _freeze_fields(instance: Any) -> dict[str, Any]:
     """Leave out `scope`, the caller's variables, which may derive from the data."""
-    names = [field.name for field in fields(instance) if field.name != "scope"]
+    names = [each.name for each in fields(instance) if each.name != "scope"]
     return {name: freeze_value(getattr(instance, name)) for name in names}

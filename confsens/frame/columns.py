@@ -19,6 +19,7 @@ from confsens.frame.text_checks import (
     check_unambiguous_labels,
     is_numeric_text,
     normalize_label,
+    suggest_conversion,
 )
 from confsens.spec.frames import CONVERSION_ERRORS_KEY
 from confsens.spec.frames import coerce_frame as coerce_frame
@@ -181,7 +182,7 @@ def convert_to_floats(values: Column, name: Any, role: str) -> FloatArray:
         texts = [x for x in factorize_column(values)[1] if not _is_real(x)]
         if texts:
             example = next((x for x in texts if not is_numeric_text(x)), texts[0])
-            remedy = "Convert it with pd.to_numeric, or map its labels to numbers"
+            remedy = suggest_conversion(example)
             if is_temporal(pd.Series(values.categories)):
                 remedy = "Choose a unit, as in (end - start).dt.days"
             raise DataError(

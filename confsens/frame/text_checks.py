@@ -51,9 +51,19 @@ def check_not_numeric_text(levels: list[Any], name: str) -> None:
         example = next((x for x in labels + texts if not is_numeric_text(x)), texts[0])
         raise DataError(
             f"{name!r} holds numbers stored as text, such as {example!r}, so each "
-            "value would become a separate level. Convert it with pd.to_numeric (or "
-            f"decimal= and na_values= in read_csv), or write C({name}) for labels."
+            f"value would become a separate level. {suggest_conversion(example)}, or "
+            f"write C({name}) for labels."
         )
+
+
+def suggest_conversion(example: Any) -> str:
+    """Return the remedy for a text column. `example` is non-numeric if any value is."""
+    if is_numeric_text(example):
+        return "Convert it with pd.to_numeric"
+    return (
+        "Replace such values with numbers (for a number format or a missing-value "
+        "marker, pass decimal=, thousands= or na_values= to read_csv)"
+    )
 
 
 def is_numeric_text(text: Any) -> bool:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from scipy import special, stats
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import confsens as cs
 from confsens.api.imputations import pool_imputations
@@ -113,8 +113,18 @@ def simulate_imputation(seed):
         ({"cluster": "site"}, "differ in cluster"),
         ({"max_weight": 50}, "differ in max_weight"),
         ({"min_propensity": 0.01}, "differ in min_propensity"),
-        ({"propensity": "a ~ 1"}, "propensity"),
-        ({"outcome": cs.sklearn("y ~ x", Ridge(alpha=2))}, "estimator.*'alpha': 2"),
+        (
+            {"propensity": "a ~ 1"},
+            r"propensity: 'a ~ x' in results\[0\], and 'a ~ 1' in",
+        ),
+        (
+            {"outcome": cs.sklearn("y ~ x", Ridge(alpha=2))},
+            r"estimator.*Ridge\(alpha=2\)",
+        ),
+        (
+            {"propensity": cs.sklearn("a ~ x", LogisticRegression())},
+            r"'estimator'\]: None in .* LogisticRegression\(\) in",
+        ),
     ],
 )
 def test_different_model_settings_are_refused(options, message):
@@ -133,7 +143,10 @@ def test_different_policies_with_one_name_are_refused(models):
         cs.policy_value(model, {"plan": cs.rule("x > 0", action, 0)}, n_boot=0)
         for action, model in enumerate(models[:2])
     ]
-    with pytest.raises(cs.ConfsensError, match="differ in policies"):
+    with pytest.raises(cs.ConfsensError, match=r"policies.*'then'\]: always\(0\) in"):
+        pool_imputations(results)
+    results[1] = cs.policy_value(models[1], {"plan": cs.always(1)}, n_boot=0)
+    with pytest.raises(cs.ConfsensError, match=r"rule\(x > 0\)} in .*always\(1\)} in"):
         pool_imputations(results)
 
 

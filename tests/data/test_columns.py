@@ -233,7 +233,7 @@ def test_non_finite_term_error_names_row(term):
     [
         (
             DATA.x.round(2).astype(str).str.replace(".", ","),
-            "stored as text.*to_numeric",
+            "stored as text.*decimal=",
         ),
         (DATA.k.astype(str) + "%", r"stored as text, such as '\d+%'"),
         (DATA.k.astype(str) + " kg", r"stored as text, such as '\d+ kg'"),
