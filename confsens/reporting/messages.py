@@ -255,8 +255,9 @@ NOTES = {
         "logistic fit of the same formula."
     ),
     "marginal_benchmark": (
-        "The odds ratio differs between episodes. The table pools it where it is "
-        "above 1 and where it is below, and gives the one further from 1."
+        "The odds ratio differs between episodes. The table gives the least Lambda "
+        "whose bounds allow for omitting the covariate, if the outcome is linear in "
+        "the log of that ratio."
     ),
     "largest_pair": ("Each odds ratio is the largest over pairs of competing actions."),
     "interacting_covariate": (
