@@ -411,8 +411,10 @@ def _require_overlap(model: DecisionModel, overlap: pd.DataFrame) -> None:
         model.on_no_overlap == "raise"
         and worst.unsupported - worst.unsampled > MAX_UNSUPPORTED
     ):
+        is_logged = model.context.specs[worst.step - 1].propensity.formula is None
+        has_censoring = bool(model.fits.censoring_weights)
         raise OverlapError(
-            messages.format_overlap_error(worst, bool(model.fits.censoring_weights))
+            messages.format_overlap_error(worst, is_logged, has_censoring)
         )
 
 

@@ -287,7 +287,7 @@ ERRORS = {
 }
 
 
-def format_overlap_error(overlap: Any, has_censoring: bool) -> str:
+def format_overlap_error(overlap: Any, is_logged: bool, has_censoring: bool) -> str:
     """Explain a row of the overlap table that has too many unsupported decisions."""
     text = (
         f"At step {overlap.step}, {format_percent(overlap.unsupported)} of the episodes"
@@ -298,9 +298,7 @@ def format_overlap_error(overlap: Any, has_censoring: bool) -> str:
     if overlap.deficit:
         text += (
             f" Its importance ratios average {format_percent(overlap.deficit)} less"
-            " than they should: if the logger did explore its actions, check that the"
-            " logged column is the probability of the action taken. Otherwise use a"
-            " policy closer to the logged one"
+            " than they should. Use a policy closer to the logged one"
         )
     else:
         text += (
@@ -308,6 +306,11 @@ def format_overlap_error(overlap: Any, has_censoring: bool) -> str:
             " formulas"
         )
     text += ", or pass on_no_overlap='extrapolate' to rely on the outcome model."
+    if is_logged:
+        text += (
+            " If the logger did explore those actions, check that the logged column is"
+            " the probability of the action taken."
+        )
     if has_censoring:
         text += (
             " Censoring that is certain has this effect too: for an event, ask for an"

@@ -171,6 +171,7 @@ def test_reported_gain_has_uncapped_weights(monkeypatch):
     assert actual.std_error_lower == pytest.approx(expected.std_error_lower)
 
 
+@pytest.mark.slow
 def test_stationary_rule_meets_two_budgets():
     dynamics = BUDGET_DESIGNS["withholding raises x"]
     data = simulate_process(dynamics, 0, 800, 4)

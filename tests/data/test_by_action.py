@@ -64,14 +64,14 @@ def select_columns(data, actions):
 def test_regression_matches_least_squares(terms, estimator):
     design = patsy.dmatrix(terms, select_columns(DATA, DATA.a))
     coefficients = np.linalg.lstsq(design, DATA.y)[0]
-    target = select_columns(DATA, np.where(DATA.x > 0, 1, 2))
+    target = pd.concat(select_columns(DATA, np.full(len(DATA), a)) for a in (1, 2))
     expected = np.mean(patsy.dmatrix(design.design_info, target) @ coefficients)
     for name in ("score", "genre"):
         terms = terms.replace(name, f"by_action('{name}_{{}}')")
     outcome = f"y ~ {terms}"
     outcome = outcome if estimator is None else cs.sklearn(outcome, estimator)
     model = pickle.loads(pickle.dumps(build_model(DATA, LOGGED, outcome, folds=1)))
-    policy = cs.from_array(np.where(DATA.x > 0, 1, 2))
+    policy = cs.stochastic({1: 0.5, 2: 0.5})
     assert_same(estimate_value(model, policy, "regression"), expected)
 
 

@@ -107,6 +107,7 @@ def test_corrupted_solution_raises(monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_a_large_zero_inflated_outcome_converges():
     """Long steps alone need 229 iterations to reach the same bound."""
     rng, n = np.random.default_rng(1), 110_000
