@@ -113,6 +113,7 @@ def test_invalid_requests_are_refused():
 
 
 @pytest.mark.slow
+@allow_warnings("absent_weight")
 def test_the_icu_table_beats_the_behaviour_policy():
     study = cs.datasets.icu(20_000)
     policy = learn_rule(study.model(), "~ C(state)")
