@@ -17,6 +17,7 @@ from confsens.api.load import load_policy
 from confsens.api.model import DecisionModel
 from confsens.api.risk import estimate_risk
 from confsens.api.value import policy_value
+from confsens.data.declaration import logged, pooled, sklearn
 from confsens.errors import (
     ConfsensError,
     ConfsensWarning,
@@ -27,22 +28,19 @@ from confsens.errors import (
     PolicyError,
     SolverError,
 )
-from confsens.spec.models import logged, pooled, sklearn
-from confsens.spec.policies import (
+from confsens.policies.declarations import (
     Policy,
     allow_grace_period,
     always,
     by_step,
-    from_table,
-    observed,
-    rule,
-    stochastic,
-)
-from confsens.spec.policy_sources import (
     from_array,
     from_column,
     from_estimator,
+    from_table,
     mix_policies,
+    observed,
+    rule,
+    stochastic,
 )
 
 __version__ = "0.3.0"

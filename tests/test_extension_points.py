@@ -12,7 +12,7 @@ from confsens.api import arguments
 from confsens.data.outcome import Outcome
 from confsens.estimators.backward_pass import run_backward_pass
 from confsens.estimators.registry import ESTIMATORS
-from confsens.nuisance.folds import FoldContext
+from confsens.models.folds import FoldContext
 from confsens.sensitivity.registry import BOUNDS
 from tests.oracles.samples import build_wide_model, estimate_value, simulate_wide_data
 

@@ -19,7 +19,7 @@ def prepare_all_confounded(name, steps, n):
     data, policy = studies.simulate_visits(n, steps), cs.stochastic({0: 0.5, 1: 0.5})
 
     @mock.patch(
-        "confsens.sensitivity.threshold_grid.count_knots", lambda *_: FIXED_KNOT_COUNT
+        "confsens.sensitivity.thresholds.count_knots", lambda *_: FIXED_KNOT_COUNT
     )
     def run_job():
         model = studies.build_visits_model(data)

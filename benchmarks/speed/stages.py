@@ -18,7 +18,7 @@ REST = "bootstrap, basis check, critical Γ and the rest"
 # A stage's time excludes that of the stages that its function calls.
 STAGES = {
     "solving the ℓ_Γ programs": (
-        "confsens.sensitivity.expectile_bound.solve_expectile_problems"
+        "confsens.sensitivity.rosenbaum.solve_expectile_problems"
     ),
     "the bounds' scores": (
         "confsens.sensitivity.confounded_step.ConfoundingAdjustment.__call__"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from confsens import validation
 from confsens.api.model import DecisionModel
 from confsens.errors import ConfsensError, LimitError
 from confsens.estimators.base import Estimator
@@ -14,10 +15,8 @@ from confsens.inference.bootstrap import BootstrapOptions
 from confsens.parallel import ParallelConfig
 from confsens.sensitivity.base import Confounding, SensitivityModel
 from confsens.sensitivity.registry import BOUNDS
-from confsens.solvers.expectile_solvers import SOLVERS
-from confsens.spec import validation
-from confsens.spec.scales import ROSENBAUM, Scale
-from confsens.spec.validation import validate_step
+from confsens.solvers.expectile import SOLVERS
+from confsens.validation import ROSENBAUM, Scale, validate_step
 
 MAX_REPLICATES = 1_000_000
 

@@ -11,14 +11,14 @@ from confsens.api import pipeline
 from confsens.api.effect_target import resolve_target
 from confsens.api.model import DecisionModel
 from confsens.api.result import Result
-from confsens.data.balance_terms import BalanceTerms
+from confsens.data.covariates import BalanceTerms
 from confsens.diagnostics.balance import measure_balance
 from confsens.errors import ConfsensError
 from confsens.inference.arm_counts import ARM_NAMES
+from confsens.policies.declarations import Policy, coerce_policy
 from confsens.reporting import balance
 from confsens.reporting.header import describe_data
 from confsens.reporting.summary import KeyValueBlock, Summary
-from confsens.spec.policies import Policy, coerce_policy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

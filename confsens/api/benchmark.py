@@ -1,36 +1,113 @@
 """`benchmark_gamma`: recorded covariates, measured as if they were hidden."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from confsens import validation
 from confsens.api.arguments import parse_options
-from confsens.api.benchmark_result import BenchmarkResult
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.model import DecisionModel
+from confsens.api.result import Result
 from confsens.arrays import FloatArray
+from confsens.data.assembly import find_propensity_group
 from confsens.data.covariates import find_factors, split_design
-from confsens.data.point_treatment import find_propensity_group
 from confsens.data.preprocessing import (
     resolve_propensity_formula,
 )
-from confsens.diagnostics.data_checks import check_clusters
-from confsens.diagnostics.findings import Finding, build_finding
+from confsens.diagnostics.checks import Finding, build_finding, check_clusters
 from confsens.errors import ConfsensError, DataError, FormulaError
 from confsens.formula.design import Design
 from confsens.formula.parsing import Formula, format_term
-from confsens.inference.benchmarks import estimate_strengths
+from confsens.inference.benchmarks import (
+    estimate_marginal_strengths,
+    estimate_strengths,
+)
 from confsens.inference.bootstrap import SamplingUnits
-from confsens.inference.marginal_benchmarks import estimate_marginal_strengths
 from confsens.inference.strength import CovariateDesign
-from confsens.nuisance.logistic_model import fit_logistic, fit_within_group_whitening
-from confsens.nuisance.propensity_data import PropensityData, build_propensity_data
+from confsens.models.coefficients import (
+    PropensityData,
+    build_propensity_data,
+    fit_logistic,
+    fit_within_group_whitening,
+)
 from confsens.reporting import header
-from confsens.reporting.formatting import format_decisions, format_steps
-from confsens.spec import validation
-from confsens.spec.scales import MARGINAL
+from confsens.reporting.conclusions import format_benchmark_conclusion
+from confsens.reporting.plot_estimates import plot_benchmarks
+from confsens.reporting.summary import (
+    KeyValueBlock,
+    Summary,
+    TextBlock,
+    format_decisions,
+    format_steps,
+)
+from confsens.reporting.tables import build_benchmarks_table
+from confsens.validation import MARGINAL, Scale
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BenchmarkResult(Result):
+    """The odds ratios of recorded covariates on a decision, from `benchmark_gamma`."""
+
+    _level: float
+    _measures: tuple[str, ...]
+    _decision: str
+
+    def summary(self) -> Summary:
+        """Return a report to print; it also has `as_html()` and `as_latex()`."""
+        scale = self.diagnostics.scale
+        blocks = [
+            KeyValueBlock(self._header),
+            build_benchmarks_table(self._table, self._measures, self._level, scale),
+            *self.diagnostics.build_blocks(),
+            TextBlock(
+                [format_benchmark_conclusion(self._table, self._decision, scale)],
+                "Conclusion",
+            ),
+        ]
+        return Summary(f"Recorded covariates on the scale of {scale.parameter}", blocks)
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Plot each covariate's Γ with its interval.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default, a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return plot_benchmarks(
+            self._table, self._level, ax, self.diagnostics.scale.symbol
+        )
+
+
+def parse_benchmarks(benchmarks: Any, scale: Scale) -> dict[Hashable, float]:
+    """Return each name's Γ from a plot's `benchmarks=` argument."""
+    if isinstance(benchmarks, BenchmarkResult):
+        if benchmarks.diagnostics.scale != scale:
+            raise ConfsensError(
+                f"The benchmarks are not on the scale of {scale.parameter}. Pass "
+                f"sensitivity_model={scale.name!r} to benchmark_gamma() too."
+            )
+        return benchmarks.tidy().set_index("covariate").gamma.to_dict()
+    if benchmarks is not None and not isinstance(benchmarks, Mapping):
+        raise ConfsensError(
+            "benchmarks must be the result of benchmark_gamma(), or a dict of name to "
+            f"Gamma such as {{'age': 1.4}}, not a {type(benchmarks).__name__}."
+        )
+    return {
+        name: validation.validate_number(f"The benchmark {name!r}", gamma, 1)
+        for name, gamma in (benchmarks or {}).items()
+    }
 
 
 def benchmark_gamma(

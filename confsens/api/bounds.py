@@ -7,9 +7,9 @@ from confsens.api import pipeline
 from confsens.api.arguments import parse_options
 from confsens.api.bounds_result import BoundsResult
 from confsens.api.model import DecisionModel
+from confsens.policies.declarations import coerce_named_policies
 from confsens.reporting.conclusions import describe_values
 from confsens.reporting.header import format_return_name
-from confsens.spec.policies import coerce_named_policies
 
 
 def policy_bounds(

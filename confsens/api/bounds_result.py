@@ -6,25 +6,23 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pandas as pd
 
-from confsens.api.benchmark_result import parse_benchmarks
+from confsens import validation
+from confsens.api.benchmark import parse_benchmarks
 from confsens.api.bounds_table import build_bounds_frame, select_gamma
 from confsens.api.exports import EpisodeIndex
 from confsens.api.pipeline import Analysis
 from confsens.api.result import Result
-from confsens.diagnostics.findings import Finding, build_finding
+from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError
 from confsens.inference.critical import SEARCH_LIMIT, CriticalGamma
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.result import EstimationResult
 from confsens.reporting import conclusions
-from confsens.reporting.estimates import build_bounds_table, choose_number_format
-from confsens.reporting.formatting import format_decisions
-from confsens.reporting.plot_curves import BoundCurve, plot_bound_curves
-from confsens.reporting.plot_forest import plot_forest
-from confsens.reporting.summary import Block, KeyValueBlock, Summary
+from confsens.reporting.plot_estimates import BoundCurve, plot_bound_curves, plot_forest
+from confsens.reporting.summary import Block, KeyValueBlock, Summary, format_decisions
+from confsens.reporting.tables import build_bounds_table, choose_number_format
 from confsens.sensitivity.registry import BOUNDS
-from confsens.spec import validation
-from confsens.spec.scales import Scale
+from confsens.validation import Scale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from confsens import validation
 from confsens.errors import ConfsensError
 from confsens.inference.curves import BoundCurves
-from confsens.spec import validation
 
 _CURVE_COLUMNS = (
     "lower",

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from confsens import validation
 from confsens.api import pipeline
 from confsens.api.arguments import AnalysisOptions, parse_options, select_estimators
 from confsens.api.bounds_result import BoundsResult
@@ -15,14 +16,13 @@ from confsens.api.model import DecisionModel
 from confsens.errors import ConfsensError, PolicyError
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.ratios import EFFECT_SCALES, require_scale_defined
-from confsens.reporting import conclusions, header
-from confsens.spec import validation
-from confsens.spec.policies import (
+from confsens.policies.declarations import (
     Observed,
     Policy,
     coerce_named_policies,
     coerce_policy,
 )
+from confsens.reporting import conclusions, header
 
 _OBSERVED = Observed()
 _DEFAULT_GAMMAS = (1, 1.5, 2, 3)

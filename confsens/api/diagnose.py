@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from confsens import validation
 from confsens.api import pipeline
 from confsens.api.arguments import parse_options
 from confsens.api.model import DecisionModel
@@ -16,14 +17,13 @@ from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.features import Features, read_covariates
 from confsens.diagnostics.overlap import find_unsupported_decisions
 from confsens.errors import ConfsensError
-from confsens.estimators.doubly_robust import DoublyRobust
-from confsens.learning.subgroups import find_flagged_subgroups
+from confsens.estimators.outcome_based import DoublyRobust
+from confsens.learning.tree import find_flagged_subgroups
+from confsens.policies.declarations import coerce_named_policies
 from confsens.reporting.header import describe_model
-from confsens.reporting.rules import format_condition
+from confsens.reporting.learning import format_condition
 from confsens.reporting.summary import KeyValueBlock, Summary, TextBlock
-from confsens.reporting.support import build_support_blocks, describe_support
-from confsens.spec import validation
-from confsens.spec.policies import coerce_named_policies
+from confsens.reporting.tables import build_support_blocks, describe_support
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

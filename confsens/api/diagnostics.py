@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from confsens.diagnostics.balance import WorstBalance
-from confsens.diagnostics.findings import Finding
-from confsens.diagnostics.propensity_distribution import PropensityDistributions
+from confsens import validation
+from confsens.diagnostics.balance import PropensityDistributions, WorstBalance
+from confsens.diagnostics.checks import Finding
 from confsens.errors import ConfsensError, issue_warning
-from confsens.reporting import diagnostics, messages
+from confsens.reporting import messages
 from confsens.reporting.conclusions import build_conclusion_block
-from confsens.reporting.plot_overlap import plot_overlap
-from confsens.reporting.plot_propensities import plot_propensities
+from confsens.reporting.plot_overlap import plot_overlap, plot_propensities
 from confsens.reporting.summary import Block, Summary, TextBlock
-from confsens.spec import validation
-from confsens.spec.scales import ROSENBAUM, Scale
+from confsens.reporting.tables import (
+    build_clipping_table,
+    build_conditions_block,
+    build_overlap_table,
+)
+from confsens.validation import ROSENBAUM, Scale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -88,11 +91,11 @@ class Diagnostics:
         """Return the summary's blocks from the overlap table to the `conclusions`."""
         blocks: list[Block] = []
         if len(self.overlap):
-            blocks.append(diagnostics.build_overlap_table(self.overlap, all_steps))
+            blocks.append(build_overlap_table(self.overlap, all_steps))
             if len(self.clipping):
-                blocks.append(diagnostics.build_clipping_table(self.clipping))
+                blocks.append(build_clipping_table(self.clipping))
             blocks.append(
-                diagnostics.build_conditions_block(
+                build_conditions_block(
                     self.overlap,
                     self.fit,
                     self.tail_share,

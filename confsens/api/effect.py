@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from confsens import validation
 from confsens.api import pipeline
 from confsens.api.arguments import parse_options, select_estimators
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.effect_result import EffectResult
 from confsens.api.effect_target import TERM_NAMES, EffectTarget, resolve_target
 from confsens.api.model import DecisionModel
-from confsens.data.modifiers import read_modifiers
-from confsens.data.subgroups import Subgroup, read_subgroups
-from confsens.diagnostics.findings import build_finding
+from confsens.data.modifiers import Subgroup, read_modifiers, read_subgroups
+from confsens.diagnostics.checks import build_finding
 from confsens.diagnostics.overlap import MIN_ESS_FOR_VERDICT
 from confsens.errors import ConfsensError
 from confsens.estimators.base import Estimator
@@ -28,10 +28,10 @@ from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.projection import Projection
 from confsens.inference.ratios import EFFECT_SCALES, require_scale_defined
 from confsens.inference.result import EstimationResult
-from confsens.nuisance.recalibration import recalibrate_models
-from confsens.reporting import conclusions, effects, header
-from confsens.spec import validation
-from confsens.spec.policies import Always, Policy, coerce_policy
+from confsens.models.recalibration import recalibrate_models
+from confsens.policies.declarations import Always, Policy, coerce_policy
+from confsens.reporting import conclusions, header
+from confsens.reporting.header import describe_population, format_population
 
 
 def treatment_effect(
@@ -164,7 +164,7 @@ def treatment_effect(
 
     estimators = select_estimators(estimator, options)
     results, diagnostics = pipeline.run_estimators(model, named, estimators, run_group)
-    description = effects.describe_population(
+    description = describe_population(
         contrast, target, trim, _count_population(population), by
     ) + conclusions.describe_scale(scale)
     terms = names if modifiers is None else modifiers.names
@@ -177,7 +177,7 @@ def treatment_effect(
         description,
         terms if modifiers or results[0].estimand.populations else None,
     )
-    phrase = effects.format_population(target, trim)
+    phrase = format_population(target, trim)
     wording = conclusions.describe_effect(
         contrast,
         header.format_return_name(model.context),

@@ -11,15 +11,13 @@ from confsens.api import effect_tables
 from confsens.api.bounds_result import BoundsResult
 from confsens.api.bounds_table import build_bounds_frame, select_gamma
 from confsens.arrays import make_chunks
-from confsens.data.modifiers import EffectModifiers
-from confsens.data.profiles import build_profile
+from confsens.data.modifiers import EffectModifiers, build_profile
 from confsens.errors import ConfsensError
+from confsens.formula.columns import coerce_new_data
 from confsens.inference.result import EstimationResult
-from confsens.reporting.effects import build_subgroup_blocks, label_subgroups
-from confsens.reporting.plot_curves import plot_conditional_effect
-from confsens.reporting.plot_forest import plot_forest
+from confsens.reporting.header import build_subgroup_blocks, label_subgroups
+from confsens.reporting.plot_estimates import plot_conditional_effect, plot_forest
 from confsens.reporting.summary import Block
-from confsens.spec.frames import coerce_new_data
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

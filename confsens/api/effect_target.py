@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from confsens import validation
 from confsens.api import pipeline
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.model import DecisionModel
 from confsens.arrays import BoolArray, FloatArray
-from confsens.data.balance_terms import BalanceTerms
-from confsens.data.policy_evaluation import get_action_code
-from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy, StepPolicy
-from confsens.data.subgroups import Subgroup
+from confsens.data.covariates import BalanceTerms
+from confsens.data.episodes import OBSERVED_STEP, EvaluatedPolicy, StepPolicy
+from confsens.data.modifiers import Subgroup
 from confsens.diagnostics.balance import measure_balance
 from confsens.errors import ConfsensError, DataError, OverlapError
 from confsens.estimators.base import Estimator
-from confsens.estimators.truncation import truncate_weights
+from confsens.estimators.weights import truncate_weights
 from confsens.inference.populations import Population
-from confsens.nuisance.fits import NuisanceFits
-from confsens.spec import validation
-from confsens.spec.policies import Always, Observed, Policy
+from confsens.models.fits import NuisanceFits
+from confsens.policies.declarations import Always, Observed, Policy
+from confsens.policies.evaluation import get_action_code
 
 TERM_NAMES = {"all": "ATE", "treated": "ATT", "control": "ATC", "overlap": "ATO"}
 

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import FloatArray, IntArray
+from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.preprocessing import FormulaContext
-from confsens.data.step_policy import EvaluatedPolicy
 from confsens.estimators.weights import iterate_weights
-from confsens.nuisance.fits import NuisanceFits
+from confsens.models.fits import NuisanceFits
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from confsens.inference.risk_result import (
     pool_curve_results,
     run_curve_estimation,
 )
-from confsens.reporting.effects import describe_pooling
+from confsens.reporting.header import describe_pooling
 
 type Poolable = BoundsResult | ValueResult | RiskResult
 

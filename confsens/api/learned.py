@@ -10,17 +10,20 @@ import pandas as pd
 
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.learned_rules import LearnedRules
-from confsens.data.features import build_decision_view
+from confsens.data.features import build_decision_view, check_complete_history
 from confsens.data.preprocessing import FormulaContext
-from confsens.data.time_grid import check_complete_history
-from confsens.diagnostics.findings import Finding, build_finding
+from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError
+from confsens.formula.columns import coerce_new_data
 from confsens.learning.rules import DEFER, LinearRule
-from confsens.reporting.rule_plots import plot_rule
-from confsens.reporting.rules import LOADED_POLICY_TEXT, StepRule, build_rule_blocks
+from confsens.reporting.learning import (
+    LOADED_POLICY_TEXT,
+    StepRule,
+    build_rule_blocks,
+    plot_rule,
+)
 from confsens.reporting.summary import Block, KeyValueBlock, Summary, TextBlock
-from confsens.spec.frames import coerce_new_data
-from confsens.spec.validation import validate_integer, validate_step
+from confsens.validation import validate_integer, validate_step
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,15 +9,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from confsens.arrays import IntArray
+from confsens.data.episodes import LearningFolds, StepPolicy
 from confsens.data.fingerprints import UNKNOWN, Fingerprints
-from confsens.data.policy_evaluation import SelfEvaluatingPolicy, get_action_code
 from confsens.data.preprocessing import FormulaContext
-from confsens.data.step_policy import LearningFolds, StepPolicy
-from confsens.diagnostics.findings import Finding, build_finding
-from confsens.formula.references import ColumnReference
+from confsens.diagnostics.checks import Finding, build_finding
+from confsens.formula.history import ColumnReference
 from confsens.learning.backward import FOLDS, METHODS, get_training_folds
 from confsens.learning.rules import Rule, build_step_policy
-from confsens.reporting.rules import StepRule, build_deferring_rule
+from confsens.policies.evaluation import SelfEvaluatingPolicy, get_action_code
+from confsens.reporting.learning import StepRule, build_deferring_rule
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,26 +8,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from confsens import validation
 from confsens.api import exports
 from confsens.data.assembly import assemble_outcome
 from confsens.data.declaration import Settings
+from confsens.data.episodes import OBSERVED_STEP, EvaluatedPolicy
 from confsens.data.outcome import Outcome
-from confsens.data.policy_evaluation import evaluate_policy
 from confsens.data.preprocessing import FormulaContext, preprocess_data
-from confsens.data.stacked_rules import attach_stacked_rules
-from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy
 from confsens.errors import ConfsensError, DataError, LimitError
 from confsens.estimators.horizons import truncate_follow_up, validate_times
-from confsens.estimators.truncation import truncate_weights
-from confsens.frame.columns import coerce_frame, get_raw_column
-from confsens.nuisance.fits import NuisanceFits, fit_nuisance_models
-from confsens.nuisance.splits import choose_repeat_count, make_splits
-from confsens.nuisance.statsmodels_fit import fit_with_statsmodels
+from confsens.estimators.weights import truncate_weights
+from confsens.formula.columns import coerce_frame, get_raw_column
+from confsens.models.coefficients import fit_with_statsmodels
+from confsens.models.fits import NuisanceFits, fit_nuisance_models
+from confsens.models.folds import choose_repeat_count, make_splits
+from confsens.policies.declarations import ByStep, Policy, coerce_policy
+from confsens.policies.evaluation import attach_stacked_rules, evaluate_policy
 from confsens.reporting.model_summary import build_model_summary
 from confsens.reporting.summary import Summary
-from confsens.spec import validation
-from confsens.spec.estimators import selects_columns
-from confsens.spec.policies import ByStep, Policy, coerce_policy
+from confsens.validation import selects_columns
 
 MAX_FITS = 10_000
 

@@ -15,33 +15,36 @@ from confsens.api.learned_rules import LearnedRules
 from confsens.api.model import DecisionModel
 from confsens.api.settings import freeze_value, list_settings
 from confsens.arrays import BoolArray
-from confsens.data.balance_terms import BalanceTerms
-from confsens.data.episodes import MAX_UNSUPPORTED
-from confsens.data.policy_terms import add_policy_terms
-from confsens.data.step_policy import EvaluatedPolicy
-from confsens.diagnostics import estimate_checks, weight_checks
+from confsens.data.covariates import BalanceTerms
+from confsens.data.episodes import MAX_UNSUPPORTED, EvaluatedPolicy
 from confsens.diagnostics.balance import (
     check_imbalance,
     find_worst_balance,
     measure_balance,
+    measure_propensity_distributions,
 )
 from confsens.diagnostics.basis_check import list_basis_findings, run_basis_checks
-from confsens.diagnostics.data_checks import check_data, check_policy
-from confsens.diagnostics.findings import Finding, build_finding
+from confsens.diagnostics.checks import (
+    Finding,
+    build_finding,
+    check_action_memory,
+    check_data,
+    check_estimates,
+    check_policy,
+    check_variance_shares,
+    find_unexplained_actions,
+    find_wide_margins,
+    measure_clipping,
+    measure_variance_shares,
+)
 from confsens.diagnostics.overlap import (
     MIN_ESS_FOR_VERDICT,
     check_overlap,
+    check_weights,
     measure_overlap,
     take_worse_support,
 )
-from confsens.diagnostics.policy_inputs import (
-    check_action_memory,
-    find_unexplained_actions,
-)
 from confsens.diagnostics.pooled_checks import check_pooled_model
-from confsens.diagnostics.propensity_distribution import (
-    measure_propensity_distributions,
-)
 from confsens.errors import (
     ConfsensError,
     DataError,
@@ -49,17 +52,18 @@ from confsens.errors import (
     OverlapError,
     PolicyError,
 )
-from confsens.estimators.absorbing import continue_absorbing_actions
 from confsens.estimators.base import Estimator
 from confsens.estimators.scores import FitLog
+from confsens.estimators.weights import continue_absorbing_actions
 from confsens.inference.estimand import Estimand
 from confsens.inference.estimation import resolve_bootstrap
 from confsens.inference.result import EstimationResult, run_estimation
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.folds import FoldContext, FoldSet
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import FoldContext, FoldSet
+from confsens.policies.declarations import GracePeriod, Policy, list_nested_policies
+from confsens.policies.terms import add_policy_terms
 from confsens.reporting import header, messages
-from confsens.spec.policies import GracePeriod, Policy, list_nested_policies
-from confsens.spec.scales import ROSENBAUM
+from confsens.validation import ROSENBAUM
 
 _REFUSALS = (DataError, LimitError, OverlapError)
 
@@ -154,9 +158,7 @@ def diagnose_overlap(
             *(() if fits.data.is_point_treatment else check_policy(name, policy, fits)),
         ]
         if np.isfinite([step.max_weight for step in steps]).all():
-            findings += weight_checks.check_weights(
-                name, fits, model.outcome, policy, estimators
-            )
+            findings += check_weights(name, fits, model.outcome, policy, estimators)
         n_steps = fits.data.n_decision_steps
         for nested in list_nested_policies(policies[name]):
             if isinstance(nested, LearnedRules):
@@ -363,9 +365,7 @@ def diagnose_clipping(
     }
     option = " or ".join(name for name in is_set if is_set[name])
     for estimand in estimands:
-        for name, before, after in zip(
-            names, *estimate_checks.measure_clipping(estimand), strict=True
-        ):
+        for name, before, after in zip(names, *measure_clipping(estimand), strict=True):
             is_involved = [
                 policy == name or policy not in names for policy in overlap.policy
             ]
@@ -427,11 +427,7 @@ def _diagnose_results(
     findings, rows, log = list(diagnostics.findings), [], FitLog()
     fits, gamma = results[0].estimand.fits, max(options.gammas)
     for result in results:
-        is_wide = (
-            estimate_checks.find_wide_margins(result, -1)
-            .reshape(len(names), -1)
-            .any(axis=1)
-        )
+        is_wide = find_wide_margins(result, -1).reshape(len(names), -1).any(axis=1)
         for name, scores, has_wide_margin in zip(
             names, result.scores, is_wide.tolist(), strict=True
         ):
@@ -439,9 +435,9 @@ def _diagnose_results(
             findings += list_basis_findings(name, checks, gamma, has_wide_margin)
             rows += [{"policy": name, **asdict(check)} for check in checks]
             log += scores.log
-        findings += estimate_checks.check_estimates(names, result)
-    shares = np.max(list(map(estimate_checks.measure_variance_shares, results)), axis=0)
-    findings += estimate_checks.check_variance_shares(names, shares, fits.n_episodes)
+        findings += check_estimates(names, result)
+    shares = np.max(list(map(measure_variance_shares, results)), axis=0)
+    findings += check_variance_shares(names, shares, fits.n_episodes)
     return replace(
         diagnostics,
         findings=tuple(findings),

@@ -14,11 +14,19 @@ from confsens.learning.backward import FOLDS
 from confsens.learning.rules import DEFER, TreeRule
 from confsens.learning.tree import Leaf
 from confsens.reporting.summary import Block, Table, TextBlock
-from confsens.storage import files, schema
-from confsens.storage.checks import check_condition, check_limit
+from confsens.storage import schema
 from confsens.storage.expression_checker import MAX_POLICY_LENGTH
-from confsens.storage.factors import Functions, MissingFunctionError
+from confsens.storage.features import Functions, MissingFunctionError
 from confsens.storage.rules import decode_step, encode_step
+from confsens.storage.schema import (
+    NewerVersionError,
+    check_condition,
+    check_limit,
+    parse_document,
+    read_file,
+    serialize_document,
+    write_file,
+)
 from confsens.storage.values import (
     decode_labels,
     decode_value,
@@ -82,21 +90,21 @@ def write_policy(policy: LearnedPolicy, path: Any) -> None:
             record,
             None if candidate is None else _encode_policy(candidate),
         )
-        content = files.serialize_document(document)
+        content = serialize_document(document)
         _decode_content(content, functions)
     except _CONTENT_ERRORS as error:
         raise ConfsensError(
             f"Cannot store this policy. {_format_reason(error)} To keep the policy as "
             "it is, use pickle."
         ) from error
-    files.write_file(path, content)
+    write_file(path, content)
 
 
 def read_policy(path: Any, functions: Functions) -> LearnedPolicy:
-    content = files.read_file(path)
+    content = read_file(path)
     try:
         return _decode_content(content, functions)
-    except MissingFunctionError, files.NewerVersionError:
+    except MissingFunctionError, NewerVersionError:
         raise
     except _CONTENT_ERRORS as error:
         raise ConfsensError(
@@ -110,7 +118,7 @@ def _format_reason(error: Exception) -> str:
 
 
 def _decode_content(content: bytes, functions: Functions) -> LearnedPolicy:
-    document = files.parse_document(content)
+    document = parse_document(content)
     record = document.rejected_candidate
     candidate = None if record is None else _decode_policy(record, functions, None)
     return _decode_policy(document.policy, functions, candidate)

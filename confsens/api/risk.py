@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from confsens import validation
 from confsens.api import pipeline
 from confsens.api.arguments import parse_options, select_estimators
 from confsens.api.compare import resolve_baseline
@@ -22,9 +23,8 @@ from confsens.inference.estimation import resolve_bootstrap
 from confsens.inference.ratios import RATIO
 from confsens.inference.risk_curves import list_times, truncate_at_default_horizon
 from confsens.inference.risk_result import CurveResult, run_curve_estimation
-from confsens.reporting import risk as reporting
-from confsens.spec import validation
-from confsens.spec.policies import Policy, coerce_named_policies
+from confsens.policies.declarations import Policy, coerce_named_policies
+from confsens.reporting.conclusions import RiskWording, describe_curves
 
 
 def estimate_risk(
@@ -147,11 +147,11 @@ def estimate_risk(
         names,
         options,
         diagnostics,
-        reporting.describe_curves(
+        describe_curves(
             model.context, horizons, baseline_names, model.higher_is_better, scale
         ),
     )
-    wording = reporting.RiskWording.from_context(
+    wording = RiskWording.from_context(
         model.context, names, baseline_names, model.higher_is_better, scale
     )
     return RiskResult.from_analysis(analysis, results, wording)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 import pandas as pd
 
+from confsens import validation
 from confsens.api.bounds_result import BoundsResult
 from confsens.api.bounds_table import build_bounds_frame, select_gamma
 from confsens.api.compare import ComparisonResult
@@ -19,11 +20,10 @@ from confsens.estimators.horizons import count_at_risk, validate_times
 from confsens.inference.curves import BoundCurves
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.risk_result import CurveResult
-from confsens.reporting.estimates import build_bounds_table
-from confsens.reporting.plot_risk import plot_risk_curves
-from confsens.reporting.risk import RiskWording, select_listed_times
+from confsens.reporting.conclusions import RiskWording, select_listed_times
+from confsens.reporting.plot_estimates import plot_risk_curves
 from confsens.reporting.summary import KeyValueBlock, Summary
-from confsens.spec import validation
+from confsens.reporting.tables import build_bounds_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,11 +13,10 @@ import pandas as pd
 from confsens.api.arguments import AnalysisOptions
 from confsens.api.learned_rules import LearnedRules
 from confsens.api.model import DecisionModel
-from confsens.data.declaration import PropensitySpec, StepSpec
+from confsens.data.declaration import FittedModel, LoggedModel, PropensitySpec, StepSpec
 from confsens.formula.expressions import Expression
 from confsens.formula.parsing import Formula
-from confsens.spec.models import FittedModel, LoggedModel
-from confsens.spec.policies import Policy
+from confsens.policies.declarations import Policy
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
+from confsens import validation
 from confsens.api import pipeline
 from confsens.api.arguments import parse_options
 from confsens.api.exports import EpisodeIndex
 from confsens.api.model import DecisionModel
 from confsens.api.result import Result
-from confsens.diagnostics.findings import Finding
+from confsens.diagnostics.checks import Finding
 from confsens.estimators.registry import ESTIMATORS
 from confsens.inference.result import EstimationResult
+from confsens.policies.declarations import coerce_named_policies
 from confsens.reporting.conclusions import list_value_conclusions
-from confsens.reporting.estimates import build_values_table
 from confsens.reporting.header import format_return_name
-from confsens.reporting.plot_forest import plot_forest
+from confsens.reporting.plot_estimates import plot_forest
 from confsens.reporting.summary import KeyValueBlock, Summary
-from confsens.spec import validation
-from confsens.spec.policies import coerce_named_policies
+from confsens.reporting.tables import build_values_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from confsens.arrays import ALL_ROWS, BoolArray
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IntArray
 from confsens.data import sample
-from confsens.data.actions import read_logged_propensities
-from confsens.data.censoring_terms import list_omitted_terms
-from confsens.data.declaration import PropensitySpec
+from confsens.data.declaration import LoggedModel, PropensitySpec
 from confsens.data.endings import (
     StepEndings,
     build_follow_up,
+    compute_rewards,
     find_endings,
     get_censoring_mask,
 )
@@ -27,19 +26,156 @@ from confsens.data.episodes import (
     Regressors,
     Stage,
     Step,
+    build_transitions,
+    slice_regressors,
     stack_stage_rows,
 )
 from confsens.data.outcome import Outcome, build_outcome
-from confsens.data.point_treatment import collapse_constant_actions
 from confsens.data.preprocessing import (
     FormulaContext,
     group_propensity_specs,
+    read_logged_propensities,
     resolve_propensity_formula,
 )
-from confsens.data.termination import compute_rewards
-from confsens.data.transitions import build_transitions, slice_regressors
 from confsens.errors import DataError, FormulaError
-from confsens.spec.models import LoggedModel
+from confsens.formula.parsing import Term
+
+
+def collapse_constant_actions(data: EpisodeData) -> EpisodeData:
+    """Give the later actions a propensity of 1 if they all repeat the first.
+
+    Otherwise the propensity of the one decision would enter the weights at every step.
+    """
+    first, *later = data.steps
+    if not later or len(first.actions) < data.n_episodes or not np.ptp(first.actions):
+        return data
+    if not all(
+        np.array_equal(step.actions, first.actions[step.rows]) for step in later
+    ):
+        return data
+    designs = tuple(
+        replace(
+            model, steps=(0,), design=model.design.take_rows(slice(data.n_episodes))
+        )
+        for model in data.propensity_designs
+        if 0 in model.steps
+    )
+    known = {
+        t: Propensities(
+            np.ones(len(step.actions)),
+            {int(a): 1.0 * (step.actions == a) for a in np.unique(step.actions)},
+        )
+        for t, step in enumerate(later, start=1)
+    }
+    return replace(
+        data,
+        propensity_designs=designs,
+        logged_propensities={**data.logged_propensities, **known},
+        is_point_treatment=True,
+    )
+
+
+def list_propensity_specs(
+    context: FormulaContext, data: EpisodeData
+) -> list[PropensitySpec | None]:
+    """Return each step's propensity model, or None where there is no decision."""
+    return [
+        None if t and data.is_point_treatment else spec.propensity
+        for t, spec in enumerate(context.specs)
+    ]
+
+
+def find_propensity_group(
+    context: FormulaContext, data: EpisodeData, step: int
+) -> tuple[PropensitySpec, list[int]]:
+    """Return the propensity model of `step`, and the steps that share its fit."""
+    for spec, steps in group_propensity_specs(list_propensity_specs(context, data)):
+        if step in steps:
+            return spec, steps
+    raise DataError(
+        f"No episode ever changes its action, so step {step + 1} has no decision. Use"
+        " step=1."
+    )
+
+
+# A term above this hazard ratio determines censoring, as the date of entry does.
+_MAX_HAZARD_RATIO = 30
+# Quantiles of a term's score that delimit the two groups of that hazard ratio.
+_REFERENCE_QUANTILE, _HIGH_RISK_QUANTILE = 0.75, 0.9
+# With fewer censored episodes per coefficient, a term must lower the AIC.
+_MIN_CENSORED_PER_COEFFICIENT = 10
+
+
+def list_omitted_terms(
+    context: FormulaContext, model: PropensitySpec, follow_up: FollowUp, ending: Ending
+) -> tuple[Term, ...]:
+    """Return the `optional_terms` of `model` that would make `ending` almost certain.
+
+    Such a term either determines it, or has too many coefficients and overfits.
+    """
+    formula = resolve_propensity_formula(context, model, [0])
+    terms = [term for term in model.optional_terms if term in formula.terms]
+    if not terms:
+        return ()
+    is_censored = follow_up.endings == ending
+    # An episode that ends earlier in the order of `Ending` is not at risk at that time.
+    exits = follow_up.ranks + (follow_up.endings >= ending)
+    counts, at_risk = _count_risk_sets(exits, is_censored)
+    residuals = is_censored - np.cumsum(counts / at_risk)[exits]
+    count_per_action = is_censored.sum() / len(context.action_labels)
+    builder, omitted = replace(context.design_builder, cache={}), []
+    for term in terms:
+        single = replace(formula, terms=(term,))
+        design = builder.build_whitened(single, [0], use_groups=False).design.dense
+        builder.cache.clear()
+        # The score test of a Cox model with this term alone, on whitened columns.
+        gradient, column_count = design @ residuals, len(design)
+        is_overfitted = (
+            count_per_action < _MIN_CENSORED_PER_COEFFICIENT * column_count
+            and gradient @ gradient / is_censored.sum() < 2 * column_count
+        )
+        if is_overfitted or _determines_censoring(
+            gradient @ design, exits, is_censored
+        ):
+            omitted.append(term)
+    return tuple(omitted)
+
+
+def _determines_censoring(
+    scores: FloatArray, exits: IntArray, is_censored: BoolArray
+) -> bool:
+    """Return whether censoring ends the follow-up of the highest `scores` abruptly.
+
+    The hazard ratio covers only that group's last exits. There it diverges under
+    administrative censoring, even with drop-out, but not under proportional hazards.
+    """
+    low, high = np.quantile(
+        scores, [_REFERENCE_QUANTILE, _HIGH_RISK_QUANTILE], method="lower"
+    )
+    is_high_risk = (scores >= high) & (scores > scores.min())
+    if not is_high_risk.any():
+        return False
+    last_exits = np.sort(exits[is_high_risk])[-int(2 * is_high_risk.sum() ** 0.5) :]
+    is_reference = (scores <= low) & ~is_high_risk & (exits >= last_exits[0])
+    if not is_reference.any():
+        return False
+
+    def sum_hazards(mask: BoolArray) -> float:
+        counts, at_risk = _count_risk_sets(exits[mask], is_censored[mask])
+        hazards = -np.log1p(-counts / (at_risk + 0.5))  # finite if all are censored
+        return float(hazards[last_exits[0] : last_exits[-1] + 1].sum())
+
+    # One pseudo-count keeps a small reference group from inflating the ratio.
+    reference_hazard = sum_hazards(is_reference) + 1 / is_reference.sum()
+    return bool(sum_hazards(is_high_risk) > _MAX_HAZARD_RATIO * reference_hazard)
+
+
+def _count_risk_sets(
+    exits: IntArray, is_censored: BoolArray
+) -> tuple[np.ndarray, IntArray]:
+    """Count the censored episodes, and those at risk, at each value of `exits`."""
+    return np.bincount(exits, is_censored), np.bincount(exits)[::-1].cumsum()[::-1]
+
 
 _CENSORING_LABELS = (0, 1)
 

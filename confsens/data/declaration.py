@@ -1,19 +1,121 @@
-"""Parsing of the declared models into one `StepSpec` per step."""
+"""The declared models, and their parsing into one `StepSpec` per step."""
 
+import keyword
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import pandas as pd
 
 from confsens.errors import ConfsensError, FormulaError, issue_warning
-from confsens.formula.expressions import Expression
+from confsens.formula.columns import get_raw_column
+from confsens.formula.expressions import Expression, parse_expression
+from confsens.formula.names import capture_caller_scope
 from confsens.formula.parsing import Formula, Term, parse_formula
-from confsens.frame.columns import get_raw_column
-from confsens.spec.estimators import list_frozen_components, may_accept_nan
-from confsens.spec.models import FittedModel, LoggedModel, coerce_model
-from confsens.spec.scope import capture_caller_scope
+from confsens.validation import list_frozen_components, may_accept_nan
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
+    """A model to be fitted from a formula."""
+
+    formula: str
+    is_pooled: bool = False
+    estimator: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class LoggedModel:
+    """Known probabilities: of the action taken, or of each action by label."""
+
+    action: Hashable
+    probability: Hashable | Mapping[Any, Hashable]
+
+
+def pooled(formula: str | FittedModel) -> FittedModel:
+    """Fit one propensity, censoring or outcome model on all the steps that use it.
+
+    As the outcome, this is fitted Q evaluation: each step's regression uses the
+    transitions of all steps. That assumes stationarity. Given the formula's terms and
+    the action, the reward and the next terms depend on neither the step nor the past.
+
+    Parameters
+    ----------
+    formula : str or the result of `sklearn`
+        A lag in it requires `initial=`, because all steps share the same columns.
+
+    Examples
+    --------
+    >>> propensity = pooled("treated ~ severity + lag(treated, initial=0)")
+    """
+    model = coerce_model("pooled", formula)
+    if isinstance(model, LoggedModel):
+        raise ConfsensError("Logged probabilities are not fitted: remove pooled().")
+    return replace(model, is_pooled=True)
+
+
+def sklearn(formula: str, estimator: Any) -> FittedModel:
+    """Fit a formula's design matrix with a scikit-learn estimator, out of fold.
+
+    Parameters
+    ----------
+    formula : str
+        Its right-hand side defines the features, which are passed as a data frame.
+    estimator : scikit-learn estimator
+        A classifier with `predict_proba` for a propensity or for censoring, and a
+        regressor for an outcome. It is cloned for each fit, and every nested
+        `random_state` that is None is set from the model's seed. If it accepts NaN,
+        the features may have missing values.
+    """
+    if isinstance(estimator, type) or not hasattr(estimator, "get_params"):
+        raise ConfsensError(
+            "sklearn() requires an estimator instance, such as "
+            f"RandomForestRegressor(), not {estimator!r}."
+        )
+    if not isinstance(formula, str):
+        raise FormulaError(f"sklearn() requires a formula string, not {formula!r}.")
+    return FittedModel(formula, estimator=estimator)
+
+
+def logged(
+    action: Hashable, probability: Hashable | Mapping[Any, Hashable]
+) -> LoggedModel:
+    """Use recorded probabilities in place of a fitted propensity or censoring model.
+
+    Parameters
+    ----------
+    action : column name
+        The action taken; for censoring, the 0/1 column that indicates censoring.
+    probability : column name, or dict of action label to column name
+        The probability of the observed action. A dict gives that of every action,
+        which enables positivity checks, and `bound="namkoong"` on many actions.
+
+    Examples
+    --------
+    >>> propensity = logged(action="arm", probability="arm_probability")
+    """
+    if isinstance(probability, Mapping):
+        probability = dict(probability)
+    is_mapping = isinstance(probability, dict) and probability
+    if not isinstance(probability, Hashable) and not is_mapping:
+        raise ConfsensError(
+            "logged() requires the name of a column of probabilities, or a dict of "
+            f"action to column name, not a {type(probability).__name__}."
+        )
+    return LoggedModel(action, probability)
+
+
+def coerce_model(role: str, declared: Any) -> FittedModel | LoggedModel:
+    """Convert one entry of `propensity`, `outcome` or `censoring` to a model."""
+    if isinstance(declared, str):
+        return FittedModel(declared)
+    if isinstance(declared, FittedModel | LoggedModel):
+        return declared
+    raise FormulaError(
+        f"{role} must be a formula such as 'y ~ x', or come from pooled(), logged() "
+        f"or sklearn(); it is a {type(declared).__name__}."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,3 +376,147 @@ def _build_propensity_specs(
                 get_raw_column(frame, name)
             specs.append(spec)
     return specs
+
+
+def declare_events(
+    frame: pd.DataFrame, specs: Sequence[StepSpec], settings: Settings
+) -> list[StepSpec]:
+    """Mark the outcome as an event if it is one, and add its other models."""
+    has_durations = any(spec.outcome.duration for spec in specs)
+    if not has_durations and settings.returns != "event":
+        _reject_event_arguments(specs, settings)
+        return list(specs)
+    if settings.discount != 1:
+        raise ConfsensError("The risk of an event is not discounted. Remove discount=.")
+    if has_durations:
+        _check_durations(specs, settings)
+    elif settings.terminal is True and any(spec.censors_after for spec in specs):
+        raise ConfsensError(
+            "terminal=True and a censoring formula with no left side both claim the "
+            "episodes that end early. Mark terminal episodes with a 0/1 column."
+        )
+    is_long = settings.episode is not None
+    if not is_long and len({spec.reward.text for spec in specs}) < len(specs):
+        raise FormulaError(
+            "With returns='event', each step of wide data needs its own event column "
+            "left of '~'. For one final outcome, remove returns=."
+        )
+    results = []
+    for spec, competing in zip(
+        specs, _parse_competing(frame, settings, len(specs)), strict=True
+    ):
+        defaults = _list_default_censoring_models(frame, spec, is_long)
+        results.append(
+            replace(
+                spec,
+                is_event=True,
+                censoring=spec.censoring or (defaults[-1] if has_durations else None),
+                competing=competing,
+                competing_models=defaults if competing else (),
+            )
+        )
+    return results
+
+
+def _reject_event_arguments(specs: Sequence[StepSpec], settings: Settings) -> None:
+    is_given = {
+        "competing=": settings.competing is not None,
+        "horizon=": settings.horizon is not None,
+        "A censoring formula with no left side": any(s.censors_after for s in specs),
+    }
+    if name := next((name for name in is_given if is_given[name]), None):
+        raise FormulaError(
+            f"{name} is for a time to an event. Write the outcome as 'Surv(time, event)"
+            " ~ ...', or pass returns='event'. Otherwise censoring= names a 0/1 "
+            "column, as in 'lost ~ age'."
+        )
+
+
+def _check_durations(specs: Sequence[StepSpec], settings: Settings) -> None:
+    spec, censoring = specs[0], specs[0].censoring
+    problems = {
+        "it needs one row and one decision for each episode. For a decision at each "
+        "step, put the 0/1 event on the left and pass returns='event'": len(specs) > 1,
+        "the outcome is a Cox model. Give a formula, not sklearn()": (
+            spec.estimator is not None
+        ),
+        "censoring is a Cox model of the same times. Give a formula with no left side, "
+        "such as '~ age'": censoring is not None
+        and (not spec.censors_after or censoring.estimator is not None),
+        "terminal= does not apply. Use competing= for an event that precludes the "
+        "outcome": settings.terminal is not None,
+        f"returns={settings.returns!r} does not apply. Remove it": (
+            settings.returns in ("sum", "final")
+        ),
+        "family= does not apply to a Cox model. Remove it": settings.family is not None,
+    }
+    for problem, is_present in problems.items():
+        if is_present:
+            raise ConfsensError(f"With Surv(), {problem}.")
+
+
+def _parse_competing(
+    frame: pd.DataFrame, settings: Settings, n_steps: int
+) -> list[Expression | None]:
+    entries, is_long = (
+        list_entries("competing", settings.competing),
+        settings.episode is not None,
+    )
+    if settings.competing is not None and not is_long and len(entries) != n_steps:
+        raise ConfsensError(
+            f"competing has {len(entries)} entries, but the data have {n_steps} steps. "
+            "Wide data need one for each step (None for a step without it)."
+        )
+    scope = capture_caller_scope(entry for entry in entries if isinstance(entry, str))
+
+    def parse_entry(entry: Any) -> Expression | None:
+        if entry is None:
+            return None
+        is_column = isinstance(entry, Hashable) and entry in frame.columns
+        if not is_column and not isinstance(entry, str):
+            raise FormulaError(
+                "competing must be a column name or a condition such as 'status == 2', "
+                f"not a {type(entry).__name__}."
+            )
+        text = _quote_name(entry) if is_column else entry
+        expression = parse_expression(text, frame, scope, is_long)
+        if not expression.references:
+            raise FormulaError(f"competing={entry!r} reads no column of the data.")
+        return expression
+
+    return expand_to_steps("competing", list(map(parse_entry, entries)), n_steps)
+
+
+def _list_default_censoring_models(
+    frame: pd.DataFrame, spec: StepSpec, is_long: bool
+) -> tuple[PropensitySpec, ...]:
+    """Return nested models: the action, then the outcome's and the propensity's terms.
+
+    The last is the default, since the weights must be valid without the outcome model.
+    """
+    action = parse_expression(f"C({_quote_name(spec.action)})", frame, {}, is_long)
+    propensity = spec.propensity.formula
+    # Each formula has its own instance of a factor, and patsy requires a single one.
+    factors: dict[str, Expression] = {}
+    terms: dict[frozenset[Expression], Term] = {}
+    models = []
+    for added in ([(action,)], spec.outcome.terms, propensity and propensity.terms):
+        for term in added or ():
+            term = tuple(factors.setdefault(factor.text, factor) for factor in term)
+            terms.setdefault(frozenset(term), term)
+        formula = replace(
+            spec.outcome, response=None, duration=None, terms=tuple(terms.values())
+        )
+        model = FittedModel(f"~ {formula.right_side}")
+        models.append(PropensitySpec(None, model, formula))
+    *_, required, full = models
+    assert required.formula is not None
+    optional_terms = formula.terms[len(required.formula.terms) :]
+    return *models[:-1], replace(full, optional_terms=optional_terms)
+
+
+def _quote_name(name: Hashable) -> str:
+    is_plain = isinstance(name, str) and name.isidentifier()
+    return (
+        str(name) if is_plain and not keyword.iskeyword(str(name)) else f"Q({name!r})"
+    )

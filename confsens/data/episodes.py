@@ -1,4 +1,6 @@
-"""The recorded decisions, as plain arrays.
+"""The recorded decisions and the policies evaluated on them, as plain arrays.
+
+The recorded decisions, as plain arrays.
 
 Episodes are ordered by decreasing length. Matrices have shape (columns, rows). Steps
 are zero-based. An action code is an index into the action labels, or is negative for
@@ -6,7 +8,7 @@ an action that never occurs.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -14,6 +16,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from confsens.arrays import (
     ALL_ROWS,
@@ -22,10 +25,108 @@ from confsens.arrays import (
     IntArray,
     RowIndex,
     divide_or_zero,
+    sum_by_group,
 )
-from confsens.data.step_policy import Probability, StackedRule
 from confsens.formula.design import Design
 from confsens.formula.parsing import Term
+
+type Probability = FloatArray | float
+
+
+@dataclass(frozen=True, eq=False)
+class LearningFolds:
+    """Each episode's fold. Row f of `is_unseen` marks those that rule f never saw."""
+
+    episode_folds: IntArray
+    is_unseen: BoolArray
+
+
+@dataclass(frozen=True, eq=False)
+class StackedRule:
+    """By action, the stacked rows at which a rule takes it, and its probabilities.
+
+    Rows with the same state and probabilities have the same value, so `parts` has only
+    their entry in `representatives`. Its last entry stands for the end of an episode.
+
+    A learned policy has a rule for each fold of its training episodes. `get_fold_rule`
+    applies one of them to every episode.
+    """
+
+    parts: Mapping[int, tuple[RowIndex, FloatArray]]
+    representatives: IntArray
+    learning_folds: LearningFolds | None = None
+    get_fold_rule: Callable[[int], StackedRule] | None = None
+
+    def merge_rows(self, values: FloatArray) -> FloatArray:
+        """Sum (batch, stacked rows + 1) `values` into the representative rows."""
+        return sum_by_group(values, self.representatives)
+
+
+@dataclass(frozen=True, eq=False)
+class StepPolicy:
+    """A policy at one step: the probability of each action, and of `observed()`.
+
+    Attributes
+    ----------
+    uncancelled_probabilities : dict, optional
+        Set by a contrast, to the part of each probability that is not shared.
+    unsupported_probabilities : dict
+        The probability that violates positivity. It is not in `action_probabilities`.
+    is_unobservable : array, optional
+        The decisions after which censoring is certain.
+    has_absent_weight : bool
+        Whether the limits must allow for importance weight that the sample lacks.
+    action_scale, censoring_scale : array or float
+        Factors on the step's weights, which truncate their cumulative product.
+    stacked_rule : StackedRule, optional
+        For a pooled outcome model, this step's rule at the decisions of all steps.
+    """
+
+    action_probabilities: Mapping[int, Probability]
+    observed_probability: Probability = 0.0
+    uncancelled_probabilities: Mapping[int, Probability] | None = None
+    unsupported_probabilities: Mapping[int, Probability] = field(default_factory=dict)
+    is_unobservable: BoolArray | None = None
+    has_absent_weight: bool = False
+    action_scale: Probability = 1.0
+    censoring_scale: Probability = 1.0
+    stacked_rule: StackedRule | None = None
+
+    @property
+    def unsupported_probability(self) -> Probability:
+        return sum(self.unsupported_probabilities.values(), 0.0)
+
+    @property
+    def has_unsupported(self) -> bool:
+        return bool(self.unsupported_probabilities) or self.is_unobservable is not None
+
+    @property
+    def confounded_probabilities(self) -> Mapping[int, Probability]:
+        """The part of each action's probability that confounding can bias."""
+        if self.uncancelled_probabilities is None:
+            return self.action_probabilities
+        return self.uncancelled_probabilities
+
+    def has_same_probabilities(self, other: StepPolicy) -> bool:
+        left, right = self.action_probabilities, other.action_probabilities
+        pairs = [(self.observed_probability, other.observed_probability)]
+        pairs += [(left.get(a, 0.0), right.get(a, 0.0)) for a in {*left, *right}]
+        return all(np.all(np.abs(a - b) <= 1e-14) for a, b in pairs)
+
+
+type EvaluatedPolicy = tuple[StepPolicy, ...]
+
+OBSERVED_STEP = StepPolicy({}, observed_probability=1.0)
+
+
+def shares_actions(policy: EvaluatedPolicy, others: Iterable[EvaluatedPolicy]) -> bool:
+    """Return whether one of `others` takes an action of `policy` at the same step."""
+    return any(
+        step.action_probabilities.keys() & other_step.action_probabilities.keys()
+        for other in others
+        for step, other_step in zip(policy, other, strict=False)
+    )
+
 
 # A policy is refused if a larger fraction of its decisions violates positivity.
 MAX_UNSUPPORTED = 0.01
@@ -317,3 +418,127 @@ def is_absent_by_chance(probability: Probability, n_rows: int) -> bool:
     """Return whether `n_rows` draws could well miss an action of `probability`."""
     expected_count = np.mean(probability) * n_rows
     return bool(np.max(probability) < 1 and expected_count <= MIN_EXPECTED_COUNT)
+
+
+# Below this discount factor, a step's rewards have underflowed.
+MIN_DISCOUNT_FACTOR = 1e-200
+_MIN_ROWS_PER_STATE = 4
+_CUT_OFF_P_VALUE = 0.001
+
+
+def build_transitions(
+    data: EpisodeData, regressors: Regressors, discount: float
+) -> Transitions:
+    """Link each stacked decision of long data to the episode's next one."""
+    counts = [len(step.actions) for step in data.steps]
+    starts, episodes = (
+        np.cumsum([0, *counts]),
+        np.concatenate([*map(np.arange, counts)]),
+    )
+    steps = np.repeat(np.arange(len(counts)), counts)
+    has_next = episodes < np.array([*counts[1:], 0])[steps]
+    is_used = np.concatenate(
+        [step.find_uncensored(Stage.BEFORE_OUTCOME) for step in data.steps]
+    )
+    # Without a cut-off, the longest episodes would all have ended there by chance.
+    hazard = 1 - has_next[: starts[-2]].mean()
+    is_cut_off = hazard ** counts[-1] < _CUT_OFF_P_VALUE
+    is_used[starts[-2] :] &= is_cut_off
+    actions = np.concatenate([step.actions for step in data.steps])
+    stacked = EpisodeData(
+        (Step(ALL_ROWS, actions, regressors),),
+        data.weights[episodes],
+        None,
+        data.is_complete[episodes],
+        *((), (), {}, {}),
+    )
+    return Transitions(
+        stacked,
+        starts,
+        episodes,
+        np.where(has_next, starts[steps + 1] + episodes, starts[-1]),
+        is_used & (discount**steps > MIN_DISCOUNT_FACTOR),
+        discount,
+        bool(is_cut_off),
+        *find_states(regressors),
+    )
+
+
+def stack_rule(transitions: Transitions, steps: Sequence[StepPolicy]) -> StackedRule:
+    """Stack a rule's probabilities at the steps after the first."""
+    first, *ends = transitions.starts[1:].tolist()
+    taken, counts = transitions.actions[first:], np.diff([first, *ends])
+
+    def stack_steps(values: Sequence[FloatArray | float]) -> FloatArray:
+        return np.concatenate(list(map(np.broadcast_to, values, counts, strict=True)))
+
+    observed = stack_steps([step.observed_probability for step in steps])
+    has_observed = observed.any()
+    actions = {a for step in steps for a in step.action_probabilities}
+    parts: dict[int, tuple[RowIndex, FloatArray]] = {}
+    for action in sorted(actions | {*np.unique(taken[observed > 0]).tolist()}):
+        values = stack_steps([s.action_probabilities.get(action, 0.0) for s in steps])
+        if has_observed:
+            values = values + observed * (taken == action)
+        index = np.flatnonzero(values != 0)
+        rows: RowIndex = slice(first, ends[-1])
+        if len(index) < len(values):
+            rows, values = first + index, values[index]
+        parts[action] = (rows, values)
+    return _merge_equal_rows(transitions, parts)
+
+
+def _merge_equal_rows(
+    transitions: Transitions, parts: dict[int, tuple[RowIndex, FloatArray]]
+) -> StackedRule:
+    """Keep one of the rows that have the same state and the same probabilities."""
+    index = np.arange(len(transitions.episodes) + 1)
+    if transitions.states is None:
+        return StackedRule(parts, index)
+    rng = np.random.default_rng(0)
+    keys = rng.normal(size=transitions.states.max() + 1)[transitions.states]
+    for rows, probabilities in parts.values():
+        keys[rows] += rng.normal() * probabilities
+    codes, code_rows = _factorize_rows(keys)
+    representatives = np.append(code_rows[codes], index[-1])
+    is_kept = representatives == index
+    for action, (rows, probabilities) in parts.items():
+        positions = np.flatnonzero(is_kept[rows])
+        parts[action] = (index[rows][positions], probabilities[positions])
+    return StackedRule(parts, representatives)
+
+
+def slice_regressors(regressors: Regressors, rows: slice) -> Regressors:
+    """Return one step's part of stacked `regressors`, without a copy."""
+    return replace(
+        regressors,
+        design=regressors.design.take_rows(rows),
+        counterfactual_designs={
+            a: d.take_rows(rows) for a, d in regressors.counterfactual_designs.items()
+        },
+        features=regressors.features and slice_regressors(regressors.features, rows),
+    )
+
+
+def find_states(regressors: Regressors) -> tuple[IntArray | None, IntArray | None]:
+    """Return each row's state and a row for each state, if states repeat often.
+
+    Rows share a state if their designs agree under every action.
+    """
+    rng, keys = np.random.default_rng(0), np.zeros(regressors.design.n_rows)
+    for design in regressors.counterfactual_designs.values() or [regressors.design]:
+        keys += design.multiply_columns(rng.normal(size=(1, design.n_columns)))[0]
+        if design.group_codes is not None:
+            keys += rng.normal(size=design.n_groups)[design.group_codes]
+    states, rows = _factorize_rows(keys)
+    if _MIN_ROWS_PER_STATE * len(rows) > len(keys):
+        return None, None
+    return states, rows
+
+
+def _factorize_rows(keys: FloatArray) -> tuple[IntArray, IntArray]:
+    """Return each key's code, and a row for each code."""
+    codes, distinct = pd.factorize(keys)
+    rows = np.zeros(len(distinct), dtype=np.intp)
+    rows[codes] = np.arange(len(codes))
+    return codes, rows

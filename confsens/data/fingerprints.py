@@ -10,10 +10,10 @@ from pandas.util import hash_array
 
 from confsens.arrays import IntArray, make_chunks
 from confsens.data.preprocessing import FormulaContext
+from confsens.formula.columns import encode_content
 from confsens.formula.expressions import Expression
 from confsens.formula.history import History
 from confsens.formula.parsing import Formula
-from confsens.frame.columns import encode_content
 
 UNKNOWN = -1
 _IGNORED_BITS = 20  # of a float's 52, which leaves about ten significant digits

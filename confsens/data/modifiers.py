@@ -1,5 +1,6 @@
-"""The design of the effect modifiers (`by`), on the fitted data or new data."""
+"""Effect modifiers: the design of `by`, its prediction grids, and `subgroups`."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -10,11 +11,17 @@ import pandas as pd
 from confsens.arrays import BoolArray, FloatArray
 from confsens.data.features import build_decision_view
 from confsens.data.preprocessing import FormulaContext
-from confsens.errors import FormulaError
-from confsens.formula.factors import evaluate_factor
+from confsens.errors import ConfsensError, DataError, FormulaError
+from confsens.formula.columns import check_unambiguous_labels, factorize_column
+from confsens.formula.design import find_independent_columns
 from confsens.formula.history import HistoryView
-from confsens.formula.matrices import DesignEncoding, build_design
-from confsens.formula.whitening import find_independent_columns
+from confsens.formula.matrices import DesignEncoding, build_design, evaluate_factor
+from confsens.validation import (
+    coerce_list,
+    format_row_count,
+    suggest_name,
+    unwrap_scalar,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,3 +104,112 @@ def _add_intercept(dense: FloatArray, encoding: DesignEncoding) -> FloatArray:
     return np.vstack(
         [np.ones((int(encoding.formula.has_intercept), dense.shape[1])), dense]
     )
+
+
+_MAX_POINTS = 200
+_MAX_LEVELS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """A grid over `covariate`, with the other modifiers `held` at their median or mode.
+
+    `rows` contains only observed values, so every formula can be evaluated on it.
+    """
+
+    covariate: Hashable
+    rows: pd.DataFrame
+    reference_values: dict[Hashable, Any]
+    is_categorical: bool
+
+
+def build_profile(modifiers: EffectModifiers, covariate: Any) -> Profile:
+    """Build a grid over the observed values of `covariate` (default: the first)."""
+    data = modifiers.data
+    covariate = data.columns[0] if covariate is None else covariate
+    if covariate not in list(data.columns):
+        raise ConfsensError(
+            f"by= does not read a column {covariate!r}. {suggest_name(covariate, data)}"
+        )
+    values = data[covariate].dropna().drop_duplicates().sort_values(ignore_index=True)
+    is_categorical = _is_categorical(modifiers, covariate)
+    if not is_categorical and len(values) > _MAX_POINTS:
+        # Combine uniform and quantile grids, to resolve both the tails and the bulk.
+        fractions = np.linspace(0, 1, _MAX_POINTS // 2)
+        by_value = values.searchsorted(values.min() + fractions[:-1] * np.ptp(values))
+        values = values[
+            np.union1d(by_value, (fractions * (len(values) - 1)).astype(int))
+        ]
+    reference_values = {
+        name: _compute_reference_value(modifiers, name)
+        for name in data
+        if name != covariate
+    }
+    rows = pd.DataFrame({covariate: values, **reference_values}).astype(
+        data.dtypes.to_dict()
+    )
+    return Profile(covariate, rows, reference_values, is_categorical)
+
+
+def _is_categorical(modifiers: EffectModifiers, name: Hashable) -> bool:
+    column = modifiers.data[name]
+    if column.dtype.kind not in "iuf":
+        return True
+    is_factor = any(
+        r.column == name for f in modifiers.encoding.levels for r in f.references
+    )
+    return column.nunique() <= (_MAX_LEVELS if is_factor else 2)
+
+
+def _compute_reference_value(modifiers: EffectModifiers, name: Hashable) -> Any:
+    column = modifiers.data[name]
+    if _is_categorical(modifiers, name):
+        return unwrap_scalar(column.mode().iloc[0])
+    return unwrap_scalar(column.quantile(0.5, interpolation="lower"))
+
+
+MAX_LEVELS = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Subgroup:
+    """The episodes whose `column` has the value `level` at the first step."""
+
+    column: Hashable
+    level: Any
+    members: BoolArray
+
+    @property
+    def name(self) -> str:
+        is_whole = isinstance(self.level, float) and self.level.is_integer()
+        return f"{self.column} = {int(self.level) if is_whole else self.level}"
+
+
+def read_subgroups(context: FormulaContext, columns: Any) -> list[Subgroup]:
+    """Return a subgroup for each level that occurs in each of `columns`."""
+    history, subgroups = context.history, {}
+    rows = history.timeline.rows[0]
+    for column in coerce_list("subgroups", columns):
+        values = history.get_column(column).take(rows)
+        context.leakage_checker.check_references("subgroups=", [(column, 0)], 0)
+        codes, levels = factorize_column(values)
+        if len(missing := np.flatnonzero(codes < 0)):
+            raise DataError(
+                f"The subgroups= column {column!r} is missing at "
+                f"{history.describe_row(rows[missing[0]], 0)} "
+                f"({format_row_count(len(missing))}). Impute it, or give those rows a "
+                "level of their own."
+            )
+        if len(levels) > MAX_LEVELS:
+            raise DataError(
+                f"The subgroups= column {column!r} has {len(levels):,} levels, above "
+                f"the limit of {MAX_LEVELS}. Group its values, as with pandas.cut, or "
+                "use by= for a continuous covariate."
+            )
+        if not history.has_categorical_dtype(column):
+            check_unambiguous_labels(levels, column)
+        for code, level in enumerate(levels):
+            subgroups[column, code] = Subgroup(
+                column, unwrap_scalar(level), codes == code
+            )
+    return list(subgroups.values())

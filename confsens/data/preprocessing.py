@@ -1,44 +1,287 @@
 """Validation of a data frame against its declared models, into a `FormulaContext`."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, IntArray
-from confsens.data import sample, termination
-from confsens.data.actions import encode_actions
+from confsens.arrays import BoolArray, FloatArray, IndexedColumns, IntArray
+from confsens.data import sample
 from confsens.data.declaration import (
+    LoggedModel,
     PropensitySpec,
     Settings,
     StepSpec,
+    declare_events,
     declare_steps,
     expand_to_steps,
     list_entries,
 )
-from confsens.data.design_builder import DesignBuilder
-from confsens.data.endings import check_event_data, remove_ended_decisions
-from confsens.data.episodes import Regressors
-from confsens.data.event_declaration import declare_events
+from confsens.data.endings import (
+    check_event_data,
+    check_termination,
+    is_constant_within_episodes,
+    remove_ended_decisions,
+    resolve_return_type,
+)
+from confsens.data.episodes import Propensities, Regressors
 from confsens.data.leakage import (
     LeakageChecker,
     build_leakage_checker,
     find_outcome_columns,
 )
-from confsens.errors import DataError
-from confsens.formula.history import History
+from confsens.errors import DataError, LimitError
+from confsens.formula.columns import convert_to_floats, factorize_column, is_missing
+from confsens.formula.design import MAX_ENTRIES, Design, Whitening, fit_whitening
+from confsens.formula.history import History, HistoryView
+from confsens.formula.matrices import (
+    ActionColumns,
+    CounterfactualDesign,
+    DesignEncoding,
+    build_design,
+    iterate_action_columns,
+)
+from confsens.formula.names import capture_caller_scope
 from confsens.formula.parsing import Formula, parse_formula
-from confsens.frame.columns import is_missing
-from confsens.frame.timeline import (
+from confsens.formula.timeline import (
     build_long_timeline,
     build_wide_timeline,
     has_uneven_gaps,
     read_time_values,
 )
-from confsens.spec.scope import capture_caller_scope
-from confsens.spec.validation import validate_step
+from confsens.validation import format_items, unwrap_scalar, validate_step
+
+MAX_ACTIONS = 1_000
+# Admits probabilities that were rounded to three decimals.
+_SUM_TOLERANCE = 2e-3
+
+
+def encode_actions(
+    views: Sequence[HistoryView], columns: Sequence[Hashable]
+) -> tuple[list[IntArray], tuple[Any, ...]]:
+    """Encode each step's actions as indices into one tuple of labels."""
+    label_codes: dict[Any, int] = {}
+    by_step: list[IntArray] = []
+    for view, name in zip(views, columns, strict=True):
+        codes, levels = factorize_column(view.get_values(name))
+        if len(levels) > MAX_ACTIONS or len(levels) > max(20, len(codes) / 2):
+            raise LimitError(
+                f"The action {name!r} takes {len(levels):,} values in {len(codes):,} "
+                f"rows ({format_items(levels, 3)}). Actions must be discrete, with at "
+                f"most {MAX_ACTIONS:,} levels: bin the values, e.g. with pd.cut."
+            )
+        # Missing values make an integer column float; restore the integer labels.
+        levels = [int(x) if isinstance(x, float) and x % 1 == 0 else x for x in levels]
+        global_codes = [
+            label_codes.setdefault(level, len(label_codes)) for level in levels
+        ]
+        by_step.append(np.array(global_codes, dtype=np.int16)[codes])
+    return by_step, tuple(label_codes)
+
+
+def find_action_code(label: Any, labels: Sequence[Any]) -> int | None:
+    """Return the index of `label`, or None. A widened float32 matches its decimal."""
+    if not pd.api.types.is_scalar(label) or pd.isna(label):
+        return None
+    if label not in labels and isinstance(label, float) and abs(label) < 1e38:
+        rounded = np.float32(label)
+        label = unwrap_scalar(rounded) if float(rounded) == label else label
+    return labels.index(label) if label in labels else None
+
+
+def read_logged_propensities(
+    view: HistoryView, model: LoggedModel, actions: IntArray, labels: Sequence[Any]
+) -> Propensities:
+    """Read and validate the logged propensities of one step."""
+    if not isinstance(model.probability, Mapping):
+        taken, by_action = _read_probabilities(view, model.probability), None
+    else:
+        taken, total, columns = np.zeros(len(view)), np.zeros(len(view)), {}
+        for label, name in model.probability.items():
+            values = _read_probabilities(view, name)
+            total += values
+            if (code := find_action_code(unwrap_scalar(label), labels)) is not None:
+                np.copyto(taken, values, where=actions == code)
+                columns[code] = convert_to_floats(
+                    view.history.get_column(name), name, "column"
+                )
+        by_action = IndexedColumns(dict(sorted(columns.items())), view.rows)
+        is_invalid = np.abs(total - 1) > _SUM_TOLERANCE
+        if is_invalid.any():
+            raise DataError(
+                f"The logged probabilities {format_items(model.probability.values())} "
+                f"sum to {total[is_invalid.argmax()]:g} at "
+                f"{view.describe_row(int(is_invalid.argmax()))}. Give a column for "
+                "every action, so that they sum to 1."
+            )
+    if taken.min() < 1e-30:
+        first = int(taken.argmin())
+        raise DataError(
+            f"{model.action} = {labels[actions[first]]!r} is observed at "
+            f"{view.describe_row(first)}, but its logged probability is "
+            f"{taken[first]:g} or is not given. It must be in (0, 1]: check the labels "
+            "and the columns."
+        )
+    return Propensities(taken, by_action)
+
+
+def _read_probabilities(view: HistoryView, name: Hashable) -> FloatArray:
+    values = convert_to_floats(view.get_values(name), name, "probability")
+    is_invalid = (values < 0) | (values > 1 + 1e-9)
+    if is_invalid.any():
+        raise DataError(
+            f"The probability {name!r} is {values[is_invalid.argmax()]:g} at "
+            f"{view.describe_row(int(is_invalid.argmax()))}. It must be between 0 and "
+            "1; divide percentages by 100."
+        )
+    return np.minimum(values, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class WhitenedDesign:
+    """A whitened design, with the encoding and whitening that produced it."""
+
+    design: Design
+    encoding: DesignEncoding
+    whitening: Whitening
+
+
+@dataclass(frozen=True, eq=False)
+class DesignBuilder:
+    """Builds designs on one history, cached by formula terms and steps."""
+
+    history: History
+    weights: FloatArray
+    action_labels: tuple[Any, ...]
+    cache: dict[Hashable, WhitenedDesign] = field(default_factory=dict)
+
+    def build_whitened(
+        self, formula: Formula, steps: Sequence[int], use_groups: bool = True
+    ) -> WhitenedDesign:
+        """Build the whitened design on the stacked decisions of `steps`."""
+        variables = tuple(id(v) for f in formula.factors for v in f.variables.values())
+        key = (formula.right_side, variables, tuple(steps), use_groups)
+        grouped = self.cache.get((*key[:-1], True))
+        if grouped is not None and grouped.design.group_codes is None:
+            return grouped
+        if key not in self.cache:
+            raw_design, encoding = build_design(
+                formula, self.history.build_view(steps), use_groups
+            )
+            weights = [
+                self.weights[self.history.timeline.get_episodes(t)] for t in steps
+            ]
+            whitening = fit_whitening(raw_design.dense, np.concatenate(weights))
+            self.cache[key] = WhitenedDesign(
+                whitening.transform_design(raw_design), encoding, whitening
+            )
+        return self.cache[key]
+
+    def build_features(
+        self, formula: Formula, steps: Sequence[int]
+    ) -> tuple[Design, DesignEncoding]:
+        """Build the dense, unwhitened design for a scikit-learn estimator."""
+        view = replace(self.history.build_view(steps), keeps_nan=True)
+        design, encoding = build_design(formula, view, use_groups=False)
+        # A numeric column keeps its own name, without Q().
+        names = tuple(
+            name
+            if len(term) > 1 or term[0].column is None or term[0] in encoding.levels
+            else str(term[0].column)
+            for name, term in zip(encoding.names, encoding.terms, strict=True)
+        )
+        is_weighted = bool(np.ptp(self.weights) > 0)
+        design = replace(design, column_names=names, has_sampling_weights=is_weighted)
+        return design, encoding
+
+    def build_regressors(
+        self,
+        formula: Formula,
+        steps: Sequence[int],
+        action: Hashable,
+        actions: IntArray,
+        estimator: Any = None,
+        use_groups: bool = True,
+    ) -> Regressors:
+        """Build an outcome or basis design, per action if it includes the action."""
+        whitened = self.build_whitened(formula, steps, use_groups)
+        design, matrix = whitened.design, whitened.whitening.matrix
+        view = self.history.build_view(steps)
+        counterfactuals: dict[int, Design] = {}
+        if columns := self._encode_actions(whitened.encoding, view, action, actions):
+            base = _remove_action_columns(design, matrix, columns, actions)
+            counterfactuals = {
+                a: CounterfactualDesign(base, c, matrix) for a, c in columns.items()
+            }
+        if estimator is None:
+            return Regressors(design, counterfactuals)
+        raw, encoding = self.build_features(formula, steps)
+        view = replace(view, keeps_nan=True)
+        columns = self._encode_actions(encoding, view, action, actions)
+        features = Regressors(
+            raw, {a: CounterfactualDesign(raw, c) for a, c in columns.items()}
+        )
+        return Regressors(design, counterfactuals, estimator, features)
+
+    def _encode_actions(
+        self,
+        encoding: DesignEncoding,
+        view: HistoryView,
+        action: Hashable,
+        actions: IntArray,
+    ) -> dict[int, ActionColumns]:
+        """Return the columns that depend on the action, by action; none if none do."""
+        step, _ = view.parts[-1]
+        factors = [
+            factor
+            for factor in encoding.formula.factors
+            if any(
+                r.column == action and step in r.get_source_steps(step)
+                for r in factor.references
+            )
+        ]
+        if not factors:
+            return {}
+        encoding.check_row_wise_factors(replace(view, parts=view.parts[:1]), factors)
+        codes = np.flatnonzero(np.bincount(actions)).tolist()
+        overrides = [{action: self.action_labels[code]} for code in codes]
+        by_action = {}
+        for code, columns in zip(
+            codes,
+            iterate_action_columns(encoding, view, factors, overrides),
+            strict=True,
+        ):
+            width = len(columns.varying) + (columns.group_codes is not None)
+            if len(codes) * width * len(view) > MAX_ENTRIES:
+                raise LimitError(
+                    f"{encoding.formula.text!r} includes the action, so it requires "
+                    f"{len(codes)} designs of {len(view):,} × {width:,}, above the "
+                    f"limit of {MAX_ENTRIES:,} entries. Remove {action!r} to fit each "
+                    "action separately."
+                )
+            by_action[code] = columns
+        return by_action
+
+
+def _remove_action_columns(
+    whitened: Design,
+    matrix: FloatArray,
+    by_action: Mapping[int, ActionColumns],
+    actions: IntArray,
+) -> Design:
+    """Return `whitened` as it would be with the action's own columns set to 0."""
+    if not len(next(iter(by_action.values())).index):
+        return whitened
+    dense = whitened.dense.copy()
+    for action, columns in by_action.items():
+        rows = np.flatnonzero(actions == action)
+        shift = matrix[:, columns.varying_index] @ columns.varying[:, rows]
+        dense[:, rows] -= (
+            shift + (matrix[:, columns.index] @ columns.constants)[:, None]
+        )
+    return replace(whitened, dense=dense)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,8 +385,8 @@ def preprocess_data(
             history = replace(
                 history, timeline=history.timeline.truncate_steps(len(specs))
             )
-    termination.check_termination(history, specs, settings)
-    return_type = termination.resolve_return_type(history, specs, settings.returns)
+    check_termination(history, specs, settings)
+    return_type = resolve_return_type(history, specs, settings.returns)
     checker = _find_future_columns(history, specs, return_type, settings)
     future_columns = [columns.keys() for columns in checker.future_columns]
     for step, spec in enumerate(specs):
@@ -221,7 +464,7 @@ def _find_future_columns(
     repeated = [
         name
         for name in set(final_columns)
-        if termination.is_constant_within_episodes(history, name)
+        if is_constant_within_episodes(history, name)
     ]
     return build_leakage_checker(specs, history.timeline.is_long, terminal, repeated)
 

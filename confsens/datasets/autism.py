@@ -7,8 +7,8 @@ import pandas as pd
 
 from confsens.arrays import FloatArray
 from confsens.datasets.simulation import Simulation, compute_tilted_probability
-from confsens.spec.policies import by_step, rule
-from confsens.spec.validation import validate_integer, validate_number
+from confsens.policies.declarations import by_step, rule
+from confsens.validation import validate_integer, validate_number
 
 THERAPY, DEVICE = 1, -1
 NO_DECISION = 0

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from confsens.datasets.simulation import Simulation, compute_tilted_probability
-from confsens.spec.policies import always
-from confsens.spec.validation import validate_integer, validate_number
+from confsens.policies.declarations import always
+from confsens.validation import validate_integer, validate_number
 
 
 def compounding(n: int, steps: int, confounding: float, seed: int = 0) -> Simulation:

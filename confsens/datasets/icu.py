@@ -9,10 +9,10 @@ import pandas as pd
 import scipy
 
 from confsens.arrays import FloatArray, IntArray
+from confsens.data.declaration import logged, pooled
 from confsens.datasets.simulation import Simulation, draw_categories
-from confsens.spec.models import logged, pooled
-from confsens.spec.policies import Policy, from_table
-from confsens.spec.validation import validate_integer
+from confsens.policies.declarations import Policy, from_table
+from confsens.validation import validate_integer
 
 N_SEVERITIES, N_PHENOTYPES, N_DOSES, N_STEPS = 15, 50, 5, 20
 N_STATES, N_ACTIONS = N_SEVERITIES * N_PHENOTYPES, N_DOSES**2

@@ -11,7 +11,7 @@ from confsens.api.learned import LearnedPolicy
 from confsens.api.model import DecisionModel
 from confsens.arrays import FloatArray, IntArray
 from confsens.errors import ConfsensError
-from confsens.spec.policies import Policy
+from confsens.policies.declarations import Policy
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,12 +9,12 @@ import numpy as np
 import scipy
 
 from confsens.arrays import FloatArray, IntArray, sum_by_group
-from confsens.diagnostics.findings import Finding, build_finding
+from confsens.diagnostics.checks import Finding, build_finding
 from confsens.estimators.scores import ResidualTrace
 from confsens.formula.design import Design
-from confsens.nuisance.fits import NuisanceFits
+from confsens.models.fits import NuisanceFits
 from confsens.sensitivity.base import Confounding
-from confsens.solvers.orthonormalize import build_basis
+from confsens.solvers.basis import build_basis
 
 BASIS_P_VALUE = 0.001
 MIN_SHORTFALL_ESS = 10

@@ -11,16 +11,14 @@ import numpy as np
 import scipy
 
 from confsens.arrays import FloatArray
-from confsens.data.episodes import MIN_EXPECTED_COUNT
+from confsens.data.episodes import MIN_EXPECTED_COUNT, EvaluatedPolicy
 from confsens.data.outcome import Outcome
-from confsens.data.step_policy import EvaluatedPolicy
-from confsens.diagnostics.findings import Finding, build_finding
+from confsens.diagnostics.checks import Finding, build_finding
 from confsens.diagnostics.overlap import StepOverlap
 from confsens.estimators.support import find_excluded_when_pooled, has_pooled_table
 from confsens.estimators.weights import MIN_ESS, compute_effective_size
-from confsens.nuisance.fitted_q import get_rule
-from confsens.nuisance.folds import FoldContext
-from confsens.nuisance.pooled_regression import PooledAdjoint
+from confsens.models.folds import FoldContext
+from confsens.models.pooled import PooledAdjoint, get_rule
 
 _STATIONARITY_P_VALUE = 0.001
 _MAX_UNFINISHED = 0.01

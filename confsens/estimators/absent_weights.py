@@ -11,19 +11,19 @@ from statistics import NormalDist
 import numpy as np
 
 from confsens.arrays import ALL_ROWS, FloatArray, RowIndex
+from confsens.data.episodes import EvaluatedPolicy, StepPolicy
 from confsens.data.outcome import Outcome
-from confsens.data.step_policy import EvaluatedPolicy, StepPolicy
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.step_weights import iterate_step_weights
 from confsens.estimators.support import ONE_STEP_FALSE_ALARM_RATE, get_support_threshold
-from confsens.estimators.truncation import truncate_weights
 from confsens.estimators.weights import (
     MIN_ESS,
     compute_effective_size,
     iterate_weights,
     select_taken,
+    truncate_weights,
 )
-from confsens.nuisance.fits import NuisanceFits
+from confsens.models.fits import NuisanceFits
 
 _CUMULATIVE_FALSE_ALARM_RATE = 0.05
 _DEGENERATE_SHARE = 0.1

@@ -7,14 +7,13 @@ from itertools import batched
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, RowIndex, take_rows
+from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.outcome import Outcome
-from confsens.data.step_policy import EvaluatedPolicy
 from confsens.estimators.scores import FitLog
 from confsens.estimators.weights import get_inverse_propensities, list_stage_weights
-from confsens.nuisance.action_fits import fit_together
-from confsens.nuisance.folds import FoldContext, RowSelection
-from confsens.nuisance.pooled_regression import PooledRegression
-from confsens.nuisance.regressions import OutcomeRegression
+from confsens.models.folds import FoldContext, RowSelection
+from confsens.models.pooled import PooledRegression
+from confsens.models.regressions import OutcomeRegression, fit_together
 
 
 @dataclass(frozen=True, eq=False)

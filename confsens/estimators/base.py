@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from confsens.arrays import FloatArray
-from confsens.data.episodes import EpisodeData
+from confsens.data.episodes import EpisodeData, EvaluatedPolicy
 from confsens.data.outcome import Outcome
-from confsens.data.step_policy import EvaluatedPolicy
 from confsens.estimators.horizons import restrict_outcome
 from confsens.estimators.scores import BoundGrid, Scores
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.folds import FoldSet
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import Cache, FoldSet
 from confsens.parallel import SERIAL, ParallelConfig
 
 
@@ -21,8 +20,9 @@ class ScoringTask:
     """The policies and the outcome to score.
 
     `is_traced` requests residual traces. (terms, episodes) `multipliers` request the
-    nuisance correction of each estimate `multipliers @ scores`. A policy with an entry
-    of ±1 in `sides` needs only the bounds of that sign.
+    nuisance correction of each estimate `multipliers @ scores`, and `corrections` is
+    their own store for those that do not depend on Γ. A policy with an entry of ±1 in
+    `sides` needs only the bounds of that sign.
     """
 
     folds: FoldSet
@@ -34,6 +34,7 @@ class ScoringTask:
     is_traced: bool = False
     multipliers: FloatArray | None = None
     sides: Mapping[EvaluatedPolicy, float] = field(default_factory=dict)
+    corrections: Cache = field(default_factory=Cache)
 
     @property
     def fits(self) -> NuisanceFits:

@@ -7,15 +7,20 @@ from typing import Any
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
-from confsens.data.episodes import MAX_UNSUPPORTED, EpisodeData, FollowUp, Stage
+from confsens.data.episodes import (
+    MAX_UNSUPPORTED,
+    EpisodeData,
+    EvaluatedPolicy,
+    FollowUp,
+    Stage,
+)
 from confsens.data.outcome import Horizon, Outcome
-from confsens.data.step_policy import EvaluatedPolicy
 from confsens.errors import ConfsensError, DataError, LimitError, OverlapError
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.support import get_support_threshold
 from confsens.estimators.weights import compute_importance_ratio
-from confsens.nuisance.fits import NuisanceFits
-from confsens.spec.validation import coerce_list, validate_number, validate_step
+from confsens.models.fits import NuisanceFits
+from confsens.validation import coerce_list, validate_number, validate_step
 
 MAX_TIMES = 10_000
 

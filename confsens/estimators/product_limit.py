@@ -5,18 +5,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray, divide_or_zero
-from confsens.data.episodes import Ending, FollowUp, Stage
-from confsens.data.step_policy import EvaluatedPolicy
+from confsens.data.episodes import Ending, EvaluatedPolicy, FollowUp, Stage
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import Scores
+from confsens.estimators.step_weights import add_weight_gradient
 from confsens.estimators.support import sum_unsupported
-from confsens.estimators.weighting import add_weight_gradient
 from confsens.estimators.weights import (
     compute_importance_ratio,
     iterate_weights,
     require_followers,
 )
-from confsens.nuisance.propensity_influence import PropensityGradient
+from confsens.models.propensity_influence import PropensityGradient
 
 
 class _ProductLimit:

@@ -1,15 +1,17 @@
 """The values of `estimator=`."""
 
 from confsens.estimators.base import Estimator
-from confsens.estimators.doubly_robust import DoublyRobust
-from confsens.estimators.ipw import InverseProbabilityWeighting
-from confsens.estimators.per_decision import (
+from confsens.estimators.importance_sampling import (
+    InverseProbabilityWeighting,
     PerDecisionImportanceSampling,
+    WeightedImportanceSampling,
     WeightedPerDecisionImportanceSampling,
 )
-from confsens.estimators.regression import Regression
-from confsens.estimators.wdr import WeightedDoublyRobust
-from confsens.estimators.wis import WeightedImportanceSampling
+from confsens.estimators.outcome_based import (
+    DoublyRobust,
+    Regression,
+    WeightedDoublyRobust,
+)
 
 ESTIMATORS: dict[str, Estimator] = {
     estimator.name: estimator

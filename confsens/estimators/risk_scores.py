@@ -9,12 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from confsens.arrays import FloatArray
-from confsens.data.episodes import FollowUp
-from confsens.data.step_policy import EvaluatedPolicy, Probability
+from confsens.data.episodes import EvaluatedPolicy, FollowUp, Probability
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.weights import compute_importance_ratio
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.risk_model import CauseInfluence, RiskCurves
+from confsens.models.fits import NuisanceFits
+from confsens.models.risk_model import CauseInfluence, RiskCurves
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,11 +12,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray
-from confsens.data.episodes import is_absent_by_chance
-from confsens.data.step_policy import EvaluatedPolicy, Probability, StepPolicy
+from confsens.data.episodes import (
+    EvaluatedPolicy,
+    Probability,
+    StepPolicy,
+    is_absent_by_chance,
+)
 from confsens.estimators.weights import compute_importance_ratio, select_taken
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.folds import Cache, FoldContext
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import Cache, FoldContext
 
 # Over all steps, for a test of logged ratios. It is small, since one can be refused.
 ONE_STEP_FALSE_ALARM_RATE = 0.001

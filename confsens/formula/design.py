@@ -1,10 +1,24 @@
-"""A design matrix, with a high-cardinality categorical term stored as codes."""
+"""A design matrix, with a high-cardinality term stored as codes, and its whitening.
+
+Whitening: uncorrelated, unit-variance columns with the design's column space.
+
+Fits are then well conditioned, and predictions do not depend on units or reference
+levels even in a rank-deficient fold.
+"""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 
-from confsens.arrays import FloatArray, IntArray, RowIndex, take_rows
+from confsens.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    RowIndex,
+    make_chunks,
+    take_rows,
+)
 
 # Limits on the dense part of one design.
 MAX_COLUMNS = 2_000
@@ -55,3 +69,77 @@ class Design:
             return design
         groups, codes = np.unique(design.group_codes, return_inverse=True)
         return replace(design, group_codes=codes, n_groups=len(groups))
+
+
+_CONSTANT_TOLERANCE = 1e-13
+_ALIAS_TOLERANCE = 1e-9
+_MIN_CHOLESKY_EIGENVALUE = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Whitening:
+    """The map `matrix @ (columns − center)`, and a mask of non-aliased columns."""
+
+    center: FloatArray
+    matrix: FloatArray
+    is_kept: BoolArray
+
+    def invert_matrix(self) -> FloatArray:
+        """Return the map from whitened columns to the centred, non-aliased ones."""
+        return np.linalg.inv(self.matrix[:, self.is_kept])
+
+    def transform_design(self, design: Design) -> Design:
+        dense = np.empty((len(self.matrix), design.n_rows))
+        for rows in make_chunks(design.n_rows):
+            dense[:, rows] = self.matrix @ (
+                design.dense[:, rows] - self.center[:, None]
+            )
+        return replace(design, dense=dense)
+
+
+def fit_whitening(dense: FloatArray, weights: FloatArray) -> Whitening:
+    """Fit the map, dropping columns aliased with earlier ones or the intercept."""
+    n_columns, n_rows = dense.shape
+    normalized_weights = weights / weights.sum()
+    center, sqrt_weights = dense @ normalized_weights, np.sqrt(normalized_weights)
+
+    def center_rows(rows: slice) -> FloatArray:
+        return (dense[:, rows] - center[:, None]) * sqrt_weights[rows]
+
+    gram = np.zeros((n_columns, n_columns))
+    for block in map(center_rows, make_chunks(n_rows)):
+        gram += block @ block.T
+    std = np.sqrt(np.diag(gram))
+    is_kept = (std > _CONSTANT_TOLERANCE * np.abs(center)) & (np.ptp(dense, axis=1) > 0)
+    scale = std[is_kept]
+    correlation = gram[np.ix_(is_kept, is_kept)] / np.outer(scale, scale)
+    if np.linalg.eigvalsh(correlation).min(initial=1) > _MIN_CHOLESKY_EIGENVALUE:
+        r_factor = np.linalg.cholesky(correlation).T
+    else:
+        # Use QR, because the Gram matrix squares the condition number.
+        r_factor = np.zeros((0, len(scale)))
+        for block in map(center_rows, make_chunks(n_rows)):
+            stacked = np.vstack([r_factor, block[is_kept].T / scale])
+            r_factor = np.asarray(np.linalg.qr(stacked, mode="r"))
+        is_independent = find_independent_columns(r_factor)
+        r_factor = np.asarray(np.linalg.qr(r_factor[:, is_independent], mode="r"))
+        is_kept[is_kept] = is_independent
+    matrix = np.zeros((is_kept.sum(), n_columns))
+    if is_kept.any():
+        matrix[:, is_kept] = scipy.linalg.solve_triangular(
+            r_factor, np.diag(1 / std[is_kept]), trans="T"
+        )
+    return Whitening(center, matrix, is_kept)
+
+
+def find_independent_columns(matrix: FloatArray) -> BoolArray:
+    """Return a mask of the unit-norm columns that the earlier ones do not span."""
+    basis = np.zeros_like(matrix.T)
+    is_independent = np.zeros(len(basis), dtype=bool)
+    for index, column in enumerate(matrix.T):
+        for _ in range(2):  # reorthogonalise: one pass leaves error near the tolerance
+            column = column - (basis @ column) @ basis
+        norm = np.linalg.norm(column)
+        if norm > _ALIAS_TOLERANCE:
+            basis[index], is_independent[index] = column / norm, True
+    return is_independent

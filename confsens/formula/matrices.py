@@ -1,23 +1,232 @@
-"""Design matrices from formula terms, with patsy's contrasts and column names."""
+"""Design matrices from formula terms, under the recorded action and under others."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import patsy
+from patsy.contrasts import code_contrast_matrix
 
-from confsens.arrays import FloatArray, IntArray
+from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex, take_rows
 from confsens.errors import DataError, FormulaError, LimitError
+from confsens.formula.columns import (
+    MAX_CHECKED_LEVELS,
+    check_not_numeric_text,
+    convert_values,
+    factorize_column,
+    has_mixed_labels,
+    has_numeric_labels,
+    is_temporal,
+    list_numeric_labels,
+)
 from confsens.formula.design import MAX_COLUMNS, MAX_ENTRIES, Design
 from confsens.formula.expressions import Expression
-from confsens.formula.factors import CategoricalFactor, check_row_wise, evaluate_factor
-from confsens.formula.history import HistoryView
+from confsens.formula.history import HistoryView, broadcast_to_rows
+from confsens.formula.operators import CategoricalValues, unwrap_values
 from confsens.formula.parsing import Formula, Term, format_term
-from confsens.frame.columns import factorize_column
+from confsens.validation import format_row_count
+
+MISSING_LEVEL = "(missing)"
+
+
+@dataclass(frozen=True, eq=False)
+class CategoricalFactor:
+    """Integer codes into `levels`, with an optional patsy contrast."""
+
+    codes: IntArray
+    levels: list[Any]
+    contrast: Any = None
+
+    def recode(self, levels: list[Any]) -> CategoricalFactor:
+        """Recode to `levels`. A label that is not in `levels` gets the code −1."""
+        level_codes = {level: code for code, level in enumerate(levels)}
+        codes = np.array([level_codes.get(level, -1) for level in self.levels] + [-1])
+        return replace(self, codes=codes[self.codes], levels=levels)
+
+
+def evaluate_factor(
+    factor: Expression, view: HistoryView
+) -> FloatArray | CategoricalFactor:
+    """Evaluate `factor`. Numeric results have shape (n_columns, n_rows).
+
+    They are finite, unless the factor allows missing values and `view` keeps them.
+    """
+    value = factor.evaluate(view)
+    declared = value if isinstance(value, CategoricalValues) else None
+    value = unwrap_values(value)
+    if np.ndim(value) == 2 and len(value) == len(view) and not declared:
+        if np.asarray(value).dtype.kind not in "biuf" or not np.size(value):
+            raise FormulaError(f"{factor.text!r} must evaluate to labels or numbers.")
+        return _validate_numbers(np.asarray(value, dtype=float).T, factor, view)
+    try:
+        values = broadcast_to_rows(value, len(view))
+    except FormulaError as error:
+        raise FormulaError(f"Cannot use {factor.text!r}: {error}.") from None
+    column = convert_values(values, factor.text)
+    if isinstance(column, pd.Categorical):  # integers beyond int64 are still numbers
+        is_numeric = values.dtype != "category" and has_numeric_labels(column)
+    else:
+        is_numeric = column.dtype != bool
+    if is_numeric and not declared:
+        return _validate_numbers(np.asarray(column, dtype=float)[None], factor, view)
+    codes, levels = factorize_column(column)
+    all_levels = getattr(column, "categories", levels)
+    if declared is None and ("checked", factor.text) not in view.transform_state:
+        # The non-numeric value may occur at another step, so check all levels.
+        _check_undeclared_levels(list(all_levels[:MAX_CHECKED_LEVELS]), factor, view)
+        _check_mixed_levels(levels, factor, view)
+        view.transform_state["checked", factor.text] = True
+    categorical = CategoricalFactor(codes, levels)
+    if codes.min() < 0 and not factor.allows_missing:
+        raise DataError(
+            f"{factor.text!r} is missing at {view.describe_row(int(codes.argmin()))}. "
+            "It must evaluate to a label on every row."
+        )
+    if declared is not None:
+        levels = _get_declared_levels(declared, levels, all_levels, factor.text)
+        categorical = replace(categorical.recode(levels), contrast=declared.contrast)
+    if factor.allows_missing:
+        missing_mask = (codes < 0) | _find_missing_inputs(factor, view)
+        if missing_mask.any():
+            codes = np.where(missing_mask, len(levels), categorical.codes)
+            return CategoricalFactor(codes, [*levels, MISSING_LEVEL])
+    return categorical
+
+
+def check_row_wise(factor: Expression, view: HistoryView) -> None:
+    """Raise FormulaError if `factor` depends on other rows, as x − x.mean() does."""
+    if factor.column is not None:
+        return
+    full = evaluate_factor(factor, view)
+    step, rows = view.parts[0]
+    for size in {1, (len(rows) + 1) // 2}:
+        try:
+            subset = evaluate_factor(
+                factor, replace(view, parts=((step, rows[:size]),))
+            )
+        except DataError, FormulaError:  # such as x.std(), which is NaN for one row
+            subset = None
+        if isinstance(full, CategoricalFactor):
+            is_equal = isinstance(subset, CategoricalFactor) and np.array_equal(
+                subset.recode(full.levels).codes, full.codes[:size]
+            )
+        else:
+            is_equal = isinstance(subset, np.ndarray) and np.allclose(
+                subset, full[:, :size], rtol=1e-9, atol=0, equal_nan=True
+            )
+        if not is_equal:
+            raise FormulaError(
+                f"{factor.text!r} depends on the other rows, so its definition would "
+                "change between steps or on new data. Use a stateful transform "
+                "(center, standardize, bs) or a constant."
+            )
+
+
+def _validate_numbers(
+    numbers: FloatArray, factor: Expression, view: HistoryView
+) -> FloatArray:
+    if factor.column is not None and not factor.allows_missing:
+        return numbers  # validated by the view
+    is_invalid = ~np.isfinite(numbers).all(axis=0)
+    if factor.allows_missing:
+        missing_mask = _find_missing_inputs(factor, view)
+        has_history = any(reference.path for reference in factor.references)
+        if factor.handled_columns or factor.is_condition or has_history:
+            missing_mask |= np.isnan(numbers).any(axis=0)
+        is_invalid &= ~missing_mask
+        numbers = _encode_missing_numbers(numbers, missing_mask, factor, view)
+    if is_invalid.any():
+        first = int(is_invalid.argmax())
+        hint = ""
+        if len(view) == 1:
+            hint = " A term that depends on the other rows is undefined for one row."
+        raise DataError(
+            f"{factor.text!r} is {numbers[:, first].sum()} at "
+            f"{view.describe_row(first)} ({format_row_count(is_invalid.sum())}).{hint} "
+            "Use a term that is finite on every row, such as np.log1p(x) for np.log(x)."
+        )
+    return numbers
+
+
+def _find_missing_inputs(factor: Expression, view: HistoryView) -> BoolArray:
+    """Return the rows with an unhandled missing input, which `between` would hide."""
+    return view.find_missing_rows(
+        reference
+        for reference in (() if factor.is_condition else factor.references)
+        if not reference.path and reference.column not in factor.handled_columns
+    )
+
+
+def _encode_missing_numbers(
+    numbers: FloatArray, missing_mask: BoolArray, factor: Expression, view: HistoryView
+) -> FloatArray:
+    """Use NaN for an estimator, and 0 with an indicator column for a linear fit."""
+    if not view.transform_state.setdefault(
+        ("missing", factor.text), missing_mask.any()
+    ):
+        return numbers
+    if view.keeps_nan:
+        return np.where(missing_mask, np.nan, numbers)
+    return np.vstack([np.where(missing_mask, 0, numbers), missing_mask])
+
+
+def _check_undeclared_levels(
+    levels: list[Any], factor: Expression, view: HistoryView
+) -> None:
+    """Raise DataError if `levels` are dates or numbers with no categorical dtype."""
+    if any(view.history.has_categorical_dtype(r.column) for r in factor.references):
+        return
+    if levels and is_temporal(pd.Series(levels[-1:])):
+        raise DataError(
+            f"{factor.text!r} holds dates or durations, such as {levels[-1]}. Convert "
+            f"it to a number, such as days since entry, or write C({factor.text}) for "
+            "a level per value."
+        )
+    check_not_numeric_text(levels, factor.text)
+
+
+def _check_mixed_levels(
+    levels: list[Any], factor: Expression, view: HistoryView
+) -> None:
+    """Raise DataError if `levels` has numbers from a column that also has text."""
+    numbers = set(list_numeric_labels(levels))
+    for reference in factor.references if numbers else ():
+        column: Any = view.history.get_column(reference.column)
+        # A number that comes only from lag(..., initial=0) is not in the column.
+        if has_mixed_labels(column) and (shared := numbers & set(column.categories)):
+            label = next(x for x in column.categories if isinstance(x, str))
+            raise DataError(
+                f"Column {reference.column!r} mixes numbers, such as {min(shared)}, "
+                f"with labels, such as {label!r}, so each number would become a "
+                "separate level. Replace the labels with numbers (or pass "
+                f"convert_categoricals=False to read_stata), or write C({factor.text})."
+            )
+
+
+def _get_declared_levels(
+    declared: CategoricalValues, used_levels: list[Any], all_levels: Any, text: str
+) -> list[Any]:
+    """Return the levels of `C(...)`, with the unused ones if it requires them."""
+    if declared.levels is not None:
+        if not pd.api.types.is_list_like(declared.levels):
+            raise FormulaError(f"The levels in {text!r} must be a list.")
+        levels = list(declared.levels)
+        if unlisted := [level for level in used_levels if level not in levels]:
+            raise FormulaError(f"The levels in {text!r} omit {unlisted[0]!r}.")
+        return levels
+    if declared.contrast is None or len(all_levels) == len(used_levels):
+        return used_levels
+    try:
+        matrix = code_contrast_matrix(False, used_levels, declared.contrast).matrix
+    except Exception:  # patsy raises it again if the unused levels are not the cause
+        return list(all_levels)
+    return used_levels if len(matrix) == len(used_levels) else list(all_levels)
+
 
 MAX_MAGNITUDE = 1e100
 MAX_SPARSE_LEVELS = 1_000
@@ -283,3 +492,144 @@ def _build_dense_columns(
             "Correct the values, or rescale them."
         )
     return dense
+
+
+@dataclass(frozen=True, eq=False)
+class ActionColumns:
+    """The unwhitened columns at `index`, and any group codes, under one action.
+
+    Those at `varying_index` differ between rows, and have an entry of 0 in `constants`.
+    """
+
+    index: IntArray
+    constants: FloatArray
+    varying_index: IntArray
+    varying: FloatArray
+    group_codes: IntArray | None
+
+    def take_rows(self, rows: RowIndex) -> ActionColumns:
+        codes = None if self.group_codes is None else self.group_codes[rows]
+        return replace(self, varying=take_rows(self.varying, rows), group_codes=codes)
+
+
+class CounterfactualDesign(Design):
+    """`base`, which all actions share, with one action's `columns`.
+
+    If the design is whitened, `loadings` is the whitening matrix, and `base` was
+    whitened with those columns set to 0. `dense` is rebuilt on each access.
+    """
+
+    base: Design
+    columns: ActionColumns
+    loadings: FloatArray | None
+
+    def __init__(
+        self, base: Design, columns: ActionColumns, loadings: FloatArray | None = None
+    ) -> None:
+        vars(self).update(vars(base), base=base, columns=columns, loadings=loadings)
+        if columns.group_codes is not None:
+            vars(self).update(group_codes=columns.group_codes)
+        del vars(self)["dense"]
+
+    @property
+    def dense(self) -> FloatArray:
+        if self.loadings is not None:
+            return self.multiply_columns(np.eye(self.n_columns))
+        dense = self.base.dense.copy()
+        dense[self.columns.index] = self.columns.constants[:, None]
+        dense[self.columns.varying_index] = self.columns.varying
+        return dense
+
+    @property
+    def n_rows(self) -> int:
+        return self.base.n_rows
+
+    @property
+    def n_columns(self) -> int:
+        return self.base.n_columns
+
+    def take_rows(self, rows: RowIndex) -> Design:
+        return self.select_with(partial(Design.take_rows, rows=rows), rows)
+
+    def select_with(
+        self, take_base: Callable[[Design], Design], rows: RowIndex
+    ) -> Design:
+        """Take `rows`. `take_base` does so for `base`, and may cache its result."""
+        return CounterfactualDesign(
+            take_base(self.base), self.columns.take_rows(rows), self.loadings
+        )
+
+    def multiply_columns(self, slopes: FloatArray) -> FloatArray:
+        columns, raw_slopes = self.columns, slopes @ self.loadings
+        values = slopes @ self.base.dense
+        values += (raw_slopes[:, columns.index] @ columns.constants)[:, None]
+        if len(columns.varying):
+            values += raw_slopes[:, columns.varying_index] @ columns.varying
+        return values
+
+    def sum_columns(self, weights: FloatArray) -> FloatArray:
+        assert self.loadings is not None
+        columns, raw = self.columns, np.zeros((len(weights), self.loadings.shape[1]))
+        raw[:, columns.index] = np.outer(weights.sum(axis=1), columns.constants)
+        raw[:, columns.varying_index] = weights @ columns.varying.T
+        return self.base.sum_columns(weights) + raw @ self.loadings.T
+
+
+def iterate_action_columns(
+    encoding: DesignEncoding,
+    view: HistoryView,
+    action_factors: Sequence[Expression],
+    overrides: Sequence[dict[Any, Any]],
+) -> Iterator[ActionColumns]:
+    """Yield the columns that involve `action_factors`, under each of `overrides`."""
+    view = replace(view, transform_state=dict(encoding.transform_state))
+    factors = set(action_factors)
+    values = {
+        f: encoding.evaluate_known_factor(f, view) for f in encoding.formula.factors
+    }
+    first_rows = {f: _take_first_row(value) for f, value in values.items()}
+    index = np.flatnonzero(
+        [
+            any(factor in factors for factor, _ in parts)
+            for parts in list_column_factors(encoding, first_rows)
+        ]
+    )
+    blocks = [b for b in encoding.blocks if any(f in factors for f, _ in b)]
+    restricted = replace(encoding, blocks=tuple(blocks))
+    for override in overrides:
+        changed = replace(view, overrides=override)
+        values |= {f: encoding.evaluate_known_factor(f, changed) for f in factors}
+        compact = values | {f: _compress_constant(values[f]) for f in factors}
+        columns = [
+            _multiply_parts([vector for _, vector in parts], view.keeps_nan)
+            for parts in list_column_factors(restricted, compact)
+        ]
+        is_varying = np.array([len(column) > 1 for column in columns], dtype=bool)
+        yield ActionColumns(
+            index,
+            np.array([0.0 if len(column) > 1 else column[0] for column in columns]),
+            index[is_varying],
+            np.array([c for c in columns if len(c) > 1]).reshape(-1, len(view)),
+            encoding.encode_groups(values)
+            if factors & {*encoding.group_term}
+            else None,
+        )
+
+
+def _take_first_row(value: Any) -> Any:
+    if isinstance(value, CategoricalFactor):
+        return replace(value, codes=value.codes[:1])
+    return value[:, :1]
+
+
+def _compress_constant(value: Any) -> Any:
+    """Return one row, which broadcasts, if all rows of a factor are equal."""
+    array = value.codes if isinstance(value, CategoricalFactor) else value
+    return _take_first_row(value) if (array == array[..., :1]).all() else value
+
+
+def _multiply_parts(parts: list[FloatArray], keeps_nan: bool) -> FloatArray:
+    is_zero = any(len(part) == 1 and part[0] == 0 for part in parts)
+    if is_zero and not (keeps_nan and any(np.isnan(part).any() for part in parts)):
+        return np.zeros(1)
+    return reduce(np.multiply, parts)

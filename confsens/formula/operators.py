@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from confsens.errors import FormulaError
-from confsens.spec.validation import suggest_name, unwrap_scalar
+from confsens.validation import suggest_name, unwrap_scalar
 
 _COMPARISONS = {
     "Eq": operator.eq,

@@ -14,7 +14,7 @@ import patsy.parse_formula
 
 from confsens.errors import ConfsensError, FormulaError, LimitError
 from confsens.formula.expressions import Expression, parse_expression
-from confsens.formula.references import UndefinedLagError
+from confsens.formula.history import UndefinedLagError
 
 MAX_TERMS = 2_000
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from confsens.arrays import BoolArray
-from confsens.data.step_policy import EvaluatedPolicy
+from confsens.data.episodes import EvaluatedPolicy
 from confsens.estimators.weights import (
     compute_action_ratio,
     compute_effective_size,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from confsens.arrays import FloatArray
-from confsens.data.step_policy import EvaluatedPolicy
+from confsens.data.episodes import EvaluatedPolicy
 from confsens.estimators.base import Estimator, ScoringTask
 from confsens.estimators.scores import BoundGrid, FitLog, Scores
 from confsens.estimators.weights import compute_weights

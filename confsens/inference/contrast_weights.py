@@ -3,7 +3,7 @@
 import numpy as np
 
 from confsens.arrays import FloatArray, sum_by_group
-from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy
+from confsens.data.episodes import OBSERVED_STEP, EvaluatedPolicy
 from confsens.estimators.weights import compute_effective_size, compute_weights
 from confsens.inference.estimand import Estimand
 from confsens.inference.rare_events import EventModel

@@ -8,23 +8,22 @@ from typing import Any
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray
+from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.outcome import Outcome
-from confsens.data.step_policy import EvaluatedPolicy
 from confsens.errors import ConfsensError, LimitError
 from confsens.estimators import absent_weights, horizons
 from confsens.estimators.base import Estimator, ScoringTask
-from confsens.estimators.contrasts import cancel_common_terms
-from confsens.estimators.scores import BoundGrid, FitLog, Scores
+from confsens.estimators.scores import BoundGrid, FitLog, Scores, cancel_common_terms
 from confsens.estimators.support import has_pooled_table, mark_unsupported
-from confsens.estimators.truncation import truncate_weights
+from confsens.estimators.weights import truncate_weights
 from confsens.inference import contrast_scores, ratios
 from confsens.inference.bootstrap import SamplingUnits
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.populations import Population
 from confsens.inference.projection import Projection
 from confsens.inference.rare_events import EventModel, find_event_range
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.folds import Cache, FoldSet
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import Cache, FoldSet
 from confsens.parallel import SERIAL, ParallelConfig
 from confsens.sensitivity.base import SensitivityModel
 
@@ -187,11 +186,9 @@ class Estimand:
         return replace(self, outcome=outcome, policies=policies, baseline=baseline)
 
     def select_policy(self, index: int) -> Estimand:
-        # The folds cache nuisance corrections by outcome, not by population.
         return self._replace_contrasts(
             [self.contrasts[index]],
             populations=self.populations[index : index + 1],
-            outcome=replace(self.outcome) if self.populations[1:] else self.outcome,
         )
 
     def select_side(self, is_lower: BoolArray) -> Estimand:
@@ -257,6 +254,7 @@ class Estimand:
             is_traced,
             multipliers,
             dict(zip(policies, (self.side, -self.side), strict=False)),
+            self.cache.get_or_compute((with_correction, len(grid) > 0), Cache),
         )
 
     def combine_scores(

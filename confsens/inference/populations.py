@@ -7,9 +7,9 @@ import scipy
 
 from confsens.arrays import BoolArray, FloatArray
 from confsens.estimators.support import get_propensity_ceiling
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.folds import FoldSet
-from confsens.nuisance.propensity_influence import PropensityGradient
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import FoldSet
+from confsens.models.propensity_influence import PropensityGradient
 
 _BOUNDARY_WIDTH = 0.25  # in log odds: the episodes that stand for a trimming boundary
 

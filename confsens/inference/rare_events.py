@@ -9,16 +9,16 @@ from functools import cached_property, partial
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray
+from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.outcome import Outcome
-from confsens.data.step_policy import EvaluatedPolicy
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.weights import (
     compute_importance_ratio,
     compute_tilted_ratio,
     compute_weights,
 )
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.folds import FoldSet
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import FoldSet
 from confsens.sensitivity.base import SensitivityModel
 
 _MIN_BOUNDARY_FRACTION = 0.8

@@ -22,7 +22,7 @@ from confsens.inference.contrast_scores import subtract_scores
 from confsens.inference.estimand import Estimand
 from confsens.inference.estimate import Estimate, concatenate_estimates
 from confsens.inference.estimation import run_refits, summarize_scores
-from confsens.nuisance.fits import NuisanceFits
+from confsens.models.fits import NuisanceFits
 from confsens.parallel import SERIAL, ParallelConfig
 
 MAX_STATISTICS = 50_000

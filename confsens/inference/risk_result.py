@@ -20,7 +20,7 @@ from confsens.inference.risk_curves import (
     estimate_curves,
     estimate_event_free_fraction,
 )
-from confsens.nuisance.folds import FoldSet
+from confsens.models.folds import FoldSet
 
 
 @dataclass(frozen=True, eq=False)

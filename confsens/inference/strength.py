@@ -17,7 +17,7 @@ import pandas as pd
 
 from confsens.arrays import FloatArray, IntArray, divide_or_zero, make_chunks
 from confsens.data.covariates import DesignSplit, encode_distinct_rows
-from confsens.nuisance.propensity_data import PropensityData
+from confsens.models.coefficients import PropensityData
 
 LOWER_QUANTILE, UPPER_QUANTILE = 0.1, 0.9
 # In separated data, a log odds ratio above this only reflects the iteration count.

@@ -12,19 +12,21 @@ from typing import Any
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
-from confsens.data.episodes import EpisodeData
-from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy, StepPolicy
-from confsens.data.transitions import stack_rule
+from confsens.data.episodes import (
+    OBSERVED_STEP,
+    EpisodeData,
+    EvaluatedPolicy,
+    StepPolicy,
+    stack_rule,
+)
 from confsens.errors import DataError
 from confsens.learning.bins import BinnedFeatures
-from confsens.learning.checkpoints import FoldSubset
-from confsens.learning.objective import Objective
+from confsens.learning.objective import FoldSubset, Objective
 from confsens.learning.occupancy import Occupancy
 from confsens.learning.rule_fitting import RuleFitter
 from confsens.learning.rules import LinearRule, Rule, build_step_policy
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.folds import FoldSet
-from confsens.nuisance.splits import make_splits
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import FoldSet, make_splits
 
 METHODS = {"tree": "tree", "linear": "linear rule", "q": "Q rule", "table": "table"}
 FOLDS = 5

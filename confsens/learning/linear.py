@@ -4,7 +4,7 @@ import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray
 from confsens.errors import DataError, LimitError
-from confsens.learning.advantages import compute_advantages
+from confsens.learning.tree import compute_advantages
 from confsens.solvers.pairwise_logistic import (
     PairwiseLogisticProblem,
     solve_pairwise_logistic,

@@ -1,32 +1,260 @@
-"""The score of each option at one step, given the rules of the later steps."""
+"""The score of each option at a decision, given the rules of the later steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
+from itertools import product
+from typing import Any
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.data.episodes import (
+    OBSERVED_STEP,
+    EpisodeData,
+    EvaluatedPolicy,
+    StepPolicy,
+    stack_rule,
+)
 from confsens.data.outcome import Outcome
-from confsens.data.step_policy import OBSERVED_STEP, EvaluatedPolicy, StepPolicy
+from confsens.estimators.backward_pass import (
+    PassOptions,
+    PassState,
+    StepAdjustment,
+    StepInputs,
+    run_backward_pass,
+)
 from confsens.estimators.base import ScoringTask
-from confsens.estimators.cross_fitting import PassOptions
-from confsens.estimators.scores import BoundGrid
+from confsens.estimators.cross_fitting import PassRequest, cross_fit
+from confsens.estimators.scores import BoundGrid, FitLog, Scores
 from confsens.estimators.support import (
     compute_unsupported_probability,
     is_missing_by_chance,
 )
-from confsens.estimators.truncation import truncate_weights
-from confsens.estimators.weights import iterate_weights
+from confsens.estimators.weights import (
+    compute_importance_ratio,
+    iterate_weights,
+    truncate_weights,
+)
 from confsens.learning.budget import Budget, compute_excess, compute_shares
-from confsens.learning.checkpoints import Checkpoints
-from confsens.learning.costs import Costs, NetBound, PassesRunner, run_net_passes
-from confsens.learning.rules import DEFER
-from confsens.nuisance.fits import NuisanceFits
-from confsens.nuisance.folds import FoldSet
+from confsens.learning.rules import DEFER, build_step_policy
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import FoldContext, FoldSet
+from confsens.models.regressions import LinearModel
 from confsens.parallel import ParallelConfig
-from confsens.sensitivity.base import Confounding
+from confsens.sensitivity.base import Confounding, SensitivityModel
+from confsens.sensitivity.confounded_step import ConfoundingAdjustment
 from confsens.sensitivity.tight import TightBound
+
+type PassesRunner = Callable[[ScoringTask, PassOptions], list[Scores]]
+
+
+@dataclass(frozen=True, eq=False)
+class Costs:
+    """The cost of each action code. That of `DEFER` adds to the observed action's.
+
+    An action's cost has an entry for each step: a number, or one for each decision.
+    `sign` is 1 if higher is better and −1 otherwise. `taken` holds each step's observed
+    action codes, and `declared` the user's numbers and column names.
+    """
+
+    by_action: Mapping[int, Sequence[FloatArray | float]]
+    sign: float
+    discount: float
+    taken: Sequence[IntArray]
+    declared: Mapping[int, Sequence[float | str]]
+
+    @property
+    def n_steps(self) -> int:
+        """The number of steps with a decision."""
+        return len(self.taken)
+
+    def compute_magnitude(self) -> float:
+        """Return a bound on the absolute cost of one decision, before discounting."""
+        return sum(
+            max(float(np.abs(cost).max()) for cost in by_step)
+            for by_step in self.by_action.values()
+        )
+
+    def get_reward(self, action: int, step: int) -> FloatArray | float:
+        """Return the discounted change in the return from the entry for `action`."""
+        cost = self.by_action[action][step] if action in self.by_action else 0.0
+        return -self.sign * self.discount**step * cost
+
+    def compute_option_rewards(self, option: int, step: int) -> FloatArray:
+        """Return the signed, discounted reward of `option` at each decision of `step`.
+
+        That of `DEFER` includes the cost of the action taken.
+        """
+        taken = self.taken[step]
+        rewards = np.zeros(len(taken)) + self.get_reward(option, step)
+        if option == DEFER:
+            for action in self.by_action:
+                rewards += (taken == action) * self.get_reward(action, step)
+        return rewards
+
+    def compute_rewards(self, policy: StepPolicy, step: int) -> FloatArray:
+        """Return the mean reward under `policy`, for each decision."""
+        rewards = policy.observed_probability * self.compute_option_rewards(DEFER, step)
+        for action, probability in policy.action_probabilities.items():
+            rewards += probability * self.get_reward(action, step)
+        return rewards
+
+
+class NetBound(SensitivityModel):
+    """The `gross` bound on the return, plus that on the costs as a second outcome.
+
+    Separate passes keep a binary return's closed form. The sum of two bounds is valid,
+    and conservative if costs vary with the history after a confounded step.
+    """
+
+    is_cross_fitted = True
+    supports_durations = True
+
+    def __init__(self, gross: TightBound, costs: Costs) -> None:
+        super().__init__(gross.confounding)
+        self.gross, self.costs = gross, costs
+        self.name, self.scale = gross.name, gross.scale
+
+    def compute_scores(self, task: ScoringTask) -> list[Scores]:
+        return self.run_passes(task, PassOptions())
+
+    def has_influence_function(self, data: EpisodeData) -> bool:
+        return self.gross.has_influence_function(data)
+
+    def tilt_probability(
+        self, probability: FloatArray, strength: FloatArray
+    ) -> FloatArray:
+        return self.gross.tilt_probability(probability, strength)
+
+    def compute_range_margin(self, n_steps: int) -> float:
+        total = self.costs.compute_magnitude()
+        return total * sum(self.costs.discount**step for step in range(n_steps))
+
+    def run_passes(self, task: ScoringTask, options: PassOptions) -> list[Scores]:
+        return run_net_passes(self.gross.run_passes, self.costs, task, options)
+
+
+def run_net_passes(
+    run_gross_passes: PassesRunner,
+    costs: Costs,
+    task: ScoringTask,
+    options: PassOptions,
+) -> list[Scores]:
+    """Return the sum of `run_gross_passes` on the return and on `costs`."""
+    step, results = options.first_step, []
+    # Policies that differ only at `step` share an outcome, and so its cached fits.
+    build_outcome = lru_cache(1)(partial(_build_later_costs, costs, task.outcome, step))
+    for policy, scores in zip(
+        task.policies, run_gross_passes(task, options), strict=True
+    ):
+        # The first step's cost is known, so it needs no weights and no bound.
+        known = np.zeros(task.fits.n_episodes)
+        known[task.fits.steps[step].rows] = costs.compute_rewards(policy[step], step)
+        scores = replace(scores, values=scores.values + known)
+        if (outcome := build_outcome(policy[step + 1 :])) is not None:
+            # No cost follows the last action, so its weights would only add noise.
+            policies = [(*policy[:-1], OBSERVED_STEP)]
+            cost_task = replace(
+                task, policies=policies, outcome=outcome, is_traced=False
+            )
+            scores = _add_scores(scores, *run_gross_passes(cost_task, options))
+        results.append(scores)
+    return results
+
+
+def _build_later_costs(
+    costs: Costs, outcome: Outcome, step: int, later: EvaluatedPolicy
+) -> Outcome | None:
+    """Return the costs after `step`, each as a reward of the previous step, if any.
+
+    A decision's cost depends on its history, so only earlier steps confound it.
+    """
+    rewards = [np.zeros_like(reward) for reward in outcome.rewards]
+    for t, policy in zip(range(step + 1, costs.n_steps), later, strict=False):
+        rewards[t - 1][0, outcome.data.steps[t].rows] = costs.compute_rewards(policy, t)
+    if not any(reward.any() for reward in rewards):
+        return None
+    return Outcome(outcome.data, rewards, is_auxiliary=True)
+
+
+def _add_scores(returns: Scores, costs: Scores) -> Scores:
+    log = returns.log + FitLog(costs.log.solver_report)
+    correction = returns.nuisance_correction
+    if correction is not None and costs.nuisance_correction is not None:
+        correction = correction + costs.nuisance_correction
+    return Scores(returns.values + costs.values, log, correction)
+
+
+@dataclass(frozen=True, eq=False)
+class FoldSubset(FoldSet):
+    """The `selected` folds of a set. The other folds' episodes get a score of 0."""
+
+    selected: Sequence[FoldContext] = ()
+
+    @cached_property
+    def folds(self) -> list[FoldContext]:
+        return list(self.selected)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.fits, self.splits, self.training_folds, self.selected)
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoints:
+    """Pass states by first step, then by pass settings and policy from that step on.
+
+    They serve one outcome, its costs and one Γ.
+    """
+
+    by_step: dict[int, dict[Hashable, list[PassState]]] = field(default_factory=dict)
+
+    def run_passes(
+        self, bound: TightBound, task: ScoringTask, options: PassOptions
+    ) -> list[Scores]:
+        """Return `bound.run_passes(task, options)`, reusing the later steps' states."""
+        for step in [t for t in self.by_step if t > options.first_step + 2]:
+            del self.by_step[step]
+        return cross_fit(task, partial(self._run_pass, bound), options)
+
+    def _run_pass(self, bound: TightBound, request: PassRequest) -> list[PassState]:
+        return bound.run_pass(_ResumingRequest(**vars(request), checkpoints=self))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ResumingRequest(PassRequest):
+    checkpoints: Checkpoints
+
+    def run_pass(self, adjust_step: StepAdjustment | None = None) -> list[PassState]:
+        # Other adjustments record the inputs of every step, so none can be skipped.
+        if not isinstance(adjust_step, ConfoundingAdjustment | None):
+            return super().run_pass(adjust_step)
+        run_steps = partial(
+            run_backward_pass, self.folds, self.policy, self.outcome, adjust_step
+        )
+        settings = (
+            *self.folds,
+            self.outcome.is_auxiliary,
+            adjust_step is None,
+            self.options.row_signs,
+        )
+
+        def get_key(step: int) -> tuple[Hashable, EvaluatedPolicy]:
+            return settings, self.policy[step:]
+
+        def load_states(step: int) -> tuple[int, list[PassState]] | None:
+            states = self.checkpoints.by_step.get(step, {}).get(get_key(step))
+            if states is None:
+                return None
+            return step, [state.map_arrays(np.copy) for state in states]
+
+        step = self.options.first_step + 1
+        saved = self.checkpoints.by_step.setdefault(step, {})
+        if step < len(self.policy) and get_key(step) not in saved:
+            options = replace(self.options, first_step=step, test_only=False)
+            saved[get_key(step)] = run_steps(options, load_states(step + 1))
+        return run_steps(self.options, load_states(step))
+
 
 _MAX_PARALLEL_STEPS = 2
 
@@ -198,3 +426,207 @@ class Objective:
         task = ScoringTask(folds, policies, self.outcome, grid, self.solver, parallel)
         rows = self.fits.steps[step].rows
         return [scores.values[:, rows] for scores in run_passes(task, options)]
+
+
+# A fitted spread is at least this fraction of the action's mean absolute residual.
+_MIN_RELATIVE_SPREAD = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class OptionValues:
+    """The (options, decisions) `scores` of all steps, where higher is better.
+
+    `noise` is the standard deviation of each decision's regression target. `value` is
+    the policy's mean score at the first step of the training episodes.
+    """
+
+    scores: FloatArray
+    noise: FloatArray
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class _StepValues:
+    """Each option's fitted value, and its score. Deferring has the action taken's."""
+
+    fitted: FloatArray
+    scores: FloatArray
+    taken: FloatArray
+    noise: float
+
+
+def evaluate_options(
+    objective: Objective, fold: FoldContext, actions: IntArray, use_residuals: bool
+) -> OptionValues:
+    """Score each option, if the stacked decisions after it are `actions`."""
+    fits, outcome, options = fold.fits, objective.outcome, objective.get_options(0)
+    counts = [len(taken) for taken in objective.costs.taken]
+    by_step = np.split(actions, np.cumsum(counts)[:-1])
+    policy = _build_policy(fits, by_step)
+    steps = _score_steps(fold, outcome, policy, options, use_residuals)[: len(counts)]
+    # Costs and the allowance for confounding are known once the option is chosen.
+    known = [np.zeros((len(options) + 1, count)) for count in counts]
+    for t, (index, option) in product(range(len(counts)), enumerate((*options, DEFER))):
+        if option == DEFER or option in objective.costs.by_action:
+            known[t][index] = objective.costs.compute_option_rewards(option, t)
+    for t in objective.confounding.steps if objective.gamma > 1 else ():
+        known[t][:-1] -= objective.sign * _compute_worst_case_losses(
+            objective, fold, t, steps[t]
+        )
+    positions = np.full(max(options) + 2, -1)
+    positions[list(options)] = range(len(options))
+    scores = np.hstack([step.scores for step in steps])
+    if objective.costs.by_action or objective.gamma > 1:
+        scores += np.hstack(known)[:-1]
+    rewards = [np.zeros_like(reward) for reward in outcome.rewards]
+    for t in range(1, len(counts)):
+        chosen = known[t][positions[by_step[t]], np.arange(counts[t])]
+        rewards[t - 1][0, fits.steps[t].rows] = chosen
+    if any(reward.any() for reward in rewards):
+        later = Outcome(
+            fits.data, rewards, is_auxiliary=True, is_pooled=outcome.is_pooled
+        )
+        later_steps = _score_steps(fold, later, policy, options, use_residuals)
+        scores += np.hstack([step.scores for step in later_steps[: len(counts)]])
+    # A rule that may not defer does so where nothing is allowed.
+    first = np.vstack([scores[:, : counts[0]], steps[0].taken + known[0][-1]])
+    weights = fits.weights * (fold.is_training is None or fold.is_training)
+    value = np.average(
+        first[positions[by_step[0]], np.arange(counts[0])],
+        weights=weights[fits.steps[0].rows],
+    )
+    noise = np.repeat([step.noise for step in steps], counts)
+    scores *= objective.sign
+    return OptionValues(scores, noise, float(objective.sign * value))
+
+
+def _build_policy(fits: NuisanceFits, by_step: list[IntArray]) -> EvaluatedPolicy:
+    steps = [*map(build_step_policy, by_step)]
+    steps += [OBSERVED_STEP] * (len(fits.steps) - len(steps))
+    if fits.data.transitions is None:
+        return tuple(steps)
+    rule = stack_rule(fits.transitions, steps[1:])
+    return tuple(replace(step, stacked_rule=rule) for step in steps)
+
+
+def _score_steps(
+    fold: FoldContext,
+    outcome: Outcome,
+    policy: EvaluatedPolicy,
+    options: tuple[int, ...],
+    use_residuals: bool,
+) -> list[_StepValues]:
+    """Run the pass with later ratios capped at 1, as Retrace does (Munos et al. 2016).
+
+    A product of uncapped ratios over many steps would leave only noise to learn from.
+    """
+    results: list[_StepValues] = []
+
+    def record_step(
+        inputs: list[StepInputs], states: list[PassState]
+    ) -> list[PassState]:
+        results.insert(0, _score_step(inputs[0], options, use_residuals))
+        (state,), ratio = (
+            states,
+            compute_importance_ratio(fold.fits, policy, inputs[0].step),
+        )
+        residuals = (state.dr_score - state.fitted_value) / np.maximum(ratio, 1)
+        return [replace(state, dr_score=state.fitted_value + residuals)]
+
+    run_backward_pass(
+        [fold], policy, outcome, record_step, PassOptions(test_only=False)
+    )
+    return results
+
+
+def _score_step(
+    inputs: StepInputs, options: tuple[int, ...], use_residuals: bool
+) -> _StepValues:
+    fold, regression, actions = inputs.fold, inputs.regression, inputs.rows.actions
+    fitted, taken = np.zeros((len(options), len(actions))), np.zeros(len(actions))
+    for values, option in zip(fitted, options, strict=True):
+        if option != DEFER:
+            # In sample, a forest's fit is nearly the outcome, whatever the action.
+            values[:] = (
+                regression.predict_out_of_sample(option)
+                if regression.uses_estimator
+                else regression.predict(option, inputs.rows)
+            )[0]
+            np.copyto(taken, values, where=actions == option)
+    is_deferring = np.equal(options, DEFER)[:, None]
+    fitted[is_deferring[:, 0]] = taken
+    scores = fitted
+    if use_residuals:
+        inverse = fold.fits.inverse_propensities[inputs.step]
+        ratios = np.where(is_deferring, 1, np.equal.outer(options, actions) * inverse)
+        ratios = np.minimum(ratios, fold.fits.max_weight)
+        scores = fitted + ratios * (inputs.incoming.dr_score[0] - taken)
+    rows = fold.get_training_rows(inputs.step, None)
+    noise = np.sqrt(np.mean((inputs.incoming.fitted_value[0] - taken)[rows] ** 2))
+    return _StepValues(fitted, scores, taken, float(noise))
+
+
+def _compute_worst_case_losses(
+    objective: Objective, fold: FoldContext, step: int, values: _StepValues
+) -> FloatArray:
+    """Return how much worse each option can be for those who took another action.
+
+    That is exact for a binary return. Otherwise an action's residuals have one shape
+    for all histories, and a spread that is fitted on the outcome model's terms.
+    """
+    outcome, sign = objective.outcome, objective.sign
+    strength = objective.confounding.compute_strength(np.array(objective.gamma), step)
+    returns, tilt = outcome.get_return_to_go(step), objective.bound.tilt_probability
+    options, actions = objective.get_options(step), fold.fits.steps[step].actions
+    is_other = (
+        np.not_equal.outer(options, actions) & np.not_equal(options, DEFER)[:, None]
+    )
+    if outcome.is_binary:
+        width = (returns.maximum - returns.minimum).item()
+        best = returns.maximum if sign > 0 else returns.minimum
+        risks = np.clip(sign * (best - values.fitted) / (width or 1), 0, 1)
+        return is_other * width * (tilt(risks, strength) - risks)
+    residuals = sign * (returns.values[0] - values.taken)
+    is_complete = fold.fits.data.is_complete
+    complete = FoldContext(
+        fold.fits, is_complete & (fold.is_training is None or fold.is_training)
+    )
+    losses = np.zeros(is_other.shape)
+    for loss, option in zip(losses, options, strict=True):
+        if option == DEFER:
+            continue
+        rows = complete.get_training_rows(step, option)
+        centered = residuals - residuals[rows].mean()
+        if not centered[rows].any():
+            continue
+        spreads = _fit_spreads(complete, step, option, np.abs(centered))
+        standardized = centered[rows] / spreads[rows]
+        # Rows with too small a fitted spread must not inflate the others' losses.
+        ordered = np.sort(standardized) / np.abs(standardized).mean()
+        # The worst case moves probability to the residuals below some cutoff.
+        lower = np.arange(1, len(ordered)) / len(ordered)
+        gaps = -np.cumsum(ordered - ordered.mean())[:-1] / len(ordered)
+        loss[:] = spreads * np.max(
+            (tilt(lower, strength) - lower) * gaps / (lower * (1 - lower))
+        )
+    return is_other * losses
+
+
+def _fit_spreads(
+    fold: FoldContext, step: int, action: int, absolute_residuals: FloatArray
+) -> FloatArray:
+    """Return each decision's fitted absolute residual under `action`."""
+    mean = absolute_residuals[fold.get_training_rows(step, action)].mean()
+    data = fold.fits.steps[step]
+    basis = fold.get_basis(
+        step,
+        data.regressors.design,
+        None if data.regressors.counterfactual_designs else action,
+    )
+    fit = basis.build_fit(
+        basis.fit_least_squares(absolute_residuals[None, basis.rows] - mean)
+    )
+    spreads = (
+        mean + LinearModel(fit).predict(data.regressors.get_design(action), None)[0]
+    )
+    return np.maximum(spreads, _MIN_RELATIVE_SPREAD * mean)

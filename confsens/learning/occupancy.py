@@ -14,7 +14,7 @@ from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
 from confsens.estimators.weights import compute_effective_size
 from confsens.learning.bins import BinnedFeatures
 from confsens.learning.rules import DEFER
-from confsens.nuisance.fits import NuisanceFits
+from confsens.models.fits import NuisanceFits
 
 # Below this effective size, the earlier ratios are dropped, and only the raking on the
 # step's covariates carries their effect. At it, a share's standard error is up to 0.01.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray
-from confsens.data.step_policy import StepPolicy
+from confsens.data.episodes import StepPolicy
 from confsens.learning.tree import NO_ACTION, Leaf, Tree, predict_tree
 
 DEFER = NO_ACTION

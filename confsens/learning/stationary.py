@@ -11,13 +11,11 @@ from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
 from confsens.learning.backward import FittedRules, Learner, get_training_folds
 from confsens.learning.bins import BinnedFeatures
 from confsens.learning.budget import compute_excess
-from confsens.learning.objective import Objective
+from confsens.learning.objective import Objective, OptionValues, evaluate_options
 from confsens.learning.occupancy import Occupancy
-from confsens.learning.option_values import OptionValues, evaluate_options
-from confsens.learning.rule_fitting import RuleFitter
+from confsens.learning.rule_fitting import RuleFitter, fit_table_rule
 from confsens.learning.rules import DEFER, LinearRule, Rule
-from confsens.learning.table import fit_table_rule
-from confsens.nuisance.folds import FoldContext
+from confsens.models.folds import FoldContext
 
 _MAX_ITERATIONS = 10
 # Iteration stops once a rule changes less than this share of the decisions.

@@ -2,20 +2,41 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
-from confsens.errors import LimitError
-from confsens.learning.advantages import compute_advantages
-from confsens.learning.bins import BinnedFeatures
+from confsens.errors import DataError, LimitError
+from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.cut_search import (
     NO_ACTION,
+    Node,
     find_best_actions,
     find_best_cuts,
 )
-from confsens.learning.histograms import Node
+
+
+def compute_advantages(
+    scores: FloatArray, training_mask: BoolArray | None
+) -> FloatArray:
+    """Return `scores` minus each row's minimum, and 0 outside `training_mask`.
+
+    The shift is the same for every rule, so the maximiser is unchanged. It avoids loss
+    of precision when the outcome's mean is large relative to the differences.
+    """
+    scores = np.ascontiguousarray(scores, dtype=np.float64)
+    if training_mask is not None:
+        scores = np.where(training_mask, scores, 0.0)
+    if not np.isfinite(scores).all():
+        raise DataError(
+            "scores contains missing or infinite values, so the policy objective is "
+            "undefined. Check for infinite outcomes, weights or costs, and for "
+            "propensities of 0."
+        )
+    return scores - scores.min(axis=0)
+
 
 __all__ = [
     "NO_ACTION",
@@ -255,3 +276,72 @@ def _check_limits(
             f"operations, which exceeds the limit of {MAX_OPERATIONS:.0e}. Use fewer "
             "or rounded features, a lower depth, or method='linear'."
         )
+
+
+MAX_GUARD_DEPTH = 4
+# A guard tree is deepened while it excludes allowed rows above this fraction of all
+# rows.
+_MAX_FALSE_EXCLUSION_RATE = 0.01
+
+
+@dataclass(frozen=True)
+class Subgroup:
+    """The `path` to a leaf, its row count `size`, and its number of `flagged` rows."""
+
+    path: Path
+    n_rows: int
+    n_flagged: int
+
+
+def find_flagged_subgroups(
+    features: FloatArray, is_categorical: BoolArray, is_flagged: BoolArray
+) -> list[Subgroup]:
+    """Return the leaves that predict `is_flagged` in a tree of depth at most 2.
+
+    They are sorted by decreasing number of flagged rows.
+    """
+    # Balanced class weights, so that a rare flag is still detected.
+    scores = np.array(
+        [~is_flagged / (np.sum(~is_flagged) or 1), is_flagged / is_flagged.sum()]
+    )
+    binned = bin_features(features, is_categorical)
+    tree = fit_tree(binned, scores, 1, 1)
+    with suppress(LimitError):  # too many levels for a search over pairs
+        deeper_tree = fit_tree(binned, scores, 2, 1)
+        error_counts = [
+            np.sum(predict_tree(candidate, features) != is_flagged)
+            for candidate in (tree, deeper_tree)
+        ]
+        # Use depth 2 only if it classifies perfectly or removes enough errors.
+        if (
+            not error_counts[1]
+            or error_counts[0] - error_counts[1] > 0.1 * is_flagged.sum()
+        ):
+            tree = deeper_tree
+    subgroups = []
+    for path, leaf in list_leaves(tree):
+        if leaf.action == 1:
+            rows = get_path_mask(path, features)
+            subgroups.append(
+                Subgroup(path, int(rows.sum()), int(is_flagged[rows].sum()))
+            )
+    return sorted(subgroups, key=lambda group: -group.n_flagged)
+
+
+def fit_guard_tree(
+    features: FloatArray, binned: BinnedFeatures, allowed: BoolArray
+) -> Tree:
+    """Return a shallow tree that predicts 1 on the most rows, all of them `allowed`."""
+    scores = np.array([np.zeros(len(allowed)), allowed])
+    allowed_labels = np.array([np.ones_like(allowed), allowed])
+    for depth in range(1, MAX_GUARD_DEPTH + 1):
+        try:
+            tree = fit_tree(binned, scores, depth, 1, allowed=allowed_labels)
+        except LimitError:  # only at depth > 1; a shallower guard is conservative
+            break
+        if (
+            np.mean(predict_tree(tree, features) != allowed)
+            <= _MAX_FALSE_EXCLUSION_RATE
+        ):
+            break
+    return tree

@@ -8,9 +8,15 @@ import pandas as pd
 
 from confsens.diagnostics.balance import MAX_SMD, WorstBalance
 from confsens.reporting.canvas import GREY, Canvas, compute_dodge_offsets, get_colour
-from confsens.reporting.formatting import blank_repeats, format_count
-from confsens.reporting.summary import Block, NumberFormat, Table, TextBlock
-from confsens.spec.validation import format_items
+from confsens.reporting.summary import (
+    Block,
+    NumberFormat,
+    Table,
+    TextBlock,
+    blank_repeats,
+    format_count,
+)
+from confsens.validation import format_items
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

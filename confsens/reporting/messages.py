@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 from string import Formatter
 from typing import Any
 
-from confsens.diagnostics.findings import Finding
-from confsens.reporting.formatting import format_count, format_percent, format_steps
-from confsens.spec.scales import Scale
-from confsens.spec.validation import format_items
+from confsens.diagnostics.checks import Finding
+from confsens.reporting.summary import format_count, format_percent, format_steps
+from confsens.validation import Scale, format_items
 
 WARNINGS = {
     "small_ess": (

@@ -7,28 +7,39 @@ import numpy as np
 import scipy
 
 from confsens.arrays import BoolArray, FloatArray
-from confsens.data.assembly import list_censoring_specs
+from confsens.data.assembly import list_censoring_specs, list_propensity_specs
 from confsens.data.declaration import PropensitySpec
 from confsens.data.episodes import Stage
 from confsens.data.outcome import Outcome
-from confsens.data.point_treatment import list_propensity_specs
 from confsens.data.preprocessing import (
     FormulaContext,
     group_propensity_specs,
     resolve_propensity_formula,
 )
 from confsens.formula.parsing import format_term
-from confsens.nuisance.fits import NuisanceFits, stack_probabilities
-from confsens.nuisance.logistic_model import fit_intercepts, fit_logistic
-from confsens.nuisance.propensity_data import PropensityData, build_propensity_data
-from confsens.reporting.formatting import blank_repeats, format_count, format_steps
+from confsens.models.coefficients import (
+    PropensityData,
+    build_propensity_data,
+    fit_intercepts,
+    fit_logistic,
+)
+from confsens.models.fits import NuisanceFits, stack_probabilities
 from confsens.reporting.header import (
     KeyValuePairs,
     describe_folds,
     describe_model,
 )
-from confsens.reporting.summary import Block, KeyValueBlock, Summary, Table, TextBlock
-from confsens.spec.validation import format_items, unwrap_scalar
+from confsens.reporting.summary import (
+    Block,
+    KeyValueBlock,
+    Summary,
+    Table,
+    TextBlock,
+    blank_repeats,
+    format_count,
+    format_steps,
+)
+from confsens.validation import format_items, unwrap_scalar
 
 _TITLES = {
     None: "Propensity",

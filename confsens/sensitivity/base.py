@@ -8,7 +8,7 @@ from typing import ClassVar
 from confsens.arrays import FloatArray
 from confsens.data.episodes import Regressors
 from confsens.estimators.base import Estimator
-from confsens.spec.scales import ROSENBAUM, Scale
+from confsens.validation import ROSENBAUM, Scale
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,11 @@
 
 from confsens.sensitivity.base import SensitivityModel
 from confsens.sensitivity.marginal import MarginalBound
-from confsens.sensitivity.naive import MarginalNaiveBound, RosenbaumNaiveBound
-from confsens.sensitivity.namkoong import NamkoongBound
+from confsens.sensitivity.published import (
+    MarginalNaiveBound,
+    NamkoongBound,
+    RosenbaumNaiveBound,
+)
 from confsens.sensitivity.rosenbaum import RosenbaumBound
 
 BOUNDS: list[type[SensitivityModel]] = [

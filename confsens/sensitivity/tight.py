@@ -4,8 +4,7 @@ from abc import abstractmethod
 from functools import partial
 
 from confsens.arrays import FloatArray, make_chunks
-from confsens.data.episodes import EpisodeData
-from confsens.data.step_policy import EvaluatedPolicy
+from confsens.data.episodes import EpisodeData, EvaluatedPolicy
 from confsens.estimators.backward_pass import PassState
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.cross_fitting import PassRequest
@@ -13,10 +12,10 @@ from confsens.estimators.outcome_based import OutcomeBasedEstimator
 from confsens.estimators.risk_scores import Risks
 from confsens.estimators.weights import compute_tilted_ratio
 from confsens.sensitivity.base import SensitivityModel
-from confsens.sensitivity.binary import fit_binary_worst_cases
 from confsens.sensitivity.confounded_step import (
     ConfoundingAdjustment,
     find_confounded_actions,
+    fit_binary_worst_cases,
 )
 
 _CHUNK_ROWS = 12_000  # fits the CPU cache

@@ -1,5 +1,7 @@
 """Weighted least squares in an orthonormal basis.
 
+Weighted least squares in an orthonormal basis.
+
 A coefficient vector has one entry for each group and then one for each dense column,
 and the Gram matrix is the identity. Methods are batched: targets have shape
 (batch, rows) and coefficients (batch, size).
@@ -22,8 +24,110 @@ from confsens.arrays import (
     take_rows,
 )
 from confsens.formula.design import Design
-from confsens.solvers.arrowhead import ArrowheadMatrix
-from confsens.solvers.linear_fit import LinearFit, combine_columns
+
+
+@dataclass(frozen=True, eq=False)
+class LinearFit:
+    """Coefficients on a design's own columns. It holds no training rows."""
+
+    groups: IntArray
+    intercepts: FloatArray  # (batch, groups)
+    mean_intercept: FloatArray  # for groups without training rows
+    slopes: FloatArray
+    extra_slopes: FloatArray | None = None  # (batch, 1, extra regressors)
+    extra_center: FloatArray | None = None
+
+    def predict(self, design: Design, extra: FloatArray | None = None) -> FloatArray:
+        """Return (batch, rows) predictions; `extra` holds the extra regressors."""
+        values = self.intercepts
+        if design.group_codes is not None:
+            table = np.repeat(self.mean_intercept, design.n_groups, axis=1)
+            table[:, self.groups] = self.intercepts
+            values = table.take(design.group_codes, axis=1)
+        if self.extra_slopes is not None:
+            assert self.extra_center is not None
+            values = values - (self.extra_slopes @ self.extra_center)[:, 0]
+        if self.slopes.size or design.group_codes is None:
+            intercepts, values = values, design.multiply_columns(self.slopes)
+            values += intercepts
+        if self.extra_slopes is not None:
+            assert extra is not None
+            values += combine_columns(self.extra_slopes[:, 0], extra)
+        return values
+
+
+def combine_columns(coefficients: FloatArray, columns: FloatArray) -> FloatArray:
+    """Multiply (batch, k) `coefficients` by (batch or 1, k, rows) `columns`."""
+    if len(columns) == 1:  # one matrix product is several times faster than a batch
+        return coefficients @ columns[0]
+    return np.vecmat(coefficients, columns)
+
+
+@dataclass(frozen=True, eq=False)
+class ArrowheadMatrix:
+    """A batch of matrices [[diag(diagonal), cross'], [cross, dense]]."""
+
+    diagonal: FloatArray  # (batch, groups)
+    cross: FloatArray  # (batch, dense, groups)
+    dense: FloatArray  # (batch, dense, dense)
+
+    @classmethod
+    def build_identity(cls, batch: int, n_groups: int, n_dense: int) -> ArrowheadMatrix:
+        return cls(
+            np.ones((batch, n_groups)),
+            np.zeros((batch, n_dense, n_groups)),
+            np.tile(np.eye(n_dense), (batch, 1, 1)),
+        )
+
+    def __add__(self, other: ArrowheadMatrix) -> ArrowheadMatrix:
+        return ArrowheadMatrix(
+            self.diagonal + other.diagonal,
+            self.cross + other.cross,
+            self.dense + other.dense,
+        )
+
+    def combine_members(self, coefficients: FloatArray) -> ArrowheadMatrix:
+        """Return the (batch, batch) linear combinations of the matrices."""
+        parts = (self.diagonal, self.cross, self.dense)
+        return ArrowheadMatrix(
+            *((coefficients @ x.reshape(len(x), -1)).reshape(x.shape) for x in parts)
+        )
+
+    def multiply_vectors(self, vectors: FloatArray) -> FloatArray:
+        """Multiply each matrix by its row of (batch, size) `vectors`."""
+        n_groups = self.diagonal.shape[1]
+        head, tail = vectors[:, :n_groups], vectors[:, n_groups:]
+        return np.concatenate(
+            [
+                self.diagonal * head + np.vecmat(tail, self.cross),
+                np.matvec(self.cross, head) + np.matvec(self.dense, tail),
+            ],
+            axis=1,
+        )
+
+    def add_ridge(self) -> ArrowheadMatrix:
+        """Add a rounding error's worth to the dense diagonal, which may hold zeros."""
+        diagonal = np.diagonal(self.dense, axis1=1, axis2=2)
+        ridge = (2e-14 * diagonal + 1e-30)[:, None] * np.eye(diagonal.shape[1])
+        return ArrowheadMatrix(self.diagonal, self.cross, self.dense + ridge)
+
+    def solve_system(self, right_side: FloatArray) -> FloatArray:
+        """Solve each system for its row of (batch, size) `right_side`."""
+        return self.solve_systems(right_side[:, None])[:, 0]
+
+    def solve_systems(self, right_sides: FloatArray) -> FloatArray:
+        """Solve for (batch, count, size) `right_sides`, by the Schur complement."""
+        n_groups = self.diagonal.shape[1]
+        head = right_sides[..., :n_groups] / self.diagonal[:, None]
+        if not self.dense.size:
+            return head
+        scaled = self.cross / self.diagonal[:, None]
+        tail = np.linalg.solve(
+            self.dense - scaled @ self.cross.mT,
+            right_sides[..., n_groups:].mT - self.cross @ head.mT,
+        ).mT
+        return np.concatenate([head - tail @ scaled, tail], axis=2)
+
 
 # Designs are whitened on the whole sample, so this variance is relative.
 RANK_TOLERANCE = 1e-10
@@ -345,3 +449,47 @@ def _sum_weighted_squares(columns: FloatArray, weights: FloatArray) -> FloatArra
     # BLAS multiplies a matrix by its own transpose in half the operations.
     scaled = columns * np.sqrt(weights)
     return scaled @ scaled.T
+
+
+def build_basis(
+    design: Design, rows: IntArray, weights: FloatArray, penalty: float = 0.0
+) -> OrthonormalBasis:
+    """Orthonormalise `design` on `rows`. `weights` covers all rows of `design`.
+
+    `penalty` is a ridge on the dense columns. It is part of the inner product, so it
+    applies to every fit in the basis.
+    """
+    groups = starts = np.zeros(1, dtype=np.intp)
+    if design.group_codes is not None:
+        codes = design.group_codes[rows].astype(np.min_scalar_type(design.n_groups))
+        rows, sizes = rows[np.argsort(codes, kind="stable")], np.bincount(codes)
+        groups = np.flatnonzero(sizes)
+        starts = (np.cumsum(sizes) - sizes)[groups]
+    weights = weights[rows]
+    weights /= weights.sum()
+    group_weights = np.add.reduceat(weights, starts)
+    columns, norms = design.dense.take(rows, axis=1), np.sqrt(group_weights)
+    chunks, gram = make_chunks(len(rows), 4096), np.zeros((len(columns), len(columns)))
+    if len(groups) == 1:
+        shift = means = (columns @ weights)[:, None]
+    else:
+        means = np.add.reduceat(columns * weights, starts, axis=1) / group_weights
+        columns -= np.repeat(means, np.diff(starts, append=len(rows)), axis=1)
+        shift = np.zeros((len(columns), 1))
+    if not len(columns):
+        return OrthonormalBasis(
+            rows, weights, groups, starts, norms, means, gram, columns
+        )
+    for chunk in chunks:
+        scaled = columns[:, chunk] - shift
+        scaled *= np.sqrt(weights[chunk])
+        gram += scaled @ scaled.T
+    eigenvalues, eigenvectors = np.linalg.eigh(gram)
+    is_kept = eigenvalues > RANK_TOLERANCE * max(eigenvalues[-1], 1.0)
+    whitener = eigenvectors.T[is_kept] / np.sqrt(eigenvalues[is_kept, None] + penalty)
+    whitened = columns[: len(whitener)]
+    for chunk in chunks:
+        np.matmul(whitener, columns[:, chunk] - shift, out=whitened[:, chunk])
+    return OrthonormalBasis(
+        rows, weights, groups, starts, norms, means, whitener, whitened
+    )

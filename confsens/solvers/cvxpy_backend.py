@@ -1,6 +1,7 @@
-"""Building sparse programs for cvxpy, solving them, and checking the status."""
+"""Building sparse programs for cvxpy, solving them, and reporting the status."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,31 @@ import scipy
 from confsens.arrays import FloatArray, IntArray
 from confsens.errors import SolverError
 from confsens.solvers.basis import OrthonormalBasis
+
+
+@dataclass(frozen=True)
+class SolverReport:
+    """The number of programs solved, and their largest `criterion` on all rows.
+
+    `solver` names the one that ran. `threshold_count` is the size of the threshold
+    grid, if one was used.
+    """
+
+    program_count: int = 0
+    largest_error: float = 0.0
+    criterion: str = ""
+    solver: str = ""
+    threshold_count: int = 0
+
+    def __add__(self, other: SolverReport) -> SolverReport:
+        return SolverReport(
+            self.program_count + other.program_count,
+            max(self.largest_error, other.largest_error),
+            self.criterion or other.criterion,
+            self.solver or other.solver,
+            max(self.threshold_count, other.threshold_count),
+        )
+
 
 type SolverOptions = Mapping[str, Mapping[str, Any]]
 # Values with their row and column indices, which broadcast against each other.

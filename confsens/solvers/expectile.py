@@ -1,20 +1,45 @@
-"""The ℓ_Γ program: its loss, its optimality check, and its Newton solution.
+"""The ℓ_Γ program: its loss, its presolve, its cvxpy form and its optimality check.
+
+The ℓ_Γ program: its loss, its optimality check, and its Newton solution.
 
 In an orthonormal basis, ½ Σ u [(g − xθ)² + (Γ − 1) k (y − xθ)₋²] is a constant plus
 
     ½ ‖θ − ols_coefficients‖² + ½ Σ hinge_weights · (y − xθ)₋²
 
 where `ols_coefficients` is the least-squares fit of g and hinge_weights = (Γ − 1) u k.
+
+The ℓ_Γ program as a quadratic program in cvxpy, with some rows aggregated.
+
+A row whose residual has a known sign contributes a quadratic term or nothing, so any
+number of such rows sum to one quadratic form. The other rows keep explicit hinges.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, islice
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, IntArray
-from confsens.solvers.arrowhead import ArrowheadMatrix
-from confsens.solvers.basis import OrthonormalBasis
+from confsens.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    divide_or_zero,
+    find_smallest_entries,
+    make_chunks,
+)
+from confsens.errors import SolverError
+from confsens.solvers.basis import ArrowheadMatrix, OrthonormalBasis
+from confsens.solvers.cvxpy_backend import (
+    SolverOptions,
+    SolverReport,
+    SparseEntries,
+    build_dense_design,
+    build_sparse_matrix,
+    list_design_entries,
+    minimize_with_cvxpy,
+)
 from confsens.solvers.newton import Iterate, NewtonStep, run_newton
 
 GRADIENT_TOLERANCE = 1e-8
@@ -230,3 +255,252 @@ def _shift_intercept(problem: ExpectileProblem) -> FloatArray:
         shift[:, 0] = np.vecdot(active, residuals) / (1 + active.sum(axis=1))
     start[:, : basis.n_groups] += shift * basis.group_norms
     return start
+
+
+@dataclass(frozen=True, eq=False)
+class HingeProgram:
+    """Minimise ½ θ'Hθ + linear'θ + ½ ‖(design·θ − response)₊‖² over the whole batch.
+
+    With `subspace`, the coefficients are its first row plus θ times its other rows.
+    """
+
+    hessian: list[SparseEntries]
+    linear: FloatArray  # (batch, size)
+    design: list[SparseEntries]
+    response: FloatArray  # (batch, explicit rows)
+    subspace: FloatArray | None = None  # (batch, 1 + size, coefficients)
+
+    def compute_coefficients(self, solution: FloatArray) -> FloatArray:
+        theta = solution.reshape(self.linear.shape)
+        if self.subspace is None:
+            return theta
+        return self.subspace[:, 0] + np.vecmat(theta, self.subspace[:, 1:])
+
+
+def build_hinge_program(
+    problem: ExpectileProblem, iterate: ExpectileIterate, explicit_rows: IntArray
+) -> HingeProgram:
+    """Keep (batch, count) `explicit_rows` as hinges, and sum the other active rows."""
+    basis, (batch, size) = problem.basis, problem.ols_coefficients.shape
+    member = np.arange(batch)[:, None]
+    removed = np.zeros(iterate.is_active.shape, dtype=np.int8)
+    removed[member, explicit_rows] -= iterate.is_active[member, explicit_rows]
+    gram = iterate.gram + problem.sum_changes(removed, np.unique(explicit_rows))
+    hessian = problem.build_hessian(gram)
+    moments = np.hstack([gram.cross[:, -1], gram.dense[:, -1, :-1]])
+    scales = np.sqrt(problem.strengths * problem.row_weights[explicit_rows])
+    response = (
+        problem.signs * problem.response[member % len(problem.response), explicit_rows]
+    )
+    linear = -problem.ols_coefficients - problem.signs * problem.strengths * moments
+    if size > explicit_rows.shape[1]:
+        design = build_dense_design(basis, explicit_rows) * scales[..., None]
+        return _build_subspace_program(hessian, linear, design, scales * response)
+    variables = np.arange(batch * size).reshape(batch, size)
+    intercepts, slopes = variables[:, : basis.n_groups], variables[:, basis.n_groups :]
+    return HingeProgram(
+        [
+            (hessian.diagonal, intercepts, intercepts),
+            (hessian.cross, slopes[:, :, None], intercepts[:, None]),
+            (hessian.cross, intercepts[:, None], slopes[:, :, None]),
+            (
+                (hessian.dense + hessian.dense.mT) / 2,
+                slopes[:, :, None],
+                slopes[:, None],
+            ),
+        ],
+        linear,
+        list_design_entries(basis, explicit_rows, scales),
+        scales * response,
+    )
+
+
+def _build_subspace_program(
+    hessian: ArrowheadMatrix,
+    linear: FloatArray,
+    design: FloatArray,
+    response: FloatArray,
+) -> HingeProgram:
+    """Return the same program with one variable for each hinge, and H = I.
+
+    The gradient vanishes only at −H⁻¹ linear plus a combination of the rows of
+    design·H⁻¹. cvxpy's time and memory then do not depend on the coefficients.
+    """
+    subspace = hessian.solve_systems(np.concatenate([-linear[:, None], design], axis=1))
+    eigenvalues, eigenvectors = np.linalg.eigh(subspace[:, 1:] @ design.mT)
+    is_kept = eigenvalues > 1e-14 * eigenvalues[:, -1:]  # hinges can be collinear
+    scales = divide_or_zero(1.0, np.sqrt(eigenvalues * is_kept))
+    subspace[:, 1:] = (eigenvectors * scales[:, None]).mT @ subspace[:, 1:]
+    fitted = design @ subspace.mT
+    index = np.arange(response.size).reshape(response.shape)
+    return HingeProgram(
+        [(np.ones(index.shape), index, index)],
+        np.zeros(index.shape),
+        [(fitted[..., 1:], index[:, :, None], index[:, None])],
+        response - fitted[..., 0],
+        subspace,
+    )
+
+
+def solve_hinge_programs(
+    programs: Sequence[HingeProgram], solvers: SolverOptions
+) -> list[FloatArray]:
+    """Solve `programs` as one block-diagonal cvxpy problem, and return each θ."""
+    import cvxpy as cp
+
+    column_starts = np.cumsum([0] + [program.linear.size for program in programs])
+    row_starts = np.cumsum([0] + [program.response.size for program in programs])
+    n_coefficients, n_hinges = int(column_starts[-1]), int(row_starts[-1])
+    # One variable holds θ and the slack of the hinges, which compiles the fastest.
+    size, hinges = n_coefficients + n_hinges, np.arange(n_hinges)
+    slack = n_coefficients + hinges
+    hessian: list[SparseEntries] = [(np.ones(n_hinges), slack, slack)]
+    design: list[SparseEntries] = [(-np.ones(n_hinges), hinges, slack)]
+    for program, top, left in zip(programs, row_starts, column_starts, strict=False):
+        hessian += [(values, i + left, j + left) for values, i, j in program.hessian]
+        design += [(values, i + top, j + left) for values, i, j in program.design]
+    linear = np.concatenate([*(p.linear.ravel() for p in programs), np.zeros(n_hinges)])
+    response = np.concatenate([program.response.ravel() for program in programs])
+
+    variable = cp.Variable(size)
+    curvature = build_sparse_matrix(hessian, (size, size)) / 2
+    minimize_with_cvxpy(
+        cp.quad_form(variable, curvature, assume_PSD=True) + linear @ variable,
+        [build_sparse_matrix(design, (n_hinges, size)) @ variable <= response],
+        solvers,
+        "the ℓ_Γ program",
+    )
+    solutions = np.split(np.asarray(variable.value), column_starts[1:])
+    return [
+        program.compute_coefficients(solution)
+        for solution, program in zip(solutions, programs, strict=False)
+    ]
+
+
+# Each attempt's explicit rows, and the relative gradient at which its presolve ends.
+_ATTEMPTS = ((8, 1e-5), (64, 1e-13), (1024, 1e-13))
+_MAX_POLISHED_GRADIENT = 2e-7
+# Limits on one batch of programs. Combining their Hessians is quadratic in its size.
+_MAX_HESSIAN_ENTRIES, _MAX_BATCH_SIZE = 4_000_000, 48
+# OSQP would replace the process's SIGINT handler, which is not thread-safe.
+_BACKENDS: SolverOptions = {
+    "CLARABEL": {"tol_gap_abs": 1e-13, "tol_gap_rel": 1e-13, "tol_feas": 1e-11}
+}
+
+type _Solutions = list[ExpectileIterate]
+
+
+@dataclass(frozen=True, eq=False)
+class ExpectileSolution:
+    """θ, the residuals, and the groups' part of Σ w x x' where those are negative."""
+
+    coefficients: FloatArray
+    residuals: FloatArray
+    diagonal: FloatArray
+    cross: FloatArray
+
+    def compute_active_moments(self, basis: OrthonormalBasis) -> FloatArray:
+        """Return Σ w x over the rows with a negative residual."""
+        norms = basis.group_norms  # the coefficients of the constant 1
+        return np.hstack([self.diagonal * norms, self.cross @ norms])
+
+
+def solve_expectile_problems(
+    problems: Sequence[ExpectileProblem], solver: str
+) -> tuple[list[ExpectileSolution], SolverReport]:
+    """Return each problem's solution. Raise SolverError unless all are optimal."""
+    if not problems:
+        return [], SolverReport()
+    batches = list(map(_split_problem, problems))
+    solutions = SOLVERS[solver](list(chain.from_iterable(batches)))
+    gradient = float(np.max([solution.relative_gradient for solution in solutions]))
+    if not all(solution.is_optimal for solution in solutions):
+        raise SolverError(
+            f"cvxpy's solution failed the optimality check (gradient {gradient:.1e}). "
+            "Use a smaller gamma, a simpler basis, or solver='newton'."
+        )
+    parts = iter(solutions)
+    joined = [_join_solutions(list(islice(parts, len(each)))) for each in batches]
+    count = sum(len(solution.coefficients) for solution in joined)
+    return joined, SolverReport(count, gradient, "gradient", solver)
+
+
+def _join_solutions(iterates: _Solutions) -> ExpectileSolution:
+    parts = [
+        (each.coefficients, each.residuals, each.gram.diagonal, each.gram.cross[:, :-1])
+        for each in iterates
+    ]
+    if not parts[1:]:
+        return ExpectileSolution(*parts[0])
+    return ExpectileSolution(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _split_problem(problem: ExpectileProblem) -> list[ExpectileProblem]:
+    """Return batches whose Hessians, one for each program, fit in memory."""
+    entry_count = problem.basis.size * (1 + problem.basis.n_dense)
+    batch_size = min(max(_MAX_HESSIAN_ENTRIES // entry_count, 1), _MAX_BATCH_SIZE)
+    chunks = make_chunks(len(problem.ols_coefficients), batch_size)
+    return list(map(problem.take_members, chunks)) if chunks[1:] else [problem]
+
+
+def _solve_by_newton(problems: Sequence[ExpectileProblem]) -> _Solutions:
+    return [minimize_by_newton(problem) for problem in problems]
+
+
+def _solve_reduced(problems: Sequence[ExpectileProblem]) -> _Solutions:
+    """Newton's method selects the active set, and cvxpy solves for θ from it."""
+    solutions: dict[ExpectileProblem, ExpectileIterate] = {}
+    pending = list(problems)
+    for row_count, tolerance in _ATTEMPTS:
+        iterates = [minimize_by_newton(problem, tolerance) for problem in pending]
+        rows = [_find_nearest_rows(each.residuals, row_count) for each in iterates]
+        solved = _solve_programs(pending, iterates, rows)
+        solutions.update(zip(pending, solved, strict=True))
+        if not (pending := [p for p in pending if not solutions[p].is_optimal]):
+            break
+    return [solutions[problem] for problem in problems]
+
+
+def _find_nearest_rows(residuals: FloatArray, count: int) -> IntArray:
+    """Return each program's `count` rows with the residuals nearest to 0."""
+    return find_smallest_entries(map(np.abs, residuals), min(count, residuals.shape[1]))
+
+
+def _solve_full(problems: Sequence[ExpectileProblem]) -> _Solutions:
+    """cvxpy solves with every row explicit, and no presolve."""
+    iterates = [problem.build_empty_iterate() for problem in problems]
+    rows = [np.indices(iterate.is_active.shape)[1] for iterate in iterates]
+    return _solve_programs(problems, iterates, rows)
+
+
+def _solve_programs(
+    problems: Sequence[ExpectileProblem],
+    iterates: Sequence[ExpectileIterate],
+    explicit_rows: Sequence[IntArray],
+) -> _Solutions:
+    programs = map(build_hinge_program, problems, iterates, explicit_rows, strict=True)
+    coefficients = solve_hinge_programs(list(programs), _BACKENDS)
+    evaluate = ExpectileProblem.evaluate_loss
+    solutions = map(evaluate, problems, coefficients, iterates, strict=True)
+    return list(map(_polish_solution, problems, solutions, strict=True))
+
+
+def _polish_solution(
+    problem: ExpectileProblem, solution: ExpectileIterate
+) -> ExpectileIterate:
+    """Move a nearly optimal solution to the minimum of its own quadratic piece.
+
+    At a hinge whose residual is 0, as ties give, an interior-point method is accurate
+    only to the root of its tolerance.
+    """
+    if solution.is_optimal or not solution.relative_gradient < _MAX_POLISHED_GRADIENT:
+        return solution
+    step = problem.build_hessian(solution.gram).solve_system(solution.gradient)
+    return problem.evaluate_loss(solution.coefficients - step, solution)
+
+
+SOLVERS: dict[str, Callable[[Sequence[ExpectileProblem]], _Solutions]] = {
+    "cvxpy": _solve_reduced,
+    "cvxpy-full": _solve_full,
+    "newton": _solve_by_newton,
+}

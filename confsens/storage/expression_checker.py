@@ -1,20 +1,127 @@
-"""Validation of a stored expression against the allowlist, before it is compiled."""
+"""Validation of a stored expression against an allowlist, before it is compiled.
+
+The functions, methods and attributes that a stored expression may use.
+
+Entries may be added but never removed, because existing files depend on them. None may
+perform I/O, call a function by name, or allocate memory in proportion to an argument's
+value, unless `ExpressionChecker` restricts that argument.
+"""
 
 import ast
+import builtins
+import math
 import operator
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from confsens.errors import FormulaError
 from confsens.formula.design import MAX_COLUMNS
-from confsens.storage import allowlist, arithmetic
-from confsens.storage.checks import check_limit
-from confsens.storage.values import MAX_TEXT_LENGTH
+from confsens.formula.names import HELPERS
+from confsens.storage.schema import check_limit
+from confsens.storage.values import (
+    MAX_TEXT_LENGTH,
+    OPERATORS,
+    apply_operator,
+    require_numbers,
+)
+
+
+def _qualify_names(module: str, names: str) -> list[str]:
+    return [f"{module}.{name}" for name in names.split()]
+
+
+SPLINES = _qualify_names("patsy", "bs cr cc te")
+TRANSFORMS = SPLINES + _qualify_names("patsy", "center standardize scale")
+CONTRASTS = _qualify_names("patsy", "Treatment Sum Poly Helmert Diff ContrastMatrix")
+# Their first argument is a list of columns.
+REDUCTIONS = _qualify_names(
+    "numpy",
+    "sum mean median min max std any all nansum nanmean nanmedian nanmin nanmax",
+)
+POWERS = _qualify_names("numpy", "power square")
+HISTORY_TERMS = ("lag", "first", "cumulative")
+
+_UNARY_FUNCTIONS = [
+    *_qualify_names(
+        "numpy",
+        "abs absolute fabs sign sqrt cbrt square exp exp2 expm1 log log2 log10 log1p "
+        "sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arctanh floor ceil "
+        "trunc rint isnan isfinite logical_not nan_to_num array asarray",
+    ),
+    *_qualify_names("pandas", "isna isnull notna notnull to_datetime to_numeric"),
+    *_qualify_names("pandas", "Timestamp Timedelta"),
+    *_qualify_names("math", "log exp sqrt"),
+    *_qualify_names("builtins", "abs float int list"),
+    "patsy.I",
+]
+_BINARY_FUNCTIONS = [
+    *_qualify_names(
+        "numpy",
+        "minimum maximum fmin fmax power hypot arctan2 logaddexp logical_and "
+        "logical_or logical_xor round isin digitize",
+    ),
+    "builtins.round",
+]
+# The largest number of positional arguments, which excludes `out` and `dtype`.
+FUNCTIONS = {
+    **dict.fromkeys(_UNARY_FUNCTIONS, 1),
+    **dict.fromkeys(_BINARY_FUNCTIONS + REDUCTIONS + CONTRASTS, 2),
+    **dict.fromkeys(_qualify_names("numpy", "where clip select interp linspace"), 3),
+    **dict.fromkeys(["builtins.range", "pandas.cut", "patsy.C"], 3),
+    **dict.fromkeys(TRANSFORMS, 7),
+}
+METHODS = {
+    "abs", "clip", "round", "fillna", "combine_first", "isna", "isnull", "notna",
+    "notnull", "isin", "between", "where", "mask", "eq", "ne", "lt", "le", "gt", "ge",
+    "astype", "map", "apply", "to_numpy", "str.lower", "str.upper", "str.strip",
+    "str.len", "str.startswith", "str.endswith", "str.contains", "dt.total_seconds",
+    "dt.day_name", "dt.month_name", "dt.normalize",
+}  # fmt: skip
+ATTRIBUTES = {
+    "values", "cat.codes", "dt.year", "dt.quarter", "dt.month", "dt.day", "dt.hour",
+    "dt.minute", "dt.dayofweek", "dt.day_of_week", "dt.weekday", "dt.dayofyear",
+    "dt.day_of_year", "dt.days", "dt.date",
+}  # fmt: skip
+ACCESSORS = ("str", "dt", "cat")
+KEYWORDS = {
+    "x", "df", "knots", "degree", "include_intercept", "lower_bound", "upper_bound",
+    "constraints", "center", "rescale", "ddof", "contrast", "levels", "reference",
+    "omit", "scores", "col", "k", "initial", "axis", "a_min", "a_max", "min", "max",
+    "lower", "upper", "left", "right", "inclusive", "decimals", "ndigits", "value",
+    "other", "nan", "default", "bins", "labels", "include_lowest", "ordered", "na",
+    "case", "regex", "num", "days", "hours", "unit", "utc",
+}  # fmt: skip
+DTYPES = {"int", "float", "bool", "str", "category", "int64", "float32", "float64"}
+CONSTANTS = _qualify_names("numpy", "pi e inf nan") + _qualify_names("math", "pi e inf")
+
+# The names that a formula can use without an import.
+DEFAULT_IMPORTS = {
+    "np": "numpy",
+    **{n: f"numpy.{n}" for n in ("log", "log2", "log10", "exp", "sqrt")},
+    **{
+        name.partition(".")[2]: name
+        for name in FUNCTIONS
+        if name.startswith(("patsy.", "builtins."))
+    },
+}
+
+_MODULES = {"numpy": np, "pandas": pd, "math": math}
+_NAMESPACES = {**_MODULES, "builtins": builtins, "patsy": SimpleNamespace(**HELPERS)}
+IMPORTABLE_OBJECTS: dict[str, Any] = {
+    **_MODULES,
+    **{
+        name: getattr(_NAMESPACES[name.partition(".")[0]], name.partition(".")[2])
+        for name in FUNCTIONS
+    },
+}
+
 
 MAX_LENGTH = 10_000
 # Totals over expressions. A step's bounds a prediction, and a policy's bounds loading.
@@ -66,7 +173,7 @@ class ExpressionChecker:
         self.is_column, self.variables, self.functions = is_column, variables, functions
         self.imports = {
             name: target
-            for name, target in {**allowlist.DEFAULT_IMPORTS, **imports}.items()
+            for name, target in {**DEFAULT_IMPORTS, **imports}.items()
             if name not in variables and name not in functions
         }
         self.transform_calls: list[tuple[ast.Call, str, bool]] = []
@@ -97,12 +204,10 @@ class ExpressionChecker:
                 return node.value
             case ast.Name(name) if name in self.variables:
                 return self._check_variable(node, self.variables[name])
-            case ast.Attribute() if (
-                self.get_qualified_name(node) in allowlist.CONSTANTS
-            ):
+            case ast.Attribute() if self.get_qualified_name(node) in CONSTANTS:
                 pass
             case ast.Attribute():
-                self._check_member(node, allowlist.ATTRIBUTES)
+                self._check_member(node, ATTRIBUTES)
             case ast.List(items) | ast.Tuple(items) | ast.Set(items):
                 return self._check_container(node, items)
             case ast.Dict(keys, values) if all(keys):
@@ -170,16 +275,16 @@ class ExpressionChecker:
 
     def _check_arithmetic(self, node: ast.BinOp) -> Any:
         name = type(node.op).__name__
-        if name not in {*arithmetic.OPERATORS, *_LINEAR_OPERATORS, "BitAnd", "BitOr"}:
+        if name not in {*OPERATORS, *_LINEAR_OPERATORS, "BitAnd", "BitOr"}:
             raise _build_error(node)
         operands = self._check_nodes([node.left, node.right])
         is_constant = all(isinstance(x, int | float) for x in operands)
-        if name in arithmetic.OPERATORS:
+        if name in OPERATORS:
             if is_constant:
-                return arithmetic.apply_operator(name, *operands)
+                return apply_operator(name, *operands)
             for operand in operands:
                 if operand is not _DYNAMIC:
-                    arithmetic.require_numbers(operand)
+                    require_numbers(operand)
         elif is_constant and name in _LINEAR_OPERATORS:
             return _LINEAR_OPERATORS[name](*operands)
         return _DYNAMIC
@@ -189,7 +294,7 @@ class ExpressionChecker:
         name, receiver = node.attr, node.value
         if (
             isinstance(receiver, ast.Attribute)
-            and receiver.attr in allowlist.ACCESSORS
+            and receiver.attr in ACCESSORS
             and not self.is_column(receiver)
         ):
             name, receiver = f"{receiver.attr}.{name}", receiver.value
@@ -206,7 +311,7 @@ class ExpressionChecker:
             raise _build_error(node)
         if name == "Q" and len(operands) == 1:
             self._check_option(operands[0])
-        elif name in allowlist.HISTORY_TERMS:
+        elif name in HISTORY_TERMS:
             self._history_depth += 1
             self._check_nodes(operands)
             self._history_depth -= 1
@@ -214,33 +319,33 @@ class ExpressionChecker:
             self._check_nodes(operands)
         else:
             for keyword in node.keywords:
-                if keyword.arg not in allowlist.KEYWORDS:
+                if keyword.arg not in KEYWORDS:
                     raise _build_error(node, f"has the keyword {keyword.arg!r}")
             target = self.get_qualified_name(function)
-            if target is not None and target in allowlist.FUNCTIONS:
-                if len(node.args) > allowlist.FUNCTIONS[target]:
+            if target is not None and target in FUNCTIONS:
+                if len(node.args) > FUNCTIONS[target]:
                     raise _build_error(node, "has too many positional arguments")
                 return self._check_function(node, target, operands, allows_spline)
             if not isinstance(function, ast.Attribute):
                 raise _build_error(function)
-            method = self._check_member(function, allowlist.METHODS)
+            method = self._check_member(function, METHODS)
             self._check_method(node, method, operands)
         return _DYNAMIC
 
     def _check_function(
         self, node: ast.Call, name: str, operands: list[ast.expr], allows_spline: bool
     ) -> Any:
-        if name in allowlist.TRANSFORMS:
+        if name in TRANSFORMS:
             self._check_transform(node, name, allows_spline)
         elif name == "patsy.I" and node.args:
             self.check_node(node.args[0], allows_spline)
             self._check_nodes(operands[1:])
-        elif name == "patsy.C" or name in allowlist.CONTRASTS:
+        elif name == "patsy.C" or name in CONTRASTS:
             data_count = min(len(node.args), int(name == "patsy.C"))
             self._check_nodes(operands[:data_count])
             for operand in operands[data_count:]:
                 self._check_option(operand)
-        elif name in allowlist.REDUCTIONS or name == "numpy.select":
+        elif name in REDUCTIONS or name == "numpy.select":
             list_count = 2 if name == "numpy.select" else 1
             for operand in operands[:list_count]:
                 if isinstance(operand, ast.List | ast.Tuple):
@@ -248,7 +353,7 @@ class ExpressionChecker:
                 else:
                     self.check_node(operand)
             options = self._check_nodes(operands[list_count:])
-            if name in allowlist.REDUCTIONS:
+            if name in REDUCTIONS:
                 _check_magnitudes(node, options, 1)  # the axis
         else:
             return self._check_size_arguments(node, name, self._check_nodes(operands))
@@ -279,13 +384,13 @@ class ExpressionChecker:
         return _DYNAMIC
 
     def _check_transform(self, node: ast.Call, name: str, allows_spline: bool) -> None:
-        if name in allowlist.SPLINES and not allows_spline:
+        if name in SPLINES and not allows_spline:
             raise _build_error(node, "must be a whole factor, or a transform's input")
         if not isinstance(node.func, ast.Name):
             raise _build_error(node.func)
         self.transform_calls.append((node, name, self._history_depth > 0))
         values = [self.check_node(argument, allows_spline) for argument in node.args]
-        sizes = values[1:2] if name in allowlist.SPLINES[:3] else []
+        sizes = values[1:2] if name in SPLINES[:3] else []
         for keyword in node.keywords:
             if keyword.arg == "constraints":
                 self._check_option(keyword.value)
@@ -310,7 +415,7 @@ class ExpressionChecker:
                 dtype = self.variables.get(argument_name, argument_name)
             elif isinstance(argument, ast.Attribute):
                 dtype = str(self.get_qualified_name(argument)).removeprefix("numpy.")
-            if isinstance(dtype, str) and dtype in allowlist.DTYPES:
+            if isinstance(dtype, str) and dtype in DTYPES:
                 return
         values = self._check_nodes(operands)
         # Series.apply calls any method that a string names.
@@ -330,8 +435,7 @@ class ExpressionChecker:
     def _check_option(self, node: ast.expr) -> None:
         """Check a contrast, levels, constraints or a name. These may be nested."""
         if isinstance(node, ast.Name) and (
-            node.id in self.variables
-            or self.get_qualified_name(node) in allowlist.CONTRASTS
+            node.id in self.variables or self.get_qualified_name(node) in CONTRASTS
         ):
             return
         literal = node

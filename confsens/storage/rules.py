@@ -9,16 +9,15 @@ import numpy as np
 from confsens.data.features import Features
 from confsens.learning.rules import DEFER, LinearRule, TableRule, TreeRule
 from confsens.learning.tree import Leaf, Split, Tree
-from confsens.reporting.rules import StepRule
+from confsens.reporting.learning import StepRule
 from confsens.storage import schema
-from confsens.storage.checks import (
+from confsens.storage.features import Functions, decode_features, encode_features
+from confsens.storage.schema import (
     build_matrix,
     check_condition,
     check_unique,
     get_item,
 )
-from confsens.storage.factors import Functions
-from confsens.storage.features import decode_features, encode_features
 from confsens.storage.values import decode_value, encode_value
 
 MAX_TREE_DEPTH = 256

@@ -14,7 +14,7 @@ from benchmarks.learning import (
     compute_rule_intervals,
     simulate_clinic,
 )
-from confsens.reporting.estimates import choose_number_format
+from confsens.reporting.tables import choose_number_format
 from tests.expected_warnings import allow_warnings
 from tests.learning.helpers import build_visits_model, simulate_visits
 

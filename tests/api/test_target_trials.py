@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import confsens as cs
-from confsens.spec.policies import allow_grace_period
+from confsens.policies.declarations import allow_grace_period
 from tests.oracles.target_trial import (
     CONDITION,
     THRESHOLD,

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from confsens.data.ordering import compute_content_order
+from confsens.data.sample import compute_content_order
 from tests.data.helpers import (
     build_long_model,
     build_model,

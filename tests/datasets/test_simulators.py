@@ -8,7 +8,18 @@ import pandas as pd
 import pytest
 
 from confsens.datasets import autism, compounding, sepsis
-from confsens.datasets import sepsis_dynamics as dynamics
+from confsens.datasets.sepsis import (
+    LEVEL_COUNTS,
+    N_ACTIONS,
+    N_STATES,
+    NORMAL_LEVELS,
+    build_transitions,
+    compute_initial_distribution,
+    compute_optimal_action_values,
+    get_components,
+    get_nonterminal_mask,
+    get_rewards,
+)
 from confsens.errors import ConfsensError
 
 SIMULATORS = {
@@ -93,18 +104,14 @@ def sepsis_data():
 
 def get_state_index(**levels):
     """Return the index of the state with `levels`, otherwise normal and untreated."""
-    levels = dict.fromkeys(dynamics.LEVEL_COUNTS, 0) | dynamics.NORMAL_LEVELS | levels
-    return np.ravel_multi_index(
-        list(levels.values()), list(dynamics.LEVEL_COUNTS.values())
-    )
+    levels = dict.fromkeys(LEVEL_COUNTS, 0) | NORMAL_LEVELS | levels
+    return np.ravel_multi_index(list(levels.values()), list(LEVEL_COUNTS.values()))
 
 
 def build_sepsis_policy(name, step):
     """Return action probabilities by state, independently of the simulator's code."""
-    table = np.full((dynamics.N_STATES, 8), 0.05 / 7)
-    table[
-        np.arange(len(table)), dynamics.compute_optimal_action_values().argmax(axis=1)
-    ] = 0.95
+    table = np.full((N_STATES, 8), 0.05 / 7)
+    table[np.arange(len(table)), compute_optimal_action_values().argmax(axis=1)] = 0.95
     if step > 1 or name == "optimal":
         return table
     merged, zeros = table[:, :4] + table[:, 4:], np.zeros((len(table), 4))
@@ -112,11 +119,11 @@ def build_sepsis_policy(name, step):
 
 
 def test_sepsis_has_74_initial_states():
-    assert np.count_nonzero(dynamics.compute_initial_distribution()) == 74
+    assert np.count_nonzero(compute_initial_distribution()) == 74
 
 
 def test_sepsis_transitions_are_distributions():
-    table = dynamics.build_transitions()
+    table = build_transitions()
     assert table.min() >= 0
     np.testing.assert_allclose(table.sum(axis=2), 1)
 
@@ -139,8 +146,8 @@ def test_sepsis_transitions_are_distributions():
 def test_sepsis_transitions_match_published_probabilities(
     levels, action, vital, expected
 ):
-    probabilities = dynamics.build_transitions()[get_state_index(**levels), action]
-    next_level = dynamics.get_components()[vital][:: dynamics.N_ACTIONS]
+    probabilities = build_transitions()[get_state_index(**levels), action]
+    next_level = get_components()[vital][::N_ACTIONS]
     np.testing.assert_allclose(
         np.bincount(next_level, probabilities), expected, atol=1e-12
     )
@@ -148,13 +155,11 @@ def test_sepsis_transitions_match_published_probabilities(
 
 def test_sepsis_optimal_values_solve_the_bellman_equation():
     action_values, nonterminal = (
-        dynamics.compute_optimal_action_values(),
-        dynamics.get_nonterminal_mask(),
+        compute_optimal_action_values(),
+        get_nonterminal_mask(),
     )
-    next_values = dynamics.get_rewards() + 0.99 * action_values.max(axis=1)
-    backup = np.einsum(
-        "sac,ca->sa", dynamics.build_transitions(), next_values.reshape(-1, 8)
-    )
+    next_values = get_rewards() + 0.99 * action_values.max(axis=1)
+    backup = np.einsum("sac,ca->sa", build_transitions(), next_values.reshape(-1, 8))
     # The values are rounded to nine decimals, on both sides of the equation.
     np.testing.assert_allclose(
         action_values[nonterminal], backup[nonterminal], rtol=0, atol=1e-9
@@ -171,12 +176,12 @@ def test_sepsis_true_values_match_the_reference():
 @pytest.mark.parametrize("name", SEPSIS_POLICIES)
 def test_sepsis_rollouts_agree_with_the_true_value(name):
     n, rng = 40_000, np.random.default_rng(0)
-    transitions, rewards = dynamics.build_transitions(), dynamics.get_rewards()
-    state_values = rewards + dynamics.compute_optimal_action_values().max(axis=1)
+    transitions, rewards = build_transitions(), get_rewards()
+    state_values = rewards + compute_optimal_action_values().max(axis=1)
     ranked = np.argsort(state_values.reshape(-1, 8).T, kind="stable")
     cumulative = np.take_along_axis(transitions, ranked[None], axis=2).cumsum(axis=2)
 
-    state = rng.choice(dynamics.N_STATES, n, p=dynamics.compute_initial_distribution())
+    state = rng.choice(N_STATES, n, p=compute_initial_distribution())
     u, returns = rng.random((n, 1)), np.zeros(n)
     for step in range(1, 6):
         probabilities = build_sepsis_policy(name, step)[state]
@@ -221,8 +226,8 @@ def test_sepsis_episodes_end_with_a_reward_or_at_step_five(sepsis_data):
 
 
 def test_sepsis_components_encode_state_index(sepsis_data):
-    components = sepsis_data[list(dynamics.LEVEL_COUNTS)].to_numpy().T
-    state_index = np.ravel_multi_index(components, list(dynamics.LEVEL_COUNTS.values()))
+    components = sepsis_data[list(LEVEL_COUNTS)].to_numpy().T
+    state_index = np.ravel_multi_index(components, list(LEVEL_COUNTS.values()))
     np.testing.assert_array_equal(state_index, sepsis_data.state)
     treatments = sepsis_data.eval(
         "4*on_antibiotics + 2*on_ventilation + on_vasopressors"

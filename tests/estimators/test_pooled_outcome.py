@@ -6,8 +6,8 @@ import pytest
 from sklearn.tree import DecisionTreeRegressor
 
 import confsens as cs
-from confsens.nuisance.fitted_q import get_fitted_q
-from confsens.nuisance.folds import FoldContext
+from confsens.models.folds import FoldContext
+from confsens.models.pooled import get_fitted_q
 from tests.oracles.fitted_q import TabularProblem, evaluate_by_fitted_q
 
 PROBLEM = TabularProblem(discount=0.9, bonus=5)

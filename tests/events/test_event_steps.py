@@ -12,7 +12,7 @@ from benchmarks.coverage.events import (
     build_event_model,
     compute_population_bounds,
 )
-from confsens.nuisance.linear_models import MIN_FITTED_PROBABILITY
+from confsens.models.regressions import MIN_FITTED_PROBABILITY
 from tests.oracles.events import compute_aalen_johansen
 
 LAYOUT = {"episode": "id", "time": "t", "returns": "event"}

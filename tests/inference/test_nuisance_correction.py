@@ -9,7 +9,7 @@ from scipy.special import expit
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import confsens as cs
-from confsens.nuisance.propensity_influence import (
+from confsens.models.propensity_influence import (
     PropensityGradient,
     PropensityInfluence,
 )

@@ -122,7 +122,7 @@ def test_levels_are_adjusted_at_every_step(declare):
 
 @allow_warnings("heavy_tail")
 def test_many_levels_are_adjusted_by_their_discriminants(monkeypatch):
-    monkeypatch.setattr("confsens.nuisance.recalibration._MAX_EXTRA_COLUMNS", 0)
+    monkeypatch.setattr("confsens.models.recalibration._MAX_EXTRA_COLUMNS", 0)
     data = simulate_confounded_levels(level_count=4)
     assert_no_effect(cs.DecisionModel(data, "a ~ x + z", "y ~ x + z", folds=1))
 

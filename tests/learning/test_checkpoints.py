@@ -6,7 +6,7 @@ import pytest
 
 import confsens as cs
 from confsens.estimators import backward_pass
-from confsens.learning.checkpoints import Checkpoints
+from confsens.learning.objective import Checkpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore::confsens.errors.ConfsensWarning")
 

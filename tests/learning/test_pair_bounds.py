@@ -5,7 +5,7 @@ import pytest
 
 from confsens.learning import cut_search
 from confsens.learning.bins import bin_features
-from confsens.learning.pair_bounds import POSITION_COUNT, bound_child_values
+from confsens.learning.cut_search import POSITION_COUNT, bound_child_values
 from confsens.learning.tree import fit_trees
 
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from confsens.formula.design import Design
-from confsens.solvers.expectile import ExpectileProblem
-from confsens.solvers.expectile_solvers import solve_expectile_problems
-from confsens.solvers.orthonormalize import build_basis
+from confsens.solvers.basis import build_basis
+from confsens.solvers.expectile import ExpectileProblem, solve_expectile_problems
 
 SIGNS = np.array([[1.0], [-1.0], [1.0], [-1.0]])
 STRENGTHS = np.array([[0.5], [0.5], [30.0], [1e4]])

@@ -5,10 +5,11 @@ import pytest
 from scipy.special import softmax
 
 from confsens.formula.design import Design
-from confsens.nuisance.logistic_model import fit_intercepts, fit_logistic
-from confsens.solvers import logistic, logit_hessian
-from confsens.solvers.logit_hessian import HessianSolver, LogitHessian, sample_rows
-from confsens.solvers.orthonormalize import build_basis
+from confsens.models.coefficients import fit_intercepts, fit_logistic
+from confsens.solvers import logistic
+from confsens.solvers import logistic as logit_hessian
+from confsens.solvers.basis import build_basis
+from confsens.solvers.logistic import HessianSolver, LogitHessian, sample_rows
 
 
 def simulate_classes(row_count, class_count, group_count=1):

@@ -7,8 +7,8 @@ from scipy import optimize, special
 
 import confsens as cs
 from confsens.formula.design import Design
-from confsens.solvers import quantile_solvers
-from confsens.solvers.orthonormalize import build_basis
+from confsens.solvers import quantile as quantile_solvers
+from confsens.solvers.basis import build_basis
 from confsens.solvers.quantile import QuantileProblem
 
 

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from confsens.formula.design import Design
-from confsens.solvers import quantile_presolve
-from confsens.solvers.orthonormalize import build_basis
-from confsens.solvers.quantile import QuantileProblem, QuantileSolution
-from confsens.solvers.quantile_solvers import solve_quantile_problems
+from confsens.solvers import quantile as quantile_presolve
+from confsens.solvers.basis import build_basis
+from confsens.solvers.quantile import (
+    QuantileProblem,
+    QuantileSolution,
+    solve_quantile_problems,
+)
 from tests.solvers.test_quantile import compute_loss, solve_with_highs
 
 KINDS = [

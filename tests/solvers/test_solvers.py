@@ -10,7 +10,8 @@ import pytest
 from scipy.special import expit
 
 import confsens as cs
-from confsens.solvers import expectile, expectile_solvers
+from confsens.solvers import expectile
+from confsens.solvers import expectile as expectile_solvers
 from tests.oracles.published import evaluate_equation_4
 from tests.oracles.samples import build_wide_model, compute_bounds, simulate_wide_data
 from tests.solvers.patching import transform_solutions

@@ -1,0 +1,362 @@
+"""Findings, and the checks on the data, the policies and the estimates."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress, pairwise
+from typing import Any
+
+import numpy as np
+
+from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.data.episodes import EvaluatedPolicy
+from confsens.data.preprocessing import FormulaContext
+from confsens.estimators.horizons import measure_unobservable
+from confsens.estimators.scores import BoundGrid, Scores
+from confsens.estimators.weights import MIN_ESS, compute_effective_size, iterate_weights
+from confsens.formula.parsing import Formula
+from confsens.inference.contrast_weights import count_following_clusters
+from confsens.inference.estimand import Estimand
+from confsens.inference.intervals import compute_t_quantile
+from confsens.inference.result import EstimationResult
+from confsens.learning.objective import Objective
+from confsens.models.fits import NuisanceFits
+from confsens.models.folds import FoldContext
+from confsens.policies.declarations import (
+    FromArray,
+    Function,
+    Policy,
+    list_nested_policies,
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A condition that a check detected: its `code`, and the `values` that describe it.
+
+    The reporting layer has a message for each code.
+    """
+
+    code: str
+    values: Mapping[str, Any] = field(default_factory=dict)
+
+
+def build_finding(code: str, **values: Any) -> Finding:
+    return Finding(code, values)
+
+
+_MIN_CLUSTERS = 15
+_MAX_DROPPED_FRACTION = 0.05
+
+
+def check_clusters(fits: NuisanceFits) -> Iterator[Finding]:
+    if fits.data.clusters is not None:
+        sizes = np.bincount(fits.data.clusters, fits.weights).astype(float)
+        effective_count = round(compute_effective_size(sizes))
+        if effective_count < _MIN_CLUSTERS:
+            yield build_finding(
+                "few_clusters", count=len(sizes), effective_count=effective_count
+            )
+
+
+def check_data(context: FormulaContext, fits: NuisanceFits) -> Iterator[Finding]:
+    yield from check_clusters(fits)
+    fraction = context.n_incomplete / (context.n_incomplete + fits.n_episodes)
+    if fraction > _MAX_DROPPED_FRACTION:
+        yield build_finding("dropped_episodes", fraction=fraction)
+    if any(step.by_action is None for step in fits.propensities.values()):
+        yield build_finding("positivity_unchecked")
+    if fits.data.is_point_treatment:
+        yield build_finding("point_treatment")
+    if context.has_uneven_gaps:
+        code = "uneven_event_steps" if fits.data.follow_up else "uneven_time_gaps"
+        yield build_finding(code, column=context.settings.time)
+    follow_up = fits.data.follow_up
+    if fits.censoring_weights or (follow_up and follow_up.censoring_designs):
+        yield build_finding("censoring_assumed_ignorable")
+
+
+def check_policy(
+    name: Hashable, policy: EvaluatedPolicy, fits: NuisanceFits
+) -> Iterator[Finding]:
+    """Detect a follower with an `observed()` choice after a decision that was set."""
+    was_set = np.zeros(fits.n_episodes, dtype=bool)
+    for t, weights in zip(
+        range(len(policy)), iterate_weights(fits, policy), strict=False
+    ):
+        rows, observed = fits.steps[t].rows, policy[t].observed_probability
+        has_choice = (weights[rows] > 0) & fits.has_alternative[t]
+        if np.any(was_set[rows] & has_choice & (observed > 0)):
+            yield build_finding("observed_after_intervention", name=name)
+            return
+        was_set[rows] |= has_choice & (observed < 1)
+
+
+MAX_VARIANCE_SHARE = 0.4
+_MIN_FOLLOWING_CLUSTERS = 10
+_MIN_ROWS_PER_COEFFICIENT = 10
+_MAX_MARGIN_RATIO = 2  # to Student's margin
+
+
+def check_estimates(
+    names: Sequence[Hashable], result: EstimationResult
+) -> Iterator[Finding]:
+    """Check one method's result. `names` has an entry for each policy."""
+    estimand = result.estimand
+    for name, count in zip(names, count_following_clusters(estimand), strict=True):
+        if count < _MIN_FOLLOWING_CLUSTERS:
+            yield build_finding("few_following_clusters", name=name, count=round(count))
+    for name, pair in zip(names, estimand.contrasts, strict=True):
+        if any(policy[0].has_absent_weight for policy in pair):
+            yield build_finding("bounded_absent_weight", name=name)
+    fits, outcome = estimand.fits, estimand.outcome
+    policies = (policy for pair in estimand.contrasts for policy in pair)
+    if fraction := max(measure_unobservable(fits, p, outcome) for p in policies):
+        yield build_finding("short_follow_up", fraction=min(fraction, 1))
+    if estimand.estimator.is_cross_fitted and not estimand.folds.splits:
+        row_count = _count_rows_per_coefficient(estimand)
+        if row_count < _MIN_ROWS_PER_COEFFICIENT:
+            yield build_finding("in_sample_overfit", row_count=row_count)
+    if estimand.projection.design is None:  # coefficients are on another scale
+        yield from _check_values(names, result)
+        if wide := list(compress(names, find_wide_margins(result, 0))):
+            yield build_finding("wide_interval", names=wide)
+    if result.curves.was_nested:
+        yield build_finding("bounds_nested")
+    if result.curves.was_clipped:
+        yield build_finding("clipped_to_range")
+
+
+def measure_variance_shares(result: EstimationResult) -> list[float]:
+    """Return each policy's largest share of the variance from a single episode."""
+    weights, grid = result.estimand.fits.weights, result.grid
+
+    def measure_share(scores: Scores, row: int) -> float:
+        values = scores.values[row]
+        if np.ptp(values) <= 1e-12 * np.abs(values).max():
+            return 0.0
+        squares = (weights * (values - values @ weights / weights.sum())) ** 2
+        return float(squares.max() / (squares.sum() or 1))
+
+    rows = {int(grid.lower_rows[-1]), int(grid.upper_rows[-1])}
+    if not result.estimand.estimator.uses_propensities:
+        rows = set()
+    return [
+        max((measure_share(s, row) for row in rows), default=0.0) for s in result.scores
+    ]
+
+
+def check_variance_shares(
+    names: Sequence[Hashable], shares: FloatArray, n_episodes: int
+) -> Iterator[Finding]:
+    for name, share in zip(names, shares, strict=True):
+        if share > MAX_VARIANCE_SHARE and n_episodes >= MIN_ESS:
+            yield build_finding("heavy_tail", name=name, fraction=share)
+
+
+def measure_clipping(estimand: Estimand) -> tuple[FloatArray, FloatArray]:
+    """Return each policy's estimate without and with clipping and truncation."""
+    clipped = replace(estimand, projection=estimand.projection.drop_design())
+    unclipped = clipped.replace_fits(
+        replace(estimand.fits, min_propensity=0.0, max_weight=np.inf)
+    )
+    grid = BoundGrid.build_two_sided()
+    return unclipped.compute_values(grid)[:, 0], clipped.compute_values(grid)[:, 0]
+
+
+def _count_rows_per_coefficient(estimand: Estimand) -> float:
+    policies, minimum = [*estimand.policies, *filter(None, [estimand.baseline])], np.inf
+    for t, step in enumerate(estimand.outcome.data.steps):
+        design, is_shared = (
+            step.regressors.design,
+            bool(step.regressors.counterfactual_designs),
+        )
+        for action in {
+            a for policy in policies for a in policy[t].action_probabilities
+        }:
+            row_count = int(np.count_nonzero(is_shared | (step.actions == action)))
+            minimum = min(minimum, row_count / (design.n_groups + len(design.dense)))
+    return minimum
+
+
+def _check_values(
+    names: Sequence[Hashable], result: EstimationResult
+) -> Iterator[Finding]:
+    """Check the estimates and bounds before they are nested or clipped."""
+    outcome, method, grid = result.estimand.outcome, result.method, result.grid
+    returns = outcome.uncensored_returns
+    minimum, maximum = float(returns.min()), float(returns.max())
+    tolerance = 1e-7 * (maximum - minimum) + 1e-12 * max(abs(minimum), abs(maximum))
+    minimum, maximum = result.estimand.convert_range(minimum, maximum)
+    for name, row in zip(names, result.estimate.value, strict=True):
+        if (
+            not (outcome.is_binary and result.estimand.estimator.is_range_preserving)
+            and not minimum - tolerance <= row[0] <= maximum + tolerance
+        ):
+            yield build_finding(
+                "estimate_out_of_range",
+                name=name,
+                method=method,
+                minimum=minimum,
+                maximum=maximum,
+            )
+        excess = {
+            "lower": row[grid.lower_rows] - row[grid.lower_rows[0]],
+            "upper": row[grid.upper_rows[0]] - row[grid.upper_rows],
+        }
+        for side in excess:
+            if (excess[side] > tolerance).any():
+                yield build_finding(
+                    "bound_crosses_estimate", name=name, method=method, side=side
+                )
+
+
+def find_wide_margins(result: EstimationResult, index: int) -> BoolArray:
+    """Mark the terms whose limits at the Γ with `index` are far beyond Student's."""
+    curves, estimate = result.curves, result.estimate
+    quantiles = compute_t_quantile(result.options.level, estimate.degrees_of_freedom)
+    margins = np.array([curves.lower - curves.ci_lower, curves.ci_upper - curves.upper])
+    std_errors = np.array([curves.std_error_lower, curves.std_error_upper])
+    limits = _MAX_MARGIN_RATIO * quantiles * std_errors[..., index] + 1e-12 * np.abs(
+        curves.estimate
+    )
+    return (margins[..., index] > limits).any(axis=0)
+
+
+def check_objective(context: FormulaContext, objective: Objective) -> Iterator[Finding]:
+    """Report where positivity restricted the rules, and what the objective includes."""
+    specs = context.specs[: objective.fits.data.n_decision_steps]
+    for steps in objective.step_groups:
+        by_step = [1 - objective.find_supported(t).mean(axis=1) for t in steps]
+        worst = int(np.argmax([fractions.max() for fractions in by_step]))
+        t, fractions = steps[worst], by_step[worst]
+        if fractions.any():
+            label = context.action_labels[
+                objective.get_options(t)[int(fractions.argmax())]
+            ]
+            yield build_finding(
+                "restricted_action",
+                step=t + 1,
+                column=specs[t].action,
+                label=label,
+                fraction=fractions.max(),
+            )
+    if objective.costs.by_action:
+        yield build_finding("costs_included")
+    first_step = min(objective.confounding.steps, default=len(specs))
+    if objective.gamma > 1 and first_step + 1 < len(specs):
+        yield build_finding("heuristic_robust_policy")
+
+
+def check_gain(
+    objective: Objective, has_limits: bool, is_rejected: bool, is_unconfirmed: bool
+) -> Iterator[Finding]:
+    """Report what the limits on the gain cover, and whether it selected the rule."""
+    if has_limits:
+        yield build_finding("limits_cover_final_rule")
+    if is_unconfirmed:
+        yield build_finding("unconfirmed_budget_rule")
+    if objective.requires_gain and objective.is_practice_feasible and not is_rejected:
+        yield build_finding("selected_on_gain")
+
+
+def check_q_features(
+    context: FormulaContext, features: Sequence[Formula]
+) -> Iterator[Finding]:
+    """Q-learning can use only the columns that the outcome model reads."""
+    for t, (spec, formula) in enumerate(zip(context.specs, features, strict=False)):
+        outcome = context.restrict_formula(spec.outcome, t, may_read_action=True)
+        modelled = set(outcome.list_references(t))
+        columns = [ref[0] for ref in formula.list_references(t) if ref not in modelled]
+        if columns:
+            yield build_finding(
+                "unmodelled_feature", step=t + 1, columns=list(dict.fromkeys(columns))
+            )
+
+
+_MAX_Z = 5
+# Of a variance or a covariance. A tree leaves some of any function unexplained.
+_MAX_UNEXPLAINED_SHARE = 0.05
+_MIN_LEAF_ROWS = 5
+_MAX_ROWS = 5_000
+
+
+def find_unexplained_actions(
+    policy: Policy, evaluated: EvaluatedPolicy, fold: FoldContext
+) -> dict[int, FloatArray]:
+    """Return an opaque policy's encoded actions where the terms do not explain them."""
+    if not any(
+        isinstance(each, Function | FromArray) for each in list_nested_policies(policy)
+    ):
+        return {}
+    unexplained = {}
+    for t, actions in _encode_varying_actions(evaluated, fold).items():
+        rows = np.arange(len(actions))[_sample_rows(len(actions))]
+        residuals = _center_groups(actions[rows], _group_rows(fold, t, actions, rows))
+        if residuals.var() > _MAX_UNEXPLAINED_SHARE * actions.var():
+            unexplained[t] = actions
+    return unexplained
+
+
+def check_action_memory(
+    name: Hashable,
+    evaluated: EvaluatedPolicy,
+    fold: FoldContext,
+    steps: Collection[int],
+) -> Iterator[Finding]:
+    """Test whether the action at one of `steps` predicts the next, given the terms."""
+    fits, varying = fold.fits, _encode_varying_actions(evaluated, fold) if steps else {}
+    episodes = np.arange(fits.n_episodes)
+    for (t, current), (later, following) in pairwise(varying.items()):
+        _, rows, later_rows = np.intersect1d(
+            *(episodes[fits.steps[s].rows] for s in (t, later)),
+            assume_unique=True,
+            return_indices=True,
+        )
+        if t not in steps or len(rows) < _MAX_Z**2:
+            continue
+        sample = _sample_rows(len(rows))
+        rows, following = rows[sample], following[later_rows[sample]]
+        leaves = _group_rows(fold, t, current, rows)
+        products = _center_groups(current[rows], leaves)
+        products *= _center_groups(following, leaves)
+        limit = _MAX_UNEXPLAINED_SHARE * current.std() * following.std() + 1e-12
+        if abs(products.mean()) > limit and (
+            (z := abs(products.sum()) / np.linalg.norm(products)) > _MAX_Z
+        ):
+            yield build_finding("unmodelled_inputs", name=name, step=t + 1, z=z)
+            return
+
+
+def _sample_rows(row_count: int) -> slice:
+    return slice(None, None, 1 + row_count // _MAX_ROWS)
+
+
+def _encode_varying_actions(
+    evaluated: EvaluatedPolicy, fold: FoldContext
+) -> dict[int, FloatArray]:
+    """Return by step one number for each decision, unless all are the same."""
+    encoded = {}
+    for t, (policy, step) in enumerate(zip(evaluated, fold.fits.steps, strict=True)):
+        codes = (np.cos(a) * p for a, p in policy.action_probabilities.items())
+        if np.ptp(values := np.round(sum(codes, np.zeros(len(step.actions))), 12)):
+            encoded[t] = values
+    return encoded
+
+
+def _group_rows(
+    fold: FoldContext, step: int, target: FloatArray, rows: IntArray
+) -> IntArray:
+    """Return the leaf of each of `rows`, in a tree for `target` on the step's terms."""
+    from sklearn.tree import DecisionTreeRegressor
+
+    design = fold.fits.steps[step].regressors.design
+    basis = fold.get_basis(step, design, None)
+    # The linear fit gives the tree the groups' intercepts, and oblique boundaries.
+    index = basis.compute_fitted(basis.fit_least_squares(target[None]))
+    features = np.vstack([index[:, rows], design.take_rows(rows).dense]).T
+    tree = DecisionTreeRegressor(min_samples_leaf=_MIN_LEAF_ROWS, random_state=0)
+    return tree.fit(features, target[rows]).apply(features)
+
+
+def _center_groups(values: FloatArray, groups: IntArray) -> FloatArray:
+    return values - np.bincount(groups, values)[groups] / np.bincount(groups)[groups]

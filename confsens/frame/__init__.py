@@ -1,1 +1,0 @@
-"""Columns, identifiers and times of a data frame, validated and converted."""

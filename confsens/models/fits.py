@@ -1,0 +1,276 @@
+"""The fitted propensity and censoring models, from which every analysis starts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from itertools import accumulate, pairwise
+from operator import mul
+
+import numpy as np
+
+from confsens.arrays import BoolArray, FloatArray, IndexedColumns, IntArray, RowIndex
+from confsens.data.episodes import (
+    MIN_EXPECTED_COUNT,
+    EpisodeData,
+    Propensities,
+    PropensityDesign,
+    Stage,
+    Step,
+    Transitions,
+)
+from confsens.models.hazards import CensoringHazards
+from confsens.models.propensities import find_rows_beyond_range, fit_class_probabilities
+
+
+@dataclass(frozen=True, eq=False)
+class NuisanceFits:
+    """`propensities` and `stage_censoring` hold probabilities by step, before clipping.
+
+    With `action_pair`, `propensities` are conditional on taking one of those actions,
+    and `unconditional` holds the original fits. `extrapolate` leaves unsupported
+    decisions to the outcome model as it was declared.
+    """
+
+    data: EpisodeData
+    weights: FloatArray
+    splits: tuple[IntArray, ...]
+    seed: int
+    propensities: Mapping[int, Propensities]
+    stage_censoring: Mapping[Stage, Mapping[int, Propensities]]
+    min_propensity: float = 0.0
+    max_weight: float = np.inf
+    extrapolate: bool = False
+    action_pair: tuple[int, int] | None = None
+    unconditional: NuisanceFits | None = None
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.data.steps
+
+    @property
+    def n_episodes(self) -> int:
+        return len(self.weights)
+
+    @property
+    def transitions(self) -> Transitions:
+        assert self.data.transitions is not None
+        return self.data.transitions
+
+    @cached_property
+    def stacked(self) -> NuisanceFits:
+        """The transitions as episodes of one step, for a pooled outcome model."""
+        weights = self.weights[self.transitions.episodes]
+        return NuisanceFits(self.transitions.data, weights, (), self.seed, {}, {})
+
+    @cached_property
+    def inverse_propensities(self) -> list[FloatArray]:
+        """By step, the inverse clipped propensity of the action taken."""
+        return [
+            1 / np.maximum(self.propensities[t].taken, self.min_propensity)
+            for t in range(len(self.steps))
+        ]
+
+    @cached_property
+    def stage_weights(self) -> dict[int, dict[Stage, FloatArray]]:
+        """Inverse probability of censoring weights, where there is any censoring."""
+        by_step: dict[int, dict[Stage, FloatArray]] = {}
+        for stage, models in self.stage_censoring.items():
+            for t, model in models.items():
+                censoring = self.steps[t].censoring[stage]
+                if model.taken.min() < 1 or censoring.is_censored.any():
+                    weights = np.ones(len(self.steps[t].actions))
+                    weights[censoring.rows] = ~censoring.is_censored / np.maximum(
+                        model.taken, self.min_propensity
+                    )
+                    by_step.setdefault(t, {})[stage] = weights
+        return by_step
+
+    @cached_property
+    def censoring_weights(self) -> dict[int, FloatArray]:
+        """The product of each step's `stage_weights`."""
+        return {t: reduce(mul, w.values()) for t, w in self.stage_weights.items()}
+
+    @cached_property
+    def censoring(self) -> dict[int, Propensities]:
+        """The probability of passing all of a step's stages, as that of code 0."""
+        products = {}
+        for t, stages in self.stage_weights.items():
+            taken, uncensored = np.ones((2, len(self.steps[t].actions)))
+            for stage in stages:
+                censoring, model = (
+                    self.steps[t].censoring[stage],
+                    self.stage_censoring[stage][t],
+                )
+                taken[censoring.rows] *= model.taken
+                uncensored[censoring.rows] *= np.where(
+                    censoring.is_censored, 1 - model.taken, model.taken
+                )
+            products[t] = Propensities(taken, {0: uncensored})
+        return products
+
+    @cached_property
+    def censoring_hazards(self) -> CensoringHazards:
+        """The Cox models of censoring, for `Surv`."""
+        return CensoringHazards(self.data, self.weights, self.min_propensity)
+
+    def get_probabilities(self, stage: Stage | None) -> Mapping[int, Propensities]:
+        """Return the fits of the censoring at `stage`, or of the actions."""
+        return self.propensities if stage is None else self.stage_censoring[stage]
+
+    @cached_property
+    def has_alternative(self) -> list[BoolArray]:
+        """By step, whether another action had a positive propensity."""
+        return [self.propensities[t].taken < 1 - 1e-12 for t in range(len(self.steps))]
+
+    @cached_property
+    def observed_actions(self) -> list[list[int]]:
+        """By step, the action codes that occur."""
+        return [np.flatnonzero(np.bincount(s.actions)).tolist() for s in self.steps]
+
+    @cached_property
+    def action_shares(self) -> dict[int, float]:
+        """Each action's share of the decisions of all steps."""
+        counts = np.bincount(np.concatenate([step.actions for step in self.steps]))
+        return dict(enumerate((counts / counts.sum()).tolist()))
+
+    @cached_property
+    def rows_beyond_range(self) -> dict[tuple[int, int], BoolArray]:
+        """By step and action, the rows beyond the covariate range of its takers."""
+        return find_rows_beyond_range(
+            self.data, (self.unconditional or self).propensities
+        )
+
+    def compute_mean(self, scores: FloatArray) -> FloatArray:
+        """Return the weighted mean over episodes."""
+        return scores @ self.weights / self.weights.sum()
+
+    def refit_models(self, multipliers: FloatArray | None = None) -> NuisanceFits:
+        """Refit afresh, or with each episode's weight multiplied by `multipliers`."""
+        previous, weights = None, self.weights
+        if multipliers is not None:
+            previous, weights = self.unconditional or self, weights * multipliers
+        fits = replace(
+            fit_nuisance_models(self.data, weights, self.splits, self.seed, previous),
+            min_propensity=self.min_propensity,
+            max_weight=self.max_weight,
+            extrapolate=self.extrapolate,
+        )
+        return fits.condition_on_pair(self.action_pair) if self.action_pair else fits
+
+    def condition_on_pair(self, pair: tuple[int, int]) -> NuisanceFits:
+        """Condition a single decision on its action being one of `pair`."""
+        taken, by_action = self.propensities[0].taken, self.propensities[0].by_action
+        assert by_action is not None
+        total = by_action[pair[0]] + by_action[pair[1]]
+        total = np.where(np.isin(self.steps[0].actions, pair), total, 1.0)
+        conditional = Propensities(
+            taken / total, {a: by_action[a] / total for a in pair}
+        )
+        return replace(
+            self,
+            propensities={**self.propensities, 0: conditional},
+            action_pair=pair,
+            unconditional=self,
+        )
+
+
+def fit_nuisance_models(
+    data: EpisodeData,
+    weights: FloatArray,
+    splits: tuple[IntArray, ...],
+    seed: int,
+    previous: NuisanceFits | None = None,
+) -> NuisanceFits:
+    """Fit every propensity and censoring model, warm-starting from `previous`."""
+
+    def fit_model(model: PropensityDesign) -> dict[int, Propensities]:
+        rows, codes = read_responses(data, model.steps, model.stage)
+        classes, class_codes = encode_classes(codes)
+        get_warm_start = None
+        if previous is not None:
+            fitted = previous.get_probabilities(model.stage)
+            get_warm_start = partial(stack_probabilities, fitted, model.steps)
+        table, groups = fit_class_probabilities(
+            model,
+            class_codes,
+            _concatenate_parts([weights[r] for r in rows]),
+            [_concatenate_parts([split[r] for r in rows]) for split in splits],
+            seed,
+            get_warm_start,
+        )
+        columns = np.arange(len(class_codes)) if groups is None else groups
+        taken = np.maximum(table[class_codes, columns], 1e-30)
+        by_step = []
+        for start, stop in pairwise(accumulate(map(len, codes), initial=0)):
+            part = table[:, start:stop] if groups is None else table
+            by_action: Mapping[int, FloatArray] = dict(
+                zip(classes.tolist(), part, strict=True)
+            )
+            if groups is not None:
+                by_action = IndexedColumns(by_action, groups[start:stop])
+            by_step.append(Propensities(taken[start:stop], by_action))
+        if len(by_step) > 1:
+            by_step = list(map(_remove_absent_actions, by_step, codes, strict=True))
+        return dict(zip(model.steps, by_step, strict=True))
+
+    propensities = dict(data.logged_propensities)
+    censoring: dict[Stage, dict[int, Propensities]] = {stage: {} for stage in Stage}
+    censoring[Stage.BEFORE_OUTCOME] |= data.logged_censoring
+    for model in data.propensity_designs:
+        propensities |= fit_model(model)
+    for model in data.censoring_designs:
+        assert model.stage is not None
+        censoring[model.stage] |= fit_model(model)
+    return NuisanceFits(data, weights, splits, seed, propensities, censoring)
+
+
+def read_responses(
+    data: EpisodeData, steps: Sequence[int], stage: Stage | None
+) -> tuple[list[RowIndex], list[IntArray]]:
+    """Return by step the episodes and the codes of the actions, or of `stage`."""
+    episodes: list[RowIndex] = []
+    responses = [data.steps[t].get_response(stage) for t in steps]
+    for t, (rows, _) in zip(steps, responses, strict=True):
+        deciding = data.steps[t].rows
+        is_all = isinstance(rows, slice)
+        episodes.append(
+            deciding if is_all else np.arange(data.n_episodes)[deciding][rows]
+        )
+    return episodes, [codes for _, codes in responses]
+
+
+def encode_classes(codes: list[IntArray]) -> tuple[IntArray, IntArray]:
+    """Return the distinct `codes`, and each stacked row's index among them."""
+    stacked = _concatenate_parts(codes)
+    is_present = np.bincount(stacked) > 0
+    return np.flatnonzero(is_present), (np.cumsum(is_present) - 1)[stacked]
+
+
+def stack_probabilities(
+    fitted: Mapping[int, Propensities], steps: Sequence[int]
+) -> FloatArray:
+    """Return a fitted model's (classes, rows) probabilities over its `steps`."""
+    return np.hstack([list((fitted[t].by_action or {}).values()) for t in steps])
+
+
+def _concatenate_parts(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _remove_absent_actions(fitted: Propensities, codes: IntArray) -> Propensities:
+    """Renormalise a pooled fit without the actions that one step structurally lacks."""
+    assert fitted.by_action is not None
+    observed = set(np.flatnonzero(np.bincount(codes)).tolist())
+    absent = [
+        action
+        for action in fitted.by_action
+        if action not in observed
+        and fitted.by_action[action].sum() > MIN_EXPECTED_COUNT
+    ]
+    if not absent:
+        return fitted
+    by_action = {a: p * (a not in absent) for a, p in fitted.by_action.items()}
+    total = np.maximum(np.sum(list(by_action.values()), axis=0), fitted.taken)
+    return Propensities(
+        fitted.taken / total, {a: p / total for a, p in by_action.items()}
+    )

@@ -1,0 +1,324 @@
+"""Cross-fitting folds, each with a cache of the fits that do not depend on Γ."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+
+from confsens.arrays import ALL_ROWS, BoolArray, IntArray, RowIndex
+from confsens.data.episodes import EpisodeData, Stage
+from confsens.data.outcome import Outcome
+from confsens.errors import ConfsensError
+from confsens.formula.design import Design
+from confsens.formula.matrices import CounterfactualDesign
+from confsens.models.fits import NuisanceFits
+from confsens.models.propensity_influence import PropensityInfluence
+from confsens.solvers.basis import OrthonormalBasis, build_basis
+
+
+def choose_repeat_count(n_episodes: int) -> int:
+    """Return the default `repeats`: more than 1 where the split affects the result."""
+    return int(np.clip(10_000 // n_episodes, 1, 5))
+
+
+def make_splits(
+    data: EpisodeData, folds: int, repeats: int, seed: int
+) -> tuple[IntArray, ...]:
+    """Return each episode's fold in each of `repeats` splits; none for `folds=1`."""
+    if folds == 1:
+        return ()
+    strata, clusters = _rank_rarest_action(data), data.clusters
+    if clusters is not None:
+        strata = pd.Series(strata).groupby(clusters).min().to_numpy()
+    if len(strata) < folds:
+        unit = "episodes" if clusters is None else "clusters"
+        raise ConfsensError(
+            f"{folds} folds need at least {folds} {unit}, but there are {len(strata)}. "
+            "Lower folds=."
+        )
+    rng = np.random.default_rng([seed, 0])
+    splits = []
+    for _ in range(repeats):
+        shuffled = rng.permutation(len(strata))
+        order = shuffled[np.argsort(strata[shuffled], kind="stable")]
+        fold = np.empty(len(strata), dtype=np.min_scalar_type(folds))
+        fold[order] = np.arange(len(strata)) % folds
+        splits.append(fold if clusters is None else fold[clusters])
+    return tuple(splits)
+
+
+def _rank_rarest_action(data: EpisodeData) -> IntArray:
+    """Rank each episode by its rarest (step, action), independently of the labels."""
+    n = data.n_episodes
+    rarest = np.full(n, (n + 1) * n)
+    for step in data.steps:
+        episodes = np.arange(n)[step.rows]
+        counts = np.bincount(step.actions)
+        first_episode = np.zeros(len(counts), dtype=np.int64)
+        first_episode[step.actions[::-1]] = episodes[::-1]
+        keys = (counts * n + first_episode)[step.actions]
+        rarest[step.rows] = np.minimum(rarest[step.rows], keys)
+    ranks, distinct = pd.factorize(rarest, sort=True)
+    return ranks.astype(np.min_scalar_type(len(distinct)))
+
+
+# The most array entries that all folds of one analysis keep between passes (80 MB).
+_MAX_CACHED_ENTRIES = 10_000_000
+
+
+class Cache(dict[Hashable, Any]):
+    """A dict that computes missing values on request."""
+
+    def get_or_compute[T](self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self:
+            self[key] = compute()
+        return self[key]
+
+
+@dataclass(frozen=True, eq=False)
+class RowSelection:
+    """Some decisions of one step: their `index` among its rows, and their `actions`."""
+
+    index: RowIndex
+    actions: IntArray
+    _cache: Cache = field(default_factory=Cache, init=False)
+
+    def get_action_rows(self, action: int) -> tuple[IntArray, IntArray]:
+        """Return the rows that took `action`, indexed in the selection and the step."""
+
+        def find_rows() -> tuple[IntArray, IntArray]:
+            positions = (self.actions == action).nonzero()[0]
+            is_all = isinstance(self.index, slice)
+            return positions, positions if is_all else np.asarray(self.index)[positions]
+
+        return self._cache.get_or_compute(action, find_rows)
+
+    def get_design(self, design: Design) -> Design:
+        def take_rows() -> Design:
+            if isinstance(design, CounterfactualDesign):
+                return design.select_with(self.get_design, self.index)
+            return design.take_rows(self.index)
+
+        return self._cache.get_or_compute(design, take_rows)
+
+
+@dataclass(frozen=True, eq=False)
+class FoldContext:
+    """One fold. `is_training` marks its training episodes, or is None for all.
+
+    With `rule_fold`, a pooled outcome model evaluates that fold's rule of a learned
+    policy, which `rules` caches.
+    """
+
+    fits: NuisanceFits
+    is_training: BoolArray | None = None
+    test_episodes: RowIndex = ALL_ROWS
+    split_index: int = 0
+    rule_fold: int | None = None
+    rules: Cache = field(default_factory=Cache, init=False)
+    _arrays: Cache = field(default_factory=Cache, init=False)
+    _outcome_fits: WeakKeyDictionary[Outcome, Cache] = field(
+        default_factory=WeakKeyDictionary, init=False
+    )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (
+            self.fits,
+            self.is_training,
+            self.test_episodes,
+            self.split_index,
+            self.rule_fold,
+        )
+
+    @property
+    def halves(self) -> list[FoldContext]:
+        """Two folds that split the training episodes at random, by cluster."""
+        fits = self.fits
+
+        def build_half(is_first: bool) -> FoldContext:
+            half = np.random.default_rng([fits.seed, 5]).random(fits.n_episodes) < 0.5
+            half = half if fits.data.clusters is None else half[fits.data.clusters]
+            is_training = self.is_training is None or self.is_training
+            return FoldContext(fits, (half == is_first) & is_training)
+
+        return [
+            self._arrays.get_or_compute(("half", x), partial(build_half, x))
+            for x in (True, False)
+        ]
+
+    def get_all_rows(self, step: int) -> RowSelection:
+        return self._arrays.get_or_compute(
+            ("all", step), lambda: RowSelection(ALL_ROWS, self.fits.steps[step].actions)
+        )
+
+    def get_test_rows(self, step: int) -> RowSelection:
+        """Return the test episodes, at a `step` where every episode decides."""
+        actions, index = self.fits.steps[step].actions, self.test_episodes
+        return self._arrays.get_or_compute(
+            ("test", step), lambda: RowSelection(index, actions[index])
+        )
+
+    def get_training_rows(
+        self, step: int, action: int | None, stage: Stage | None = None
+    ) -> IntArray:
+        """Return the training rows that took `action`, or all if there are none.
+
+        With `stage`, only those that pass its censoring count.
+        """
+
+        def find_mask() -> BoolArray:
+            is_used = restricted = data.find_uncensored(stage)
+            if self.is_training is not None:
+                restricted = is_used & self.is_training[data.rows]
+            # A step that only test episodes reach has no other rows to fit.
+            return restricted if restricted.any() else is_used
+
+        def find_rows() -> IntArray:
+            mask = self._arrays.get_or_compute(("mask", step, stage), find_mask)
+            restricted = mask if action is None else mask & (data.actions == action)
+            (rows,) = restricted.nonzero()
+            return rows if len(rows) else np.flatnonzero(mask)
+
+        data = self.fits.steps[step]
+        return self._arrays.get_or_compute(("rows", step, action, stage), find_rows)
+
+    def get_basis(
+        self,
+        step: int,
+        design: Design,
+        action: int | None,
+        stage: Stage | None = None,
+        penalty: float = 0.0,
+    ) -> OrthonormalBasis:
+        """Return the basis of `design` on the rows of `get_training_rows`."""
+        rows = self.get_training_rows(step, action, stage)
+        weights = self.fits.weights[self.fits.steps[step].rows]
+        return self._arrays.get_or_compute(
+            ("basis", step, design, action, stage, penalty),
+            lambda: build_basis(design, rows, weights, penalty),
+        )
+
+    def keep_basis(
+        self, key: Hashable, build: Callable[[], OrthonormalBasis]
+    ) -> OrthonormalBasis:
+        """Return a basis that later passes can reuse, if the cache has room."""
+        return self._arrays.get_or_compute(key, build)
+
+    def find_estimable_rows(
+        self, step: int, action: int, stage: Stage | None = None
+    ) -> BoolArray:
+        """Mark the rows whose mean under `action` the outcome formula identifies."""
+        regressors = self.fits.steps[step].regressors
+        design = regressors.get_design(action)
+        if self.fits.data.transitions is not None:
+            rows = self.fits.transitions.get_step_rows(step)
+            return self.find_pooled_estimable(step, action, rows)
+        if regressors.estimator is not None:
+            return np.ones(design.n_rows, dtype=bool)
+        fitted_action = None if regressors.counterfactual_designs else action
+        basis = self.get_basis(step, regressors.design, fitted_action, stage)
+        return basis.find_estimable_rows(design) & (
+            action in self.fits.observed_actions[step]
+        )
+
+    def find_pooled_estimable(
+        self, step: int, action: int, rows: RowIndex
+    ) -> BoolArray:
+        """Mark the stacked `rows` at which the pooled fit of `step` identifies it."""
+        is_estimable = np.zeros(len(self.fits.transitions.actions[rows]), dtype=bool)
+        for is_last in {False, step == len(self.fits.steps) - 1}:
+            if action in (masks := self.get_estimable_transitions(is_last)):
+                is_estimable |= masks[action][rows]
+        return is_estimable
+
+    def get_transition_fold(self, is_last: bool) -> FoldContext:
+        """Return the fold of the last step's transitions, or of all earlier ones.
+
+        Where data are cut off, the next decision is unknown. To keep only the episodes
+        that ended at that step would select on the outcome, so all of it is set apart.
+        """
+
+        def build_fold() -> FoldContext:
+            transitions = self.fits.transitions
+            is_training = np.arange(transitions.starts[-1]) >= transitions.starts[-2]
+            is_training = (is_training == is_last) & transitions.is_used
+            if self.is_training is not None:
+                is_training &= self.is_training[transitions.episodes]
+            return FoldContext(self.fits.stacked, is_training)
+
+        return self._arrays.get_or_compute(("transitions", is_last), build_fold)
+
+    def get_estimable_transitions(self, is_last: bool) -> dict[int, BoolArray]:
+        """Mark, by action, the rows whose mean `get_transition_fold` identifies."""
+
+        def find_rows() -> dict[int, BoolArray]:
+            fold = self.get_transition_fold(is_last)
+            actions = np.unique(self.fits.transitions.actions[fold.is_training])
+            return {a: fold.find_estimable_rows(0, a) for a in actions.tolist()}
+
+        return self._arrays.get_or_compute(("estimable", is_last), find_rows)
+
+    def get_outcome_cache(self, outcome: Outcome) -> Cache:
+        """Return the cache of the models of `outcome`, which is freed along with it."""
+        return self._outcome_fits.setdefault(outcome, Cache())
+
+    def trim_cache(self, n_folds: int) -> None:
+        """Drop the per-row arrays if `n_folds` such caches would exceed the limit."""
+        folds = [
+            self,
+            *(x for x in self._arrays.values() if isinstance(x, FoldContext)),
+        ]
+        cached = (x for fold in folds for x in fold._arrays.values())
+        bases = [x for x in cached if isinstance(x, OrthonormalBasis)]
+        entry_count = sum(len(basis.rows) * (basis.n_dense + 4) for basis in bases)
+        if n_folds * (entry_count + self.fits.n_episodes) > _MAX_CACHED_ENTRIES:
+            self._arrays.clear()
+
+
+@dataclass(frozen=True, eq=False)
+class FoldSet:
+    """The folds of all `splits`; a single in-sample fold if there is no split.
+
+    Row f of `training_folds` marks the folds that fold f's models are trained on. By
+    default, those are all the others.
+    """
+
+    fits: NuisanceFits
+    splits: tuple[IntArray, ...]
+    training_folds: BoolArray | None = None
+
+    @cached_property
+    def folds(self) -> list[FoldContext]:
+        return [
+            FoldContext(
+                self.fits,
+                split != fold
+                if self.training_folds is None
+                else self.training_folds[fold][split],
+                np.flatnonzero(split == fold),
+                index,
+                None if self.training_folds is None else fold,
+            )
+            for index, split in enumerate(self.splits)
+            for fold in np.flatnonzero(np.bincount(split)).tolist()
+        ] or [FoldContext(self.fits)]
+
+    @cached_property
+    def cache(self) -> Cache:
+        """The fits that all folds make together, as the Cox models do."""
+        return Cache()
+
+    @cached_property
+    def propensity_influence(self) -> PropensityInfluence:
+        return PropensityInfluence(self.fits)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.fits, self.splits, self.training_folds)
+
+    @cached_property
+    def in_sample(self) -> FoldSet:
+        return FoldSet(self.fits, ())

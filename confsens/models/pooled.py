@@ -1,0 +1,397 @@
+"""Fitted Q evaluation: each step's regression on the transitions of all steps.
+
+Fitted Q evaluation: each step's regression on the transitions of all steps.
+
+Q at step t regresses the reward plus the discounted value at step t + 1 of the next
+decision. Values are not discounted to the first step. See docs/long-horizons.md.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from confsens.arrays import (
+    ALL_ROWS,
+    BoolArray,
+    FloatArray,
+    IntArray,
+    RowIndex,
+    take_rows,
+)
+from confsens.data.episodes import (
+    EvaluatedPolicy,
+    Regressors,
+    StackedRule,
+    StepPolicy,
+    Transitions,
+    stack_rule,
+)
+from confsens.data.outcome import Outcome
+from confsens.formula.design import Design
+from confsens.models.folds import Cache, FoldContext, RowSelection
+from confsens.models.regressions import LinearModel, OutcomeRegression, Predictor
+
+# A source's index, the action used, positions, stacked rows, and their design.
+type Route = tuple[int, int, RowIndex, RowIndex, Design]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Each action's fit on the last step's transitions, or on all the earlier ones."""
+
+    is_last: bool
+    predictors: Mapping[int, Predictor]
+    estimable: Mapping[int, BoolArray]
+    recalibrate: Callable[[int, RowIndex, FloatArray], FloatArray] | None = None
+    offset: Predictor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class FittedQ:
+    """One step's action values. The first source that can estimate a decision does.
+
+    If none can, the last one estimates the row's action in `substitutes` instead.
+    All steps share `state_routes`, which caches `_list_routes` on the states.
+    """
+
+    transitions: Transitions
+    regressors: Regressors
+    sources: tuple[Source, ...]
+    substitutes: IntArray
+    state_routes: Cache = field(default_factory=Cache)
+    _tables: Cache = field(default_factory=Cache, init=False)
+
+    @property
+    def uses_estimator(self) -> bool:
+        return self.regressors is self.transitions.regressors.features
+
+    def predict_values(self, action: int, rows: RowIndex) -> FloatArray:
+        """Return a new array with the value of `action` at the stacked `rows`."""
+        states, state_rows = self.transitions.states, self.transitions.state_rows
+        if states is None or state_rows is None:
+            return self._predict_rows(action, rows)
+        if self.uses_estimator:  # predict only the states that are requested
+            table = self._tables.setdefault(action, np.full(len(state_rows), np.nan))
+            if len(missing := np.unique(states[rows][np.isnan(table[states[rows]])])):
+                table[missing] = self._predict_rows(action, state_rows[missing])
+        elif action not in self._tables:
+            routes = self.state_routes.get_or_compute(
+                (action, *(source.is_last for source in self.sources)),
+                partial(self._list_routes, action, state_rows),
+            )
+            self._tables[action] = self._predict_routes(routes, len(state_rows))
+        return self._tables[action].take(states[rows])
+
+    def compute_values(
+        self, rule: StackedRule, is_needed: BoolArray | None = None
+    ) -> FloatArray:
+        """Return each transition's value under `rule` at its next decision, or 0.
+
+        Only the values of the `is_needed` transitions are valid; by default all.
+        """
+        values, parts = np.zeros(len(rule.representatives)), rule.parts
+        next_rows = rule.representatives.take(self.transitions.next_rows)
+        if is_needed is not None:
+            is_next = np.bincount(next_rows, is_needed, len(values)) > 0
+            index = np.arange(len(values))
+            parts = {
+                action: (index[rows][mask], probabilities[mask])
+                for action, (rows, probabilities) in parts.items()
+                if (mask := is_next[rows]).any()
+            }
+        for action, (rows, probabilities) in parts.items():
+            values[rows] += self.predict_values(action, rows) * probabilities
+        return values.take(next_rows)
+
+    def route_rows(
+        self, action: int, rows: RowIndex
+    ) -> Iterator[tuple[Source, int, RowIndex, RowIndex]]:
+        """Yield each source and action in use, with its positions and its rows."""
+        first = self.sources[0]
+        if action in first.estimable and first.estimable[action][rows].all():
+            yield first, action, ALL_ROWS, rows
+            return
+        if isinstance(rows, slice):
+            rows = np.arange(rows.start, rows.stop)
+        pending = np.arange(len(rows))
+        for source in self.sources:
+            if action in source.estimable:
+                is_known = source.estimable[action][rows[pending]]
+                if len(known := pending[is_known]):
+                    yield source, action, known, rows[known]
+                pending = pending[~is_known]
+        substitutes = self.substitutes[rows[pending]]
+        for substitute in np.flatnonzero(np.bincount(substitutes)).tolist():
+            positions = pending[substitutes == substitute]
+            yield self.sources[-1], substitute, positions, rows[positions]
+
+    def _predict_rows(self, action: int, rows: RowIndex) -> FloatArray:
+        routes = self._list_routes(action, rows)
+        return self._predict_routes(routes, len(self.substitutes[rows]))
+
+    def _list_routes(self, action: int, rows: RowIndex) -> list[Route]:
+        routes = []
+        for source, used, positions, subset in self.route_rows(action, rows):
+            design = self.regressors.get_design(used).take_rows(subset)
+            routes.append((self.sources.index(source), used, positions, subset, design))
+        return routes
+
+    def _predict_routes(self, routes: list[Route], row_count: int) -> FloatArray:
+        values = np.empty(row_count)
+        for index, used, positions, subset, design in routes:
+            source = self.sources[index]
+            predicted = source.predictors[used](design)
+            if source.recalibrate is not None:
+                predicted = source.recalibrate(used, subset, predicted)
+            values[positions] = predicted[0]
+            if source.offset is not None:
+                whitened = self.transitions.regressors.get_design(used)
+                values[positions] += source.offset(whitened.take_rows(subset))[0]
+        return values
+
+
+def get_fitted_q(
+    fold: FoldContext, outcome: Outcome, later: Sequence[StepPolicy]
+) -> FittedQ:
+    """Return Q for the step that the policies `later` follow."""
+    cache = fold.get_outcome_cache(outcome)
+    q = cache.get_or_compute("last q", partial(_fit_last_step, fold, outcome))
+    for policy in reversed(later):
+        rule = get_rule(fold, policy)
+        q = cache.get_or_compute((q, rule), partial(_fit_step, fold, outcome, q, rule))
+    return q
+
+
+def get_rule(fold: FoldContext, policy: StepPolicy) -> StackedRule:
+    """Return the rule of `policy`, which is constant if it has no `stacked_rule`."""
+    if (rule := policy.stacked_rule) is not None:
+        if rule.get_fold_rule is None or fold.rule_fold is None:
+            return rule
+        return fold.rules.get_or_compute(
+            rule, partial(rule.get_fold_rule, fold.rule_fold)
+        )
+    transitions, steps = fold.fits.transitions, [policy] * (len(fold.fits.steps) - 1)
+    key = (*policy.action_probabilities.items(), policy.observed_probability)
+    if key not in transitions.constant_rules:
+        transitions.constant_rules[key] = stack_rule(transitions, steps)
+    return transitions.constant_rules[key]
+
+
+def build_regression(
+    fold: FoldContext, outcome: Outcome, later_values: FloatArray | float, is_last: bool
+) -> OutcomeRegression:
+    """Return the regression of the reward plus the discounted `later_values`."""
+    target = outcome.stacked_rewards + fold.fits.transitions.discount * later_values
+    return OutcomeRegression(
+        fold.get_transition_fold(is_last), 0, outcome.stacked_returns, target
+    )
+
+
+def build_offset_regression(
+    fold: FoldContext, outcome: Outcome, earlier: FittedQ
+) -> OutcomeRegression:
+    """Return one regression, for all actions, of the last rewards minus `earlier`."""
+    last, actions = fold.get_transition_fold(is_last=True), earlier.transitions.actions
+    residuals = outcome.stacked_rewards * last.is_training
+    for action in fold.get_estimable_transitions(is_last=True):
+        rows = np.flatnonzero(last.is_training & (actions == action))
+        residuals[0, rows] -= earlier.predict_values(action, rows)
+    auxiliary = Outcome(last.fits.data, [residuals], is_auxiliary=True)
+    return OutcomeRegression(last, 0, auxiliary, residuals, is_shared=True)
+
+
+def _fit_step(
+    fold: FoldContext, outcome: Outcome, later: FittedQ, rule: StackedRule
+) -> FittedQ:
+    is_training = fold.get_transition_fold(is_last=False).is_training
+    values = later.compute_values(rule, is_training if later.uses_estimator else None)
+    source = _fit_source(fold, outcome, values, is_last=False)
+    return replace(later, sources=(source,))
+
+
+def _fit_last_step(fold: FoldContext, outcome: Outcome) -> FittedQ:
+    """Fit the last reward on its own rows, since a cut-off may pay a final one.
+
+    Where they do not suffice, use the earlier steps' rewards, plus a fitted offset.
+    """
+    transitions, earlier = fold.fits.transitions, _fit_source(fold, outcome, 0.0, False)
+    regressors = transitions.regressors
+    if regressors.features is not None and not outcome.is_auxiliary:
+        regressors = regressors.features
+    counts = np.bincount(transitions.actions)
+    by_frequency = sorted(earlier.estimable, key=counts.__getitem__)
+    substitutes = np.full(len(transitions.actions), by_frequency[-1])
+    for action in by_frequency:
+        substitutes[earlier.estimable[action]] = action
+    pooled = FittedQ(transitions, regressors, (earlier,), substitutes)
+    if not fold.get_estimable_transitions(is_last=True):
+        return pooled
+    offset = build_offset_regression(fold, outcome, pooled).get_predictor(0)
+    shifted = replace(earlier, offset=offset)
+    return replace(pooled, sources=(_fit_source(fold, outcome, 0.0, True), shifted))
+
+
+def _fit_source(
+    fold: FoldContext, outcome: Outcome, later_values: FloatArray | float, is_last: bool
+) -> Source:
+    regression = build_regression(fold, outcome, later_values, is_last)
+    estimable = fold.get_estimable_transitions(is_last)
+    source = Source(
+        is_last, {a: regression.get_predictor(a) for a in estimable}, estimable
+    )
+    if regression.regressors.level_terms is None:  # so that the target can be freed
+        return source
+    return replace(source, recalibrate=regression.recalibrate_predictions)
+
+
+# An action, stacked rows, and the (batch, rows) derivatives in its values there.
+type AdjointTerm = tuple[int, RowIndex, FloatArray]
+
+
+@dataclass(frozen=True, eq=False)
+class PooledRegression(OutcomeRegression):
+    """Predicts the estimate's row by fitted Q evaluation of the `later` policies.
+
+    A bound's distance from the estimate depends on the step, so it is regressed on the
+    step's own rows.
+    """
+
+    later: EvaluatedPolicy = ()
+
+    def is_linear_in(self, design: Design, action: int) -> bool:
+        return False
+
+    def list_unfitted_rows(self, actions: Iterable[int]) -> dict[int, IntArray]:
+        """Return none, since the step has no fits of its own."""
+        return {}
+
+    def predict(self, action: int, rows: RowSelection) -> FloatArray:
+        transitions = self.fold.fits.transitions
+        index = transitions.get_step_rows(self.step, rows.index)
+        values = (
+            self._q.predict_values(action, index)[None]
+            * transitions.discount**self.step
+        )
+        if len(self.target) == 1:
+            return values
+        key = self._get_fitted_action(action)
+        model = self._local_cache.get_or_compute(
+            key, partial(self._fit_distances, action)
+        )
+        design = rows.get_design(self.regressors.get_design(action))
+        return values + model.predict(design, None)
+
+    @cached_property
+    def _q(self) -> FittedQ:
+        return get_fitted_q(self.fold, self.outcome, self.later)
+
+    @cached_property
+    def _distances(self) -> FloatArray:
+        return self.target - self.target[:1]
+
+    def _fit_distances(self, action: int) -> LinearModel:
+        basis, distances = self.get_basis(action), self._distances
+        training = take_rows(distances, basis.rows)
+        limits = (
+            training.min(axis=1, keepdims=True),
+            training.max(axis=1, keepdims=True),
+        )
+        fit = basis.build_fit(basis.fit_least_squares(training))
+        return LinearModel(fit, limits)
+
+
+class PooledAdjoint:
+    """Reverse-mode differentiation through the pooled regressions, first step first.
+
+    Attributes
+    ----------
+    influence : (batch, episodes) array
+        Each episode's influence through the steps that have been passed.
+    arrivals : (batch, stacked rows + 1) array
+        The derivative in each decision's value at the current step.
+    """
+
+    def __init__(
+        self, fold: FoldContext, outcome: Outcome, policy: EvaluatedPolicy, batch: int
+    ) -> None:
+        self._fold, self._outcome, self._policy = fold, outcome, policy
+        self._transitions, self._step = fold.fits.transitions, 0
+        self._terms: list[AdjointTerm] = []
+        self.influence = np.zeros((batch, fold.fits.n_episodes))
+        self.arrivals = np.zeros((batch, len(self._transitions.episodes) + 1))
+
+    def add_adjoints(self, adjoints: Mapping[int, FloatArray]) -> None:
+        """Add derivatives in the predictions on the current step's own rows."""
+        rows = self._transitions.get_step_rows(self._step)
+        factor = self._transitions.discount**self._step
+        self._terms += [(a, rows, factor * values) for a, values in adjoints.items()]
+
+    def advance_step(self) -> tuple[FloatArray, FloatArray]:
+        """Return the derivative in each transition's target, and its residual."""
+        fold, outcome, transitions = self._fold, self._outcome, self._transitions
+        terms, later = self._collect_terms(), self._policy[self._step + 1 :]
+        weights = np.zeros((len(self.influence), len(transitions.episodes)))
+        residuals = np.zeros(len(transitions.episodes))
+        self._step, self._terms = self._step + 1, []
+        if not terms:
+            return weights, residuals
+        q, values = get_fitted_q(fold, outcome, later), np.zeros(1)
+        if later:
+            values = get_fitted_q(fold, outcome, later[1:]).compute_values(
+                get_rule(fold, later[0])
+            )
+        for source, rows, adjoints in _route_terms(q, terms):
+            regressions = [build_regression(fold, outcome, values, source.is_last)]
+            if source.offset is not None:
+                earlier = replace(q, sources=(replace(source, offset=None),))
+                regressions.append(build_offset_regression(fold, outcome, earlier))
+            parts = [r.backpropagate_adjoints(adjoints, rows) for r in regressions]
+            weights += sum(part_weights for part_weights, _ in parts)
+            residuals += parts[0][1]
+            for total, *products in zip(
+                self.influence, *(w * e for w, e in parts), strict=True
+            ):
+                total += np.bincount(transitions.episodes, sum(products), len(total))
+        self.arrivals[:] = 0
+        self.arrivals[:, transitions.next_rows] = transitions.discount * weights
+        self.arrivals[:, -1] = 0
+        return weights, residuals
+
+    def _collect_terms(self) -> list[AdjointTerm]:
+        terms = list(self._terms)
+        if self.arrivals.any():
+            rule = get_rule(self._fold, self._policy[self._step])
+            arrivals = rule.merge_rows(self.arrivals)
+            terms += [
+                (action, rows, take_rows(arrivals, rows) * probabilities)
+                for action, (rows, probabilities) in rule.parts.items()
+            ]
+        states, state_rows = self._transitions.states, self._transitions.state_rows
+        if states is None or state_rows is None:
+            return terms
+
+        def sum_by_state(rows: RowIndex, values: FloatArray) -> FloatArray:
+            codes, count = states[rows], len(state_rows)
+            return np.array([np.bincount(codes, row, count) for row in values])
+
+        return [(a, state_rows, sum_by_state(rows, x)) for a, rows, x in terms]
+
+
+def _route_terms(
+    q: FittedQ, terms: list[AdjointTerm]
+) -> Iterator[tuple[Source, dict[int, IntArray], dict[int, FloatArray]]]:
+    """Yield each source, with the rows and the adjoints of its actions."""
+    index = np.arange(len(q.substitutes))
+    routed: dict[Source, dict[int, list[tuple[IntArray, FloatArray]]]] = {}
+    for action, rows, values in terms:
+        for source, used, positions, subset in q.route_rows(action, rows):
+            parts = routed.setdefault(source, {}).setdefault(used, [])
+            parts.append((index[subset], take_rows(values, positions)))
+    for source, by_action in routed.items():
+        yield (
+            source,
+            {a: np.concatenate([r for r, _ in p]) for a, p in by_action.items()},
+            {a: np.hstack([x for _, x in p]) for a, p in by_action.items()},
+        )

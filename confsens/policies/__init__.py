@@ -1,0 +1,1 @@
+"""Policies: their declarations, and their evaluation on the data."""

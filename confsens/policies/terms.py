@@ -1,0 +1,334 @@
+"""The inputs and the memory of policies, as further terms of the outcome formula.
+
+Iterated regression averages over whatever its formula omits. If a policy reads such a
+column, the regression evaluates a policy whose input is drawn afresh at every step.
+"""
+
+import ast
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from keyword import iskeyword
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from confsens.arrays import FloatArray
+from confsens.data.episodes import Regressors, find_states
+from confsens.data.preprocessing import FormulaContext
+from confsens.errors import ConfsensError
+from confsens.formula.expressions import Expression, normalize_source, parse_expression
+from confsens.formula.history import ColumnReference, broadcast_to_rows
+from confsens.formula.parsing import Formula, list_references, parse_formula
+from confsens.policies.declarations import (
+    ByStep,
+    Condition,
+    FromColumn,
+    FromEstimator,
+    GracePeriod,
+    Policy,
+    Rule,
+    Stochastic,
+    Table,
+    list_branches,
+)
+from confsens.policies.evaluation import (
+    ConditionEvaluator,
+    GracePeriodTracker,
+    SelfEvaluatingPolicy,
+    has_common_times,
+)
+
+
+@dataclass(frozen=True)
+class _Input:
+    """An expression that a policy reads, or else the phase of `grace_period`.
+
+    Only the numbers of a rule's column are terms, since its conditions cover labels.
+    """
+
+    text: str
+    scope: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    is_categorical: bool = False
+    is_numeric_only: bool = False
+    grace_period: GracePeriod | None = None
+    variable_ids: tuple[int, ...] = ()  # rules can differ in their variables alone
+
+
+def add_policy_terms(
+    context: FormulaContext,
+    declared: Mapping[Hashable, Policy],
+    opaque_actions: Mapping[Hashable, Mapping[int, FloatArray]],
+) -> tuple[FormulaContext, list[str]]:
+    """Cross each outcome formula with the inputs that it lacks, and also name those.
+
+    By policy and step, `opaque_actions` stand in for inputs that are unknown.
+    """
+    history = context.history
+    columns: dict[str, pd.Series] = {}
+    names_by_step: list[list[str]] = [[] for _ in context.specs]
+    texts: list[str] = []
+    for key, policy in declared.items():
+        groups = list(_list_terms(policy, context))
+        if by_step := opaque_actions.get(key):
+            groups += _list_action_terms(f"the action of {key!r}", by_step, context)
+        for terms, steps in groups:
+            texts += [each.text for each in terms]
+            for text, column in _merge_categories(terms):
+                name = next((n for n, c in columns.items() if c.equals(column)), None)
+                name = name or f"policy input {len(columns) + 1}: {text}"
+                columns[name] = column
+                for step in steps:
+                    names_by_step[step].append(name)
+    if not columns:
+        return context, []
+    frame = history.frame.assign(**{name: c.array for name, c in columns.items()})
+    factors = {
+        name: parse_expression(f"Q({name!r})", frame, {}, False) for name in columns
+    }
+    specs = [
+        replace(spec, outcome=_cross_terms(spec.outcome, map(factors.get, names)))
+        for spec, names in zip(context.specs, names_by_step, strict=True)
+    ]
+    builder = replace(
+        context.design_builder,
+        history=replace(history, frame=frame, column_cache=dict(history.column_cache)),
+        cache=dict(context.design_builder.cache),
+    )
+    extended = replace(
+        context, design_builder=builder, specs=tuple(specs), original=context
+    )
+    return extended, list(dict.fromkeys(texts))
+
+
+def _list_terms(
+    policy: Policy, context: FormulaContext
+) -> Iterator[tuple[dict[_Input, pd.Series], list[int]]]:
+    """Yield the inputs that a formula lacks, as columns, with the steps that do."""
+    all_steps, is_long = range(len(context.specs)), context.history.timeline.is_long
+    read_steps: dict[_Input, list[int]] = {}
+    for step in all_steps:
+        for each in _list_inputs(policy, step, context):
+            read_steps.setdefault(each, []).append(step)
+    terms: list[dict[_Input, pd.Series]] = [{} for _ in all_steps]
+    for each, steps in read_steps.items():
+        # A step between two that read an input must pass it on.
+        span = (
+            all_steps if context.specs[0].is_pooled else range(steps[0], steps[-1] + 1)
+        )
+        for group in [span] if is_long else [[step] for step in span]:
+            column, lacking_steps = _evaluate_input(each, group, context)
+            for step in _drop_determined_steps(column, lacking_steps, context):
+                terms[step][each] = column
+    # In long data a column serves all steps, so equal inputs mean equal columns.
+    for _, run in groupby(all_steps, lambda t: list(terms[t]) if is_long else t):
+        steps = list(run)
+        yield terms[steps[0]], steps
+
+
+def _drop_determined_steps(
+    column: pd.Series, steps: Sequence[int], context: FormulaContext
+) -> list[int]:
+    """Drop the `steps` at which a discrete formula's terms determine `column`."""
+    kept: list[int] = []
+    for group in [steps] if steps and context.specs[0].is_pooled else zip(steps):
+        first, builder = group[0], context.design_builder
+        formula = context.restrict_formula(context.specs[first].outcome, first, True)
+        design = builder.build_whitened(formula, group).design
+        states, state_rows = find_states(Regressors(design))
+        values = column.to_numpy()[context.history.build_view(group).rows]
+        if states is None or (values != values[state_rows][states]).any():
+            kept += group
+    return kept
+
+
+def _list_action_terms(
+    text: str, by_step: Mapping[int, FloatArray], context: FormulaContext
+) -> Iterator[tuple[dict[_Input, pd.Series], list[int]]]:
+    """Yield the encoded actions `by_step`, as `_list_terms` yields inputs."""
+    is_pooled, all_steps = context.specs[0].is_pooled, range(len(context.specs))
+    is_long = context.history.timeline.is_long
+    for steps in [list(by_step)] if is_long else [[step] for step in by_step]:
+        values = _stack_steps({t: pd.Series(by_step[t]) for t in steps}, context)
+        # A deterministic policy has one value for each action, and for observed().
+        is_categorical = values.nunique() <= len(context.action_labels) + 1
+        column = _encode_values(values, is_categorical)
+        yield {_Input(text): column}, list(all_steps) if is_pooled else steps
+
+
+def _merge_categories(
+    terms: Mapping[_Input, pd.Series],
+) -> Iterator[tuple[str, pd.Series]]:
+    """Yield each numeric column, and then the cells of the others, with a name."""
+    categorical = [each for each in terms if terms[each].dtype.kind != "f"]
+    yield from ((each.text, terms[each]) for each in terms if each not in categorical)
+    if codes := [terms[each] for each in categorical]:
+        cells = codes[0].groupby(codes, sort=False).ngroup()
+        yield ", ".join(each.text for each in categorical), cells.astype("category")
+
+
+def _cross_terms(formula: Formula, factors: Iterable[Any]) -> Formula:
+    products = [
+        (*term, factor)
+        for factor in dict.fromkeys(factors)
+        for term in ((), *formula.terms)
+    ]
+    return replace(formula, terms=(*formula.terms, *products))
+
+
+def _list_inputs(
+    policy: Policy, step: int, context: FormulaContext
+) -> Iterator[_Input]:
+    branches: Sequence[Policy] = list_branches(policy)
+    history = context.history
+    match policy:
+        case ByStep(entries):
+            branches = [entries[min(step, len(entries) - 1)]]
+        case Rule():
+            yield from _list_condition_inputs(policy, context)
+        case GracePeriod(conditions):
+            yield _Input(f"the phase of {policy!r}", {}, True, grace_period=policy)
+            if condition := conditions[min(step, len(conditions) - 1)]:
+                yield from _list_condition_inputs(condition, context)
+        case Table():
+            yield from (_Input(_quote_column(c), {}, True) for c in policy.on)
+        case FromColumn(column):
+            yield _Input(_quote_column(column), {}, True)
+        case Stochastic(probabilities):
+            columns = (p for p in probabilities.values() if not isinstance(p, Number))
+            yield from (_Input(_quote_column(column)) for column in columns)
+        case FromEstimator(_, text, scope):
+            is_long = history.timeline.is_long
+            for factor in parse_formula(
+                text, history.frame, scope, is_long, False
+            ).factors:
+                yield from map(_Input, _format_references(factor.references))
+        case SelfEvaluatingPolicy():
+            yield from map(_Input, _format_references(policy.list_references(step)))
+    for branch in branches:
+        yield from _list_inputs(branch, step, context)
+
+
+def _list_condition_inputs(
+    source: Rule | Condition, context: FormulaContext
+) -> Iterator[_Input]:
+    """Yield the columns of a condition, and each operand of its and, or and not."""
+    condition = ConditionEvaluator(context).parse_condition(source)
+    ids = tuple(map(id, condition.variables.values()))
+    for text in _format_references(condition.references):
+        yield _Input(text, is_numeric_only=True)
+    nodes = [ast.parse(normalize_source(source.expression), mode="eval").body]
+    for node in nodes:
+        match node:
+            case ast.BoolOp(values=operands):
+                nodes += operands
+            case ast.BinOp(left, ast.BitAnd() | ast.BitOr(), right):
+                nodes += [left, right]
+            case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
+                nodes.append(operand)
+            case _:
+                yield _Input(ast.unparse(node), source.scope, True, variable_ids=ids)
+
+
+def _format_references(references: Iterable[ColumnReference]) -> Iterator[str]:
+    """Yield each reference as an expression, and for a lag the shorter lags too."""
+    for reference in references:
+        texts = [_quote_column(reference.column)]
+        for kind, k in reversed(_normalize_path(reference)):
+            lags = ["", *(f", {j}" for j in range(2, k + 1))]
+            texts = [f"{kind}({text}{lag})" for text in texts for lag in lags]
+        yield from texts
+
+
+def _quote_column(column: Hashable) -> str:
+    is_name = isinstance(column, str) and column.isidentifier()
+    return str(column) if is_name and not iskeyword(str(column)) else f"Q({column!r})"
+
+
+def _normalize_path(reference: ColumnReference) -> tuple[tuple[str, int], ...]:
+    return tuple(
+        (kind.removeprefix("strict "), k)
+        for kind, k in reference.path
+        if kind != "initial"
+    )
+
+
+def _evaluate_input(
+    each: _Input, steps: Sequence[int], context: FormulaContext
+) -> tuple[pd.Series, list[int]]:
+    """Return the input as a column, and those of `steps` whose formula lacks it."""
+    history, parts = context.history, {}
+    if each.grace_period is not None:
+        tracker = GracePeriodTracker(
+            each.grace_period, ConditionEvaluator(context), allows_missing=True
+        )
+        parts = {t: pd.Series(tracker.compute_phases(t, None)) for t in steps}
+    else:
+        is_long = history.timeline.is_long
+        expression = parse_expression(each.text, history.frame, each.scope, is_long)
+        steps = _find_lacking_steps(expression, steps, context)
+        for step in steps:
+            view = history.build_view([step])
+            view = replace(view, required_mask=np.zeros(len(view), dtype=bool))
+            # A lag is undefined at first, and so is a sum of labels.
+            with suppress(ConfsensError):
+                references = list_references(expression, step)
+                context.leakage_checker.check_references(each.text, references, step)
+                parts[step] = broadcast_to_rows(expression.evaluate(view), len(view))
+    if not parts:
+        return pd.Series(), []
+    values = _stack_steps(_fill_constant_steps(parts, context), context)
+    if values.nunique() < 2 or (
+        each.is_numeric_only and values.dtype.kind not in "iuf"
+    ):
+        return pd.Series(), []
+    return _encode_values(values, each.is_categorical), list(steps)
+
+
+def _fill_constant_steps(
+    parts: Mapping[int, pd.Series], context: FormulaContext
+) -> dict[int, pd.Series]:
+    """Carry an input through the steps at which it is the same for everyone.
+
+    A pooled model would then confuse those steps with the others.
+    """
+    filled = dict(parts)
+    for step, values in parts.items():
+        is_constant = values.nunique(dropna=False) == 1
+        if is_constant and step - 1 in filled and not context.specs[0].is_pooled:
+            # In long data, a step's episodes are the first ones of the step before.
+            filled[step] = filled[step - 1].iloc[: len(values)]
+    return filled
+
+
+def _stack_steps(parts: Mapping[int, pd.Series], context: FormulaContext) -> pd.Series:
+    """Return the steps' values as a column of the data, with NaN in the other rows."""
+    history = context.history
+    get_rows = history.timeline.get_decision_rows
+    values = pd.concat([part.set_axis(get_rows(t)) for t, part in parts.items()])
+    return values.reindex(range(len(history.frame)))
+
+
+def _encode_values(values: pd.Series, is_categorical: bool) -> pd.Series:
+    """Return finite floats for a numeric input, and otherwise integer codes."""
+    if is_categorical or values.dtype.kind not in "iuf" or values.nunique() <= 2:
+        return pd.Series(pd.factorize(values)[0])
+    values = values.astype(float).where(np.isfinite(values))
+    return values.fillna(values.median())
+
+
+def _find_lacking_steps(
+    expression: Expression, steps: Sequence[int], context: FormulaContext
+) -> list[int]:
+    """Return the `steps` whose outcome formula omits a reference of `expression`."""
+
+    def list_keys(factors: Iterable[Expression]) -> set[Hashable]:
+        return {(r.column, _normalize_path(r)) for f in factors for r in f.references}
+
+    keys, time = list_keys([expression]), (context.settings.time, ())
+    if time in keys and has_common_times(context):  # it then only counts the steps
+        keys.remove(time)
+    return [t for t in steps if keys - list_keys(context.specs[t].outcome.factors)]

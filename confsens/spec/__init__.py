@@ -1,1 +1,0 @@
-"""Model and policy declarations, and argument validation."""
