@@ -33,6 +33,11 @@ class LoggedModel:
     probability: Hashable | Mapping[Any, Hashable]
 
 
+type ModelLike = str | FittedModel | LoggedModel
+# One model, or one for each step. Only a censoring model may be None at a step.
+type ModelsByStep = ModelLike | Sequence[ModelLike | None]
+
+
 def pooled(formula: str | FittedModel) -> FittedModel:
     """Fit one propensity, censoring or outcome model on all the steps that use it.
 

@@ -1,6 +1,6 @@
-"""Effect modifiers: the design of `by`, its prediction grids, and `subgroups`."""
+"""The baseline covariates of `by`, `subgroups` and `target`, and prediction grids."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -14,8 +14,16 @@ from confsens.data.preprocessing import FormulaContext
 from confsens.errors import ConfsensError, DataError, FormulaError
 from confsens.formula.columns import check_unambiguous_labels, factorize_column
 from confsens.formula.design import find_independent_columns
-from confsens.formula.history import HistoryView
-from confsens.formula.matrices import DesignEncoding, build_design, evaluate_factor
+from confsens.formula.expressions import parse_condition
+from confsens.formula.history import HistoryView, repeat_value
+from confsens.formula.matrices import (
+    DesignEncoding,
+    build_design,
+    check_row_wise,
+    evaluate_factor,
+)
+from confsens.formula.names import capture_caller_scope
+from confsens.formula.parsing import list_references
 from confsens.validation import (
     coerce_list,
     format_row_count,
@@ -213,3 +221,54 @@ def read_subgroups(context: FormulaContext, columns: Any) -> list[Subgroup]:
                 column, unwrap_scalar(level), codes == code
             )
     return list(subgroups.values())
+
+
+@dataclass(frozen=True, eq=False)
+class TargetCondition:
+    """The episodes whose first row meets the condition of `target`.
+
+    If it reads the first action, `masks_by_action` has the mask with that action set to
+    each code that occurs at the first step. Otherwise it is empty.
+    """
+
+    mask: BoolArray
+    masks_by_action: Mapping[int, BoolArray]
+
+    @property
+    def reads_action(self) -> bool:
+        return bool(self.masks_by_action)
+
+
+def evaluate_target_condition(context: FormulaContext, text: str) -> TargetCondition:
+    """Evaluate `text`, a condition on the baseline columns and the first action."""
+    history, subject = context.history, f"target={text!r}"
+    condition = parse_condition(text, history, capture_caller_scope([text]), subject)
+    action = context.specs[0].action
+    columns = [column for column, _ in list_references(condition, 0)]
+    future_columns = context.leakage_checker.get_future_columns(0)
+    for column in columns:
+        if column != action and column in future_columns:
+            raise FormulaError(
+                f"{subject} reads {column!r}, which is recorded after the first "
+                f"decision: it is {future_columns[column]}. Selecting episodes by it "
+                f"would bias the estimate. Use only baseline columns and {action!r}."
+            )
+    view = history.build_episode_view(0)
+    mask = condition.evaluate_condition(view, subject)
+    if not mask.any():
+        raise DataError(
+            f"{subject} matches no episode at the first step. Check its values against "
+            "the data."
+        )
+    if action not in columns:
+        return TargetCondition(mask, {})
+    check_row_wise(condition, view)  # a.mean() would change with the action that is set
+    masks_by_action = {}
+    for code in np.unique(context.actions[0]).tolist():
+        # The column is replaced, since first() would not see an override of the view.
+        column = repeat_value(
+            context.action_labels[code], len(history.frame), history.get_column(action)
+        )
+        changed = replace(view, history=history.replace_column(action, column))
+        masks_by_action[code] = condition.evaluate_condition(changed, subject)
+    return TargetCondition(mask, masks_by_action)

@@ -1,16 +1,14 @@
 """Validation and conversion of a data frame and its columns.
 
-Validation and conversion of data frame columns.
-
 A converted `Column` is an int64, float32, float64 or bool array, or a Categorical of
 labels. Dates, and integers that neither int64 nor float64 holds exactly, are labels.
 """
 
 import re
-from collections.abc import Collection, Hashable, Iterable, Mapping, Set
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -22,6 +20,18 @@ from confsens.validation import format_items, suggest_name, unwrap_scalar
 
 # The key in `DataFrame.attrs` that maps each omitted column to its conversion error.
 CONVERSION_ERRORS_KEY = "confsens_conversion_errors"
+
+
+class ArrowTable(Protocol):
+    """A polars or Arrow table."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+type FrameLike = pd.DataFrame | ArrowTable
+# One row, or a dict of columns. A tuple is a named tuple.
+type Record = Mapping[Any, Any] | tuple[Any, ...]
+type NewData = FrameLike | pd.Series | Record | Sequence[Record]
 
 
 def coerce_frame(

@@ -18,11 +18,13 @@ from confsens.arrays import BoolArray
 from confsens.errors import DataError, FormulaError, LimitError
 from confsens.formula import operators
 from confsens.formula import rewriting as comparisons
+from confsens.formula.columns import suggest_column
 from confsens.formula.design import MAX_COLUMNS, MAX_ENTRIES
 from confsens.formula.history import (
     ColumnReference,
     History,
     HistoryView,
+    broadcast_to_rows,
     select_by_action,
 )
 from confsens.formula.names import FALLBACKS, HELPERS, Scope
@@ -198,6 +200,19 @@ class Expression:
             self._check_order_invariant(view, value)
         return value
 
+    def evaluate_condition(self, view: HistoryView, subject: str) -> BoolArray:
+        """Return where the expression is true. `subject` names it in an error."""
+        value = self.evaluate(view)
+        try:
+            values = broadcast_to_rows(value, len(view))
+            if (is_missing := view.select_required(values.isna().to_numpy())).any():
+                raise FormulaError(
+                    f"it is missing at {view.describe_first(is_missing)}"
+                )
+            return operators.to_boolean(values) == 1
+        except FormulaError as error:
+            raise FormulaError(f"{subject} is not a condition: {error}.") from None
+
     def find_undecided_rows(self, view: HistoryView) -> BoolArray:
         """Return the rows of `view` where missing values leave a condition unknown."""
         no_rows = np.zeros(len(view), dtype=bool)
@@ -315,6 +330,20 @@ def parse_expression(
         frozenset(rewriter.handled_columns),
         is_condition=bool(rewriter.logical_operands),
     )
+
+
+def parse_condition(
+    text: str, history: History, scope: Mapping[str, Any], subject: str
+) -> Expression:
+    """Parse a condition. Raise FormulaError if a variable stands in for a column."""
+    condition = parse_expression(text, history.frame, scope, history.timeline.is_long)
+    if condition.variables and not condition.references:
+        name = next(iter(condition.variables))
+        raise FormulaError(
+            f"{subject} reads no column of the data: {name!r} is a Python variable. "
+            f"{suggest_column(history.frame, name)}"
+        )
+    return condition
 
 
 def _find_unknown(value: Any) -> BoolArray:

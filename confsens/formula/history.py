@@ -87,6 +87,13 @@ class History:
         parts = tuple((t, self.timeline.get_decision_rows(t)) for t in steps)
         return HistoryView(self, parts)
 
+    def build_episode_view(self, step: int) -> HistoryView:
+        """Return a view of the episodes active at `step`, even without a decision."""
+        return HistoryView(self, ((step, self.timeline.rows[step]),))
+
+    def replace_column(self, name: Hashable, column: Column) -> History:
+        return replace(self, column_cache=self.column_cache | {name: column})
+
     def describe_row(self, row: int, step: int) -> str:
         """Identify a row of the frame for an error message."""
         if self.episode is None:
@@ -135,11 +142,19 @@ class HistoryView:
         step = self.parts[int(np.searchsorted(ends, index, side="right"))][0]
         return self.history.describe_row(self.rows[index], step)
 
+    def describe_first(self, mask: BoolArray) -> str:
+        """Identify the first decision that `mask` marks, for an error message."""
+        return self.describe_row(int(np.argmax(mask)))
+
+    def select_required(self, mask: BoolArray) -> BoolArray:
+        """Restrict `mask` to the rows whose values must be valid."""
+        return mask if self.required_mask is None else mask & self.required_mask
+
     def get_values(self, name: Hashable) -> Column:
         """Return column `name`. Raise DataError on a missing or infinite value."""
         column = self.history.get_column(name)
         if name in self.overrides:
-            return _repeat_value(self.overrides[name], len(self), template=column)
+            return repeat_value(self.overrides[name], len(self), template=column)
         values = column.take(self.rows)
         is_float = isinstance(values, np.ndarray) and values.dtype.kind == "f"
         is_invalid = ~np.isfinite(values) if is_float else is_missing(values)
@@ -282,7 +297,7 @@ class HistoryView:
 def broadcast_to_rows(value: Any, row_count: int) -> pd.Series:
     """Return `value` as a Series of length `row_count`, repeating a scalar."""
     if np.ndim(value) == 0:
-        return pd.Series(_repeat_value(unwrap_scalar(np.asarray(value)[()]), row_count))
+        return pd.Series(repeat_value(unwrap_scalar(np.asarray(value)[()]), row_count))
     if np.shape(value) != (row_count,):
         raise FormulaError(
             f"it returns shape {np.shape(value)} for {row_count:,} rows. It must "
@@ -291,7 +306,7 @@ def broadcast_to_rows(value: Any, row_count: int) -> pd.Series:
     return pd.Series(value, copy=False).reset_index(drop=True)
 
 
-def _repeat_value(value: Any, row_count: int, template: Column | None = None) -> Column:
+def repeat_value(value: Any, row_count: int, template: Column | None = None) -> Column:
     if isinstance(template, pd.Categorical):
         codes = np.full(row_count, template.categories.get_loc(value))
         return pd.Categorical.from_codes(codes, dtype=template.dtype)

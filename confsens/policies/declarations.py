@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from datetime import date, timedelta
+from decimal import Decimal
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -24,6 +26,12 @@ from confsens.validation import (
 
 class Policy:
     """A mapping from the history at each decision to an action or a distribution."""
+
+
+type ActionLabel = str | bytes | float | Decimal | date | timedelta | np.generic
+type PolicyFunction = Callable[[pd.DataFrame], object]
+type PolicyLike = Policy | PolicyFunction | ActionLabel
+type NamedPolicies = Policy | PolicyFunction | Mapping[Any, PolicyLike]
 
 
 @dataclass(frozen=True, repr=False)
