@@ -1,9 +1,9 @@
-"""A design matrix, with a high-cardinality term stored as codes, and its whitening.
+"""A design matrix, and the package's two ways to whiten columns.
 
-Whitening: uncorrelated, unit-variance columns with the design's column space.
-
-Fits are then well conditioned, and predictions do not depend on units or reference
-levels even in a rank-deficient fold.
+Whitened columns are uncorrelated, have unit variance and span the same space. Fits are
+then well conditioned, and predictions do not depend on units or reference levels.
+`fit_whitening` keeps the columns' order, so it can name the aliased ones.
+`compute_whitener` favours no column, so it suits a fold or an arm that lacks full rank.
 """
 
 from dataclasses import dataclass, replace
@@ -23,6 +23,11 @@ from confsens.arrays import (
 # Limits on the dense part of one design.
 MAX_COLUMNS = 2_000
 MAX_ENTRIES = 500_000_000
+# A standard deviation under this fraction of the mean is rounding error.
+_CONSTANT_TOLERANCE = 1e-13
+# A unit-norm column is aliased if the earlier ones leave a smaller residual.
+_ALIAS_TOLERANCE = 1e-9
+_MIN_CHOLESKY_EIGENVALUE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +76,6 @@ class Design:
         return replace(design, group_codes=codes, n_groups=len(groups))
 
 
-_CONSTANT_TOLERANCE = 1e-13
-_ALIAS_TOLERANCE = 1e-9
-_MIN_CHOLESKY_EIGENVALUE = 1e-6
-
-
 @dataclass(frozen=True, eq=False)
 class Whitening:
     """The map `matrix @ (columns − center)`, and a mask of non-aliased columns."""
@@ -97,11 +97,18 @@ class Whitening:
         return replace(design, dense=dense)
 
 
-def fit_whitening(dense: FloatArray, weights: FloatArray) -> Whitening:
-    """Fit the map, dropping columns aliased with earlier ones or the intercept."""
+def fit_whitening(
+    dense: FloatArray, weights: FloatArray, center: FloatArray | None = None
+) -> Whitening:
+    """Fit the map, dropping the columns that are aliased with earlier ones.
+
+    `center` defaults to the means, which also drops those aliased with an intercept.
+    """
     n_columns, n_rows = dense.shape
-    normalized_weights = weights / weights.sum()
-    center, sqrt_weights = dense @ normalized_weights, np.sqrt(normalized_weights)
+    shares = weights / weights.sum()
+    sqrt_weights = np.sqrt(shares)
+    if center is None:
+        center = np.where(np.ptp(dense, axis=1) > 0, dense @ shares, dense[:, 0])
 
     def center_rows(rows: slice) -> FloatArray:
         return (dense[:, rows] - center[:, None]) * sqrt_weights[rows]
@@ -110,7 +117,7 @@ def fit_whitening(dense: FloatArray, weights: FloatArray) -> Whitening:
     for block in map(center_rows, make_chunks(n_rows)):
         gram += block @ block.T
     std = np.sqrt(np.diag(gram))
-    is_kept = (std > _CONSTANT_TOLERANCE * np.abs(center)) & (np.ptp(dense, axis=1) > 0)
+    is_kept = std > _CONSTANT_TOLERANCE * np.abs(center)
     scale = std[is_kept]
     correlation = gram[np.ix_(is_kept, is_kept)] / np.outer(scale, scale)
     if np.linalg.eigvalsh(correlation).min(initial=1) > _MIN_CHOLESKY_EIGENVALUE:
@@ -130,6 +137,23 @@ def fit_whitening(dense: FloatArray, weights: FloatArray) -> Whitening:
             r_factor, np.diag(1 / std[is_kept]), trans="T"
         )
     return Whitening(center, matrix, is_kept)
+
+
+def compute_whitener(
+    gram: FloatArray,
+    absolute: FloatArray | float = 0.0,
+    relative: float = 0.0,
+    penalty: float = 0.0,
+) -> tuple[FloatArray, BoolArray]:
+    """Return the eigenvectors of `gram` as rows, and a mask of those that it spans.
+
+    A spanned one has an eigenvalue above `absolute`, and above `relative` times the
+    largest. It is scaled to unit norm under `gram` + `penalty` · I. Batches work too.
+    """
+    eigenvalues, eigenvectors = np.linalg.eigh(gram)
+    is_spanned = eigenvalues > np.maximum(absolute, relative * eigenvalues[..., -1:])
+    norms = np.sqrt(np.where(is_spanned, eigenvalues + penalty, 1.0))
+    return eigenvectors.mT / norms[..., None], is_spanned
 
 
 def find_independent_columns(matrix: FloatArray) -> BoolArray:
