@@ -1,8 +1,7 @@
 """Validation of the arguments that the analyses share."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -13,8 +12,8 @@ from confsens.estimators.base import Estimator
 from confsens.estimators.registry import ESTIMATORS
 from confsens.inference.bootstrap import BootstrapOptions
 from confsens.parallel import ParallelConfig
-from confsens.sensitivity.base import Confounding, SensitivityModel
-from confsens.sensitivity.registry import BOUNDS
+from confsens.sensitivity.model import Bound, Sensitivity, SensitivityModel
+from confsens.sensitivity.registry import BOUNDS, SENSITIVITY_MODELS
 from confsens.solvers.expectile import SOLVERS
 from confsens.validation import ROSENBAUM, Scale, validate_step
 
@@ -28,8 +27,8 @@ class AnalysisOptions:
     bootstrap: BootstrapOptions
     gammas: tuple[float, ...]
     solver: str
-    confounding: Confounding
-    bounds: tuple[SensitivityModel, ...]
+    confounding: Sensitivity
+    bounds: tuple[Bound, ...]
     basis: Any
     issues_warnings: bool = True
 
@@ -53,10 +52,7 @@ def parse_options(arguments: Mapping[str, Any]) -> AnalysisOptions:
     )
     bootstrap = _parse_bootstrap(arguments)
     confounding = _parse_confounding(model, gammas, arguments)
-    scales = {bound.scale.name: bound.scale for bound in BOUNDS}
-    name = arguments.get("sensitivity_model", ROSENBAUM.name)
-    scale = scales[validation.validate_choice("sensitivity_model", name, list(scales))]
-    bounds = _parse_bounds(scale, confounding, arguments)
+    bounds = _parse_bounds(confounding, arguments)
     options = AnalysisOptions(
         bootstrap, gammas, solver, confounding, bounds, arguments.get("basis")
     )
@@ -91,8 +87,7 @@ def select_estimators(estimator: Any, options: AnalysisOptions) -> Sequence[Esti
     for index, point_estimator in enumerate(estimators):
         if point_estimator.default_bound:
             # The bound gives the same estimate, and also a critical Γ.
-            estimators[index] = copy(options.bounds[0])
-            estimators[index].name = point_estimator.name
+            estimators[index] = replace(options.bounds[0], name=point_estimator.name)
     return estimators
 
 
@@ -128,7 +123,7 @@ def _parse_bootstrap(arguments: Mapping[str, Any]) -> BootstrapOptions:
 
 def _parse_confounding(
     model: DecisionModel, gammas: Sequence[float], arguments: Mapping[str, Any]
-) -> Confounding:
+) -> Sensitivity:
     penalty = validation.validate_number("penalty", arguments.get("penalty", 0), 0)
     steps = _parse_confounded_steps(model, gammas, arguments.get("confounded"))
     powers = _parse_powers(steps, arguments.get("gamma_power"), model.n_steps)
@@ -149,31 +144,45 @@ def _parse_confounding(
             bases[t] = context.build_regressors(
                 formulas[t], t, step.actions, use_groups=not penalty
             )
-    return Confounding(powers, bases, penalty, use_hinges=basis is None and not penalty)
+    sensitivity_model = arguments.get("sensitivity_model", ROSENBAUM.name)
+    if not isinstance(sensitivity_model, SensitivityModel):
+        names = list(SENSITIVITY_MODELS)
+        name = validation.validate_choice("sensitivity_model", sensitivity_model, names)
+        sensitivity_model = SENSITIVITY_MODELS[name]
+    use_hinges = basis is None and not penalty
+    return Sensitivity(sensitivity_model, powers, bases, penalty, use_hinges)
 
 
 def _parse_bounds(
-    scale: Scale, confounding: Confounding, arguments: Mapping[str, Any]
-) -> tuple[SensitivityModel, ...]:
-    scales = {bound.name: bound.scale.name for bound in BOUNDS}
+    sensitivity: Sensitivity, arguments: Mapping[str, Any]
+) -> tuple[Bound, ...]:
+    by_name, model_name = {b.name: b for b in BOUNDS}, sensitivity.model.scale.name
     names = validation.validate_choices(
-        "bound", arguments.get("bound", "tight"), list(scales)
+        "bound", arguments.get("bound", "tight"), list(by_name)
     )
-    available = {bound.name: bound for bound in BOUNDS if bound.scale == scale}
+    available = {
+        bound.name: bound
+        for bound in BOUNDS
+        if bound.model_names is None or model_name in bound.model_names
+    }
     if absent := [name for name in names if name not in available]:
+        models = " or ".join(map(repr, by_name[absent[0]].model_names or ()))
         raise ConfsensError(
-            f"bound={absent[0]!r} is for sensitivity_model={scales[absent[0]]!r} only. "
-            f"Under {scale.name!r}, use {validation.format_items(available)}."
+            f"bound={absent[0]!r} is for sensitivity_model={models} only. "
+            f"Under {model_name!r}, use {validation.format_items(available)}."
         )
-    models = [available[name] for name in names]
+    bounds = [available[name] for name in names]
     normalize = validation.validate_flag("normalize", arguments.get("normalize", False))
-    if normalize and not any(model.supports_normalize for model in models):
-        names = tuple(model.name for model in BOUNDS if model.supports_normalize)
+    if normalize and not any(bound.supports_normalize for bound in bounds):
+        names = tuple(bound.name for bound in BOUNDS if bound.supports_normalize)
         raise ConfsensError(
             f"normalize=True applies to bound={validation.format_items(names)} only."
             " Remove it."
         )
-    return tuple(model(confounding, normalize) for model in models)
+    return tuple(
+        bound(sensitivity, normalize=normalize and bound.supports_normalize)
+        for bound in bounds
+    )
 
 
 def _parse_confounded_steps(

@@ -25,7 +25,7 @@ from confsens.inference.rare_events import EventModel, find_event_range
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import Cache, FoldSet
 from confsens.parallel import SERIAL, ParallelConfig
-from confsens.sensitivity.base import SensitivityModel
+from confsens.sensitivity.model import Bound, Sensitivity
 
 MAX_SCORES = 1_000_000_000
 
@@ -56,14 +56,12 @@ class Estimand:
         return self.folds.fits
 
     @property
-    def sensitivity_model(self) -> SensitivityModel | None:
-        return self.estimator if isinstance(self.estimator, SensitivityModel) else None
+    def sensitivity(self) -> Sensitivity | None:
+        return self.estimator.sensitivity if isinstance(self.estimator, Bound) else None
 
     @property
     def confounded_steps(self) -> list[int]:
-        return (
-            self.sensitivity_model.confounding.steps if self.sensitivity_model else []
-        )
+        return self.sensitivity.steps if self.sensitivity else []
 
     @property
     def has_influence_function(self) -> bool:
@@ -162,9 +160,7 @@ class Estimand:
         event_range = find_event_range(self.outcome)
         if event_range is None:
             return None
-        return EventModel(
-            self.folds, self.sensitivity_model, grid, event_range, self.outcome
-        )
+        return EventModel(self.folds, self.sensitivity, grid, event_range, self.outcome)
 
     def get_population_weights(self, index: int) -> FloatArray | float:
         return self.population_weights[index] if self.populations else 1.0

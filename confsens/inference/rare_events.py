@@ -19,7 +19,7 @@ from confsens.estimators.weights import (
 )
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldSet
-from confsens.sensitivity.base import SensitivityModel
+from confsens.sensitivity.model import Sensitivity
 
 _MIN_BOUNDARY_FRACTION = 0.8
 
@@ -40,10 +40,10 @@ def find_event_range(outcome: Outcome) -> tuple[float, float] | None:
 
 @dataclass(frozen=True, eq=False)
 class EventModel:
-    """A return that is either low or high, and how `model` tilts its risks."""
+    """A return that is either low or high, and how `sensitivity` tilts its risks."""
 
     folds: FoldSet
-    model: SensitivityModel | None
+    sensitivity: Sensitivity | None
     grid: BoundGrid
     event_range: tuple[float, float]
     outcome: Outcome
@@ -65,7 +65,7 @@ class EventModel:
 
         That part represents the episodes that took another action at the step.
         """
-        steps = tuple(self.model.confounding.steps if self.model else ())
+        steps = tuple(self.sensitivity.steps if self.sensitivity else ())
         compute = partial(self._decompose_policy_weights, policy, steps)
         if self.outcome.horizon is None:
             return compute()
@@ -139,16 +139,16 @@ class EventModel:
     def tilt_risks(self, risks: FloatArray, weights: FloatArray) -> FloatArray:
         """Return the worst case of the (..., rows, 2) risks of the two returns."""
         risks = risks + np.zeros((self.grid.n_rows, 2))
-        if self.model is None:
+        if self.sensitivity is None:
             return risks
         # A lower bound inflates the low return's risk, and an upper bound the high's.
         is_inflated = self.grid.row_signs[:, None] == np.array([1, -1])
         gamma = np.where(is_inflated, self.grid.row_gammas[:, None], 1.0)
-        positive, confounding = np.maximum(weights[0], 0), self.model.confounding
+        positive, sensitivity = np.maximum(weights[0], 0), self.sensitivity
         fractions = np.clip(weights[1:] @ positive / (positive @ positive or 1), 0, 1)
-        for fraction, t in zip(fractions[::-1], confounding.steps[::-1], strict=True):
-            tilted = self.model.tilt_probability(
-                risks, confounding.compute_strength(gamma, t)
+        for fraction, t in zip(fractions[::-1], sensitivity.steps[::-1], strict=True):
+            tilted, _ = sensitivity.model.tilt_risk(
+                risks, sensitivity.compute_strength(gamma, t)
             )
             risks = risks + fraction * (tilted - risks)
         return risks

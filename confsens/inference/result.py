@@ -76,7 +76,7 @@ class EstimationResult:
 
     def get_critical_gammas(self, threshold: float) -> list[CriticalGamma]:
         """Search once for each `threshold`, reusing the folds' cached fits."""
-        if self.estimand.sensitivity_model is None:
+        if self.estimand.sensitivity is None:
             raise ConfsensError(
                 f"There is no critical Gamma: estimator={self.method!r} has no bounds. "
                 "Leave estimator= out."

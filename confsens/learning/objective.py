@@ -11,7 +11,6 @@ import numpy as np
 from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.episodes import (
     OBSERVED_STEP,
-    EpisodeData,
     EvaluatedPolicy,
     StepPolicy,
     stack_rule,
@@ -42,8 +41,8 @@ from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet
 from confsens.models.regressions import LinearModel
 from confsens.parallel import ParallelConfig
-from confsens.sensitivity.base import Confounding, SensitivityModel
 from confsens.sensitivity.confounded_step import ConfoundingAdjustment
+from confsens.sensitivity.model import Sensitivity
 from confsens.sensitivity.tight import TightBound
 
 type PassesRunner = Callable[[ScoringTask, PassOptions], list[Scores]]
@@ -101,38 +100,22 @@ class Costs:
         return rewards
 
 
-class NetBound(SensitivityModel):
-    """The `gross` bound on the return, plus that on the costs as a second outcome.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NetBound(TightBound):
+    """The bound on the return, plus that on the costs as a second outcome.
 
     Separate passes keep a binary return's closed form. The sum of two bounds is valid,
     and conservative if costs vary with the history after a confounded step.
     """
 
-    is_cross_fitted = True
-    supports_durations = True
-
-    def __init__(self, gross: TightBound, costs: Costs) -> None:
-        super().__init__(gross.confounding)
-        self.gross, self.costs = gross, costs
-        self.name, self.scale = gross.name, gross.scale
-
-    def compute_scores(self, task: ScoringTask) -> list[Scores]:
-        return self.run_passes(task, PassOptions())
-
-    def has_influence_function(self, data: EpisodeData) -> bool:
-        return self.gross.has_influence_function(data)
-
-    def tilt_probability(
-        self, probability: FloatArray, strength: FloatArray
-    ) -> FloatArray:
-        return self.gross.tilt_probability(probability, strength)
+    costs: Costs
 
     def compute_range_margin(self, n_steps: int) -> float:
         total = self.costs.compute_magnitude()
         return total * sum(self.costs.discount**step for step in range(n_steps))
 
     def run_passes(self, task: ScoringTask, options: PassOptions) -> list[Scores]:
-        return run_net_passes(self.gross.run_passes, self.costs, task, options)
+        return run_net_passes(super().run_passes, self.costs, task, options)
 
 
 def run_net_passes(
@@ -324,14 +307,18 @@ class Objective:
         return not compute_excess(self.budget, self.practice_shares).any()
 
     @cached_property
-    def bound(self) -> TightBound | NetBound:
+    def bound(self) -> TightBound:
         if self.costs.compute_magnitude():
-            return NetBound(self.gross_bound, self.costs)
+            return NetBound(self.sensitivity, costs=self.costs)
         return self.gross_bound
 
     @property
-    def confounding(self) -> Confounding:
-        return self.gross_bound.confounding
+    def sensitivity(self) -> Sensitivity:
+        return self.gross_bound.sensitivity
+
+    @property
+    def confounding(self) -> Sensitivity:
+        return self.sensitivity
 
     def get_options(self, step: int) -> tuple[int, ...]:
         """Return the action codes, preceded by `DEFER` so that it wins ties."""
@@ -405,7 +392,7 @@ class Objective:
     ) -> list[FloatArray]:
         """Return each policy's scores, whose last row is the worst case."""
         step, grid = options.first_step, BoundGrid.build_two_sided()
-        if self.gamma > 1 and any(t >= step for t in self.confounding.steps):
+        if self.gamma > 1 and any(t >= step for t in self.sensitivity.steps):
             grid = BoundGrid(np.array([[self.gamma]]), np.array([[self.sign]]))
         policies = list(map(self._apply_max_weight, policies))
         parallel = self.parallel
@@ -469,7 +456,7 @@ def evaluate_options(
     for t, (index, option) in product(range(len(counts)), enumerate((*options, DEFER))):
         if option == DEFER or option in objective.costs.by_action:
             known[t][index] = objective.costs.compute_option_rewards(option, t)
-    for t in objective.confounding.steps if objective.gamma > 1 else ():
+    for t in objective.sensitivity.steps if objective.gamma > 1 else ():
         known[t][:-1] -= objective.sign * _compute_worst_case_losses(
             objective, fold, t, steps[t]
         )
@@ -575,8 +562,11 @@ def _compute_worst_case_losses(
     for all histories, and a spread that is fitted on the outcome model's terms.
     """
     outcome, sign = objective.outcome, objective.sign
-    strength = objective.confounding.compute_strength(np.array(objective.gamma), step)
-    returns, tilt = outcome.get_return_to_go(step), objective.bound.tilt_probability
+    strength = objective.sensitivity.compute_strength(np.array(objective.gamma), step)
+    returns, tilt = (
+        outcome.get_return_to_go(step),
+        objective.sensitivity.model.tilt_risk,
+    )
     options, actions = objective.get_options(step), fold.fits.steps[step].actions
     is_other = (
         np.not_equal.outer(options, actions) & np.not_equal(options, DEFER)[:, None]
@@ -585,7 +575,7 @@ def _compute_worst_case_losses(
         width = (returns.maximum - returns.minimum).item()
         best = returns.maximum if sign > 0 else returns.minimum
         risks = np.clip(sign * (best - values.fitted) / (width or 1), 0, 1)
-        return is_other * width * (tilt(risks, strength) - risks)
+        return is_other * width * (tilt(risks, strength)[0] - risks)
     residuals = sign * (returns.values[0] - values.taken)
     is_complete = fold.fits.data.is_complete
     complete = FoldContext(
@@ -607,7 +597,7 @@ def _compute_worst_case_losses(
         lower = np.arange(1, len(ordered)) / len(ordered)
         gaps = -np.cumsum(ordered - ordered.mean())[:-1] / len(ordered)
         loss[:] = spreads * np.max(
-            (tilt(lower, strength) - lower) * gaps / (lower * (1 - lower))
+            (tilt(lower, strength)[0] - lower) * gaps / (lower * (1 - lower))
         )
     return is_other * losses
 

@@ -25,7 +25,7 @@ from confsens.reporting.summary import (
     format_count,
     format_steps,
 )
-from confsens.sensitivity.base import Confounding
+from confsens.sensitivity.model import Bound, Sensitivity
 from confsens.solvers.cvxpy_backend import SolverReport
 from confsens.validation import ROSENBAUM, Scale, format_items
 
@@ -137,7 +137,7 @@ def describe_data(context: FormulaContext, fits: NuisanceFits) -> str:
 
 
 def describe_confounding(
-    context: FormulaContext, confounding: Confounding, basis: object, scale: Scale
+    context: FormulaContext, confounding: Sensitivity, basis: object, scale: Scale
 ) -> KeyValuePairs:
     pairs, powers, steps = [], confounding.powers, confounding.steps
     if scale != ROSENBAUM:
@@ -169,7 +169,7 @@ def describe_methods(
         estimand, text = result.estimand, result.method
         if estimand.estimator.is_cross_fitted:
             text += f" ({describe_folds(estimand.fits)})"
-        if estimand.sensitivity_model and estimand.sensitivity_model.normalize:
+        if isinstance(estimand.estimator, Bound) and estimand.estimator.normalize:
             text += " (normalised)"
         methods.append(text)
         by_kind.setdefault(_format_bootstrap(result.options), []).append(result.method)

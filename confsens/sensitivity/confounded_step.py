@@ -29,7 +29,7 @@ from confsens.models.regressions import (
     find_knots,
     stack_regressors,
 )
-from confsens.sensitivity.base import Confounding
+from confsens.sensitivity.model import Sensitivity
 from confsens.solvers.basis import OrthonormalBasis
 from confsens.solvers.cvxpy_backend import SolverReport
 
@@ -141,16 +141,16 @@ class ActionModel:
 
 
 def build_shared_model(
-    inputs: StepInputs, confounding: Confounding, action: int
+    inputs: StepInputs, sensitivity: Sensitivity, action: int
 ) -> ActionModel:
     """Return one unsigned model for all bounds, on the step's uncensored rows."""
     step = ConfoundedStep(
         inputs,
         BoundGrid(np.ones((1, 1)), np.ones((1, 1))),
         inputs.incoming,
-        confounding.bases.get(inputs.step, inputs.regression.regressors),
-        confounding.penalty if inputs.step in confounding.bases else 0.0,
-        confounding.use_hinges,
+        sensitivity.bases.get(inputs.step, inputs.regression.regressors),
+        sensitivity.penalty if inputs.step in sensitivity.bases else 0.0,
+        sensitivity.use_hinges,
         Stage.BEFORE_OUTCOME if inputs.censoring else None,
     )
     return build_action_model(step, action)
@@ -242,22 +242,26 @@ def find_confounded_actions(
 class ConfoundingAdjustment:
     """A `StepAdjustment` for the bounds that `request` asks for."""
 
-    confounding: Confounding
+    sensitivity: Sensitivity
     request: PassRequest
     fit_worst_cases: WorstCaseFitter
 
     def __call__(
         self, inputs: list[StepInputs], states: list[PassState]
     ) -> list[PassState]:
-        t, confounding, grid = inputs[0].step, self.confounding, self.request.grid
-        if t not in confounding.powers or not (
+        t, sensitivity, grid = inputs[0].step, self.sensitivity, self.request.grid
+        if t not in sensitivity.powers or not (
             probabilities := find_confounded_actions(
                 inputs[0].fold.fits, self.request.policy, t
             )
         ):
             return states
-        grid = BoundGrid(confounding.compute_strength(grid.gamma, t), grid.sign)
-        settings = (confounding.bases[t], confounding.penalty, confounding.use_hinges)
+        grid = BoundGrid(sensitivity.compute_strength(grid.gamma, t), grid.sign)
+        settings = (
+            sensitivity.get_basis(inputs[0].fold.fits, t),
+            sensitivity.penalty,
+            sensitivity.use_hinges,
+        )
         steps = [
             ConfoundedStep(i, grid, self._take_bounds(i.incoming), *settings)
             for i in inputs
@@ -356,18 +360,15 @@ type RiskFunction = Callable[[FloatArray, FloatArray], FloatArray]
 
 def fit_binary_worst_cases(
     tilt: RiskFunction,
-    slope: RiskFunction,
     steps: Sequence[ConfoundedStep],
     actions: Sequence[int],
 ) -> tuple[list[list[WorstCaseFit]], SolverReport]:
     """Raise the risk of the low return to `tilt`, whose derivative is `slope`."""
-    fits = [[_fit_action(tilt, slope, step, a) for a in actions] for step in steps]
+    fits = [[_fit_action(tilt, step, a) for a in actions] for step in steps]
     return fits, SolverReport()
 
 
-def _fit_action(
-    tilt: RiskFunction, slope: RiskFunction, step: ConfoundedStep, action: int
-) -> WorstCaseFit:
+def _fit_action(tilt: RiskFunction, step: ConfoundedStep, action: int) -> WorstCaseFit:
     inputs, strength = step.inputs, step.grid.gamma
     positions, rows = inputs.rows.get_action_rows(action)
     minimum, maximum = step.value_range
@@ -379,15 +380,15 @@ def _fit_action(
         model = build_action_model(step, action)
         mean = model.predict_mean(inputs.rows)
     risk = (maximum - mean) / np.where(maximum > minimum, maximum - minimum, 1.0)
-    kappa = maximum - (maximum - minimum) * tilt(risk, strength)
+    kappa = maximum - (maximum - minimum) * tilt(risk, strength)[0]
     risk = take_rows(risk, positions).clip(1e-12, 1 - 1e-12)
     scores = step.standardize_signed(take_rows(step.incoming.dr_score, rows))
     returns = step.standardize_signed(take_rows(step.returns.values, rows))
-    is_low, tilted = returns < (minimum + maximum) / 2, tilt(risk, strength)
+    is_low, (tilted, slope) = returns < (minimum + maximum) / 2, tilt(risk, strength)
     return WorstCaseFit(
         mean,
         kappa,
-        slope(risk, strength) * (scores - take_rows(mean, positions)),
+        slope * (scores - take_rows(mean, positions)),
         take_rows(step.incoming.weight, rows) * is_low,
         np.where(is_low, tilted / risk, (1 - tilted) / (1 - risk)),
     )

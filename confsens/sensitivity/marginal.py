@@ -26,13 +26,13 @@ from confsens.estimators.weights import (
     iterate_weights,
 )
 from confsens.models.folds import FoldContext
-from confsens.sensitivity.base import Confounding, SensitivityModel
+from confsens.sensitivity import base
 from confsens.sensitivity.confounded_step import (
     ActionModel,
     build_shared_model,
     find_confounded_actions,
 )
-from confsens.sensitivity.tight import TightBound
+from confsens.sensitivity.model import Sensitivity, SensitivityModel
 from confsens.solvers.cvxpy_backend import SolverReport
 from confsens.solvers.quantile import (
     QuantileProblem,
@@ -63,7 +63,7 @@ class _Tilt:
 
 
 def run_quantile_pass(
-    request: PassRequest, confounding: Confounding, steps: Sequence[int]
+    request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
 ) -> list[PassState]:
     tilts: dict[FoldContext, dict[int, _Tilt]] = {fold: {} for fold in request.folds}
     sign, actions = request.grid.sign, {}
@@ -75,9 +75,9 @@ def run_quantile_pass(
     ) -> list[PassState]:
         if (t := inputs[0].step) not in steps:
             return states
-        strength = confounding.compute_strength(request.grid.gamma, t)
+        strength = sensitivity.compute_strength(request.grid.gamma, t)
         models = [
-            build_shared_model(i, confounding, a) for i in inputs for a in actions[t]
+            build_shared_model(i, sensitivity, a) for i in inputs for a in actions[t]
         ]
         problems = [_build_problem(model, sign, strength) for model in models]
         solutions, report = solve_quantile_problems(problems, request.solver)
@@ -292,26 +292,22 @@ def _compute_change_factors(model: ActionModel) -> tuple[FloatArray, FloatArray]
     return probability * (1 - propensity), probability * (propensity - is_taken)
 
 
-class MarginalModel(SensitivityModel):
+class Marginal(SensitivityModel):
     """A hidden confounder moves an action's odds by at most Λ from their average."""
 
     scale = MARGINAL
 
-    def tilt_probability(
-        self, probability: FloatArray, strength: FloatArray
-    ) -> FloatArray:
-        return np.minimum(strength * probability, 1 - (1 - probability) / strength)
-
-
-class MarginalBound(MarginalModel, TightBound):
-    """A quantile regression at each confounded step."""
-
-    def compute_tilt_slope(
-        self, probability: FloatArray, strength: FloatArray
-    ) -> FloatArray:
-        return np.where(probability * (1 + strength) < 1, strength, 1 / strength)
+    def tilt_risk(
+        self, risk: FloatArray, strength: FloatArray
+    ) -> tuple[FloatArray, FloatArray]:
+        tilted = np.minimum(strength * risk, 1 - (1 - risk) / strength)
+        return tilted, np.where(risk * (1 + strength) < 1, strength, 1 / strength)
 
     def run_general_pass(
-        self, request: PassRequest, steps: list[int]
+        self, request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
     ) -> list[PassState]:
-        return run_quantile_pass(request, self.confounding, steps)
+        return run_quantile_pass(request, sensitivity, steps)
+
+
+class MarginalModel(base.SensitivityModel):
+    model_names = ("marginal",)

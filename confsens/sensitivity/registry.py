@@ -1,18 +1,21 @@
 """The values of `sensitivity_model=` and `bound=`."""
 
-from confsens.sensitivity.base import SensitivityModel
-from confsens.sensitivity.marginal import MarginalBound
+from confsens.sensitivity.marginal import Marginal
+from confsens.sensitivity.model import Bound, SensitivityModel
 from confsens.sensitivity.published import (
     MarginalNaiveBound,
     NamkoongBound,
     RosenbaumNaiveBound,
 )
-from confsens.sensitivity.rosenbaum import RosenbaumBound
+from confsens.sensitivity.rosenbaum import Rosenbaum
+from confsens.sensitivity.tight import TightBound
 
-BOUNDS: list[type[SensitivityModel]] = [
-    RosenbaumBound,
+SENSITIVITY_MODELS: dict[str, SensitivityModel] = {
+    model.scale.name: model for model in (Rosenbaum(), Marginal())
+}
+BOUNDS: list[type[Bound]] = [
+    TightBound,
     NamkoongBound,
     RosenbaumNaiveBound,
-    MarginalBound,
     MarginalNaiveBound,
 ]

@@ -12,7 +12,7 @@ from confsens.data.episodes import OBSERVED_STEP
 from confsens.data.outcome import Outcome, place_final_rewards
 from confsens.estimators.backward_pass import PassOptions, PassState, run_backward_pass
 from confsens.estimators.cross_fitting import PassRequest
-from confsens.sensitivity.base import SensitivityModel
+from confsens.sensitivity import base
 from confsens.sensitivity.confounded_step import (
     TIE_TOLERANCE,
     ActionModel,
@@ -21,14 +21,15 @@ from confsens.sensitivity.confounded_step import (
     WorstCaseFit,
     build_action_model,
 )
+from confsens.sensitivity.model import Sensitivity, SensitivityModel
 from confsens.sensitivity.thresholds import run_threshold_pass
-from confsens.sensitivity.tight import TightBound
 from confsens.solvers.cvxpy_backend import SolverReport
 from confsens.solvers.expectile import (
     ExpectileProblem,
     ExpectileSolution,
     solve_expectile_problems,
 )
+from confsens.validation import ROSENBAUM
 
 
 def fit_expectile_worst_cases(
@@ -192,29 +193,28 @@ def _evaluate_worst_case(
     )
 
 
-class RosenbaumModel(SensitivityModel):
+class Rosenbaum(SensitivityModel):
     """A hidden confounder multiplies the odds between two actions by at most Γ."""
 
-    def tilt_probability(
-        self, probability: FloatArray, strength: FloatArray
-    ) -> FloatArray:
-        return strength * probability / (1 + (strength - 1) * probability)
+    scale = ROSENBAUM
 
-
-class RosenbaumBound(RosenbaumModel, TightBound):
-    """The ℓ_Γ program for one confounded step, and a threshold grid for several."""
-
-    def compute_tilt_slope(
-        self, probability: FloatArray, strength: FloatArray
-    ) -> FloatArray:
-        return strength / (1 + (strength - 1) * probability) ** 2
+    def tilt_risk(
+        self, risk: FloatArray, strength: FloatArray
+    ) -> tuple[FloatArray, FloatArray]:
+        denominator = 1 + (strength - 1) * risk
+        ratio = strength / denominator
+        return ratio * risk, ratio / denominator
 
     def run_general_pass(
-        self, request: PassRequest, steps: list[int]
+        self, request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
     ) -> list[PassState]:
         if len(steps) > 1:
-            return run_threshold_pass(request, self.confounding, steps)
+            return run_threshold_pass(request, sensitivity, steps)
         fit_worst_cases = partial(fit_expectile_worst_cases, request.solver)
         return request.run_pass(
-            ConfoundingAdjustment(self.confounding, request, fit_worst_cases)
+            ConfoundingAdjustment(sensitivity, request, fit_worst_cases)
         )
+
+
+class RosenbaumModel(base.SensitivityModel):
+    model_names = ("rosenbaum",)

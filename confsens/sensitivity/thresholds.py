@@ -31,8 +31,8 @@ from confsens.estimators.cross_fitting import PassRequest
 from confsens.estimators.scores import FitLog
 from confsens.formula.design import Design
 from confsens.models.folds import FoldContext
-from confsens.sensitivity.base import Confounding
 from confsens.sensitivity.confounded_step import TIE_TOLERANCE, build_shared_model
+from confsens.sensitivity.model import Sensitivity
 from confsens.solvers.basis import LinearFit, OrthonormalBasis
 from confsens.solvers.cvxpy_backend import SolverReport
 
@@ -192,7 +192,7 @@ class Branch:
     tilted_ratio: FloatArray
 
 
-def list_branches(inputs: StepInputs, confounding: Confounding) -> list[Branch]:
+def list_branches(inputs: StepInputs, sensitivity: Sensitivity) -> list[Branch]:
     fits, t, policy = inputs.fold.fits, inputs.step, inputs.policy[inputs.step]
     taken, actions = fits.steps[t].actions, list(policy.action_probabilities)
     is_deferred = np.broadcast_to(policy.observed_probability, taken.shape) > 0
@@ -204,7 +204,7 @@ def list_branches(inputs: StepInputs, confounding: Confounding) -> list[Branch]:
     branches = []
     for action in dict.fromkeys(actions + np.unique(taken[is_deferred]).tolist()):
         model, is_taken = (
-            build_shared_model(inputs, confounding, action),
+            build_shared_model(inputs, sensitivity, action),
             taken == action,
         )
         probability = policy.action_probabilities.get(action, 0.0)
@@ -359,7 +359,7 @@ _BLOCK_ENTRIES = 16_000
 
 
 def run_threshold_pass(
-    request: PassRequest, confounding: Confounding, steps: Sequence[int]
+    request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
 ) -> list[PassState]:
     """Add the grid's worst case, minus its unconfounded value, to the ordinary pass."""
     branches: dict[FoldContext, dict[int, list[Branch]]] = {
@@ -370,7 +370,7 @@ def run_threshold_pass(
         inputs: list[StepInputs], states: list[PassState]
     ) -> list[PassState]:
         for step in inputs:
-            branches[step.fold][step.step] = list_branches(step, confounding)
+            branches[step.fold][step.step] = list_branches(step, sensitivity)
         return states
 
     states = request.run_pass(record_branches)
@@ -383,7 +383,7 @@ def run_threshold_pass(
             recursion = _Recursion(request, fold, sign.item(), knot_count)
             for t, step_branches in branches[fold].items():
                 strength = (
-                    confounding.compute_strength(gamma, t).item() if t in steps else 1
+                    sensitivity.compute_strength(gamma, t).item() if t in steps else 1
                 )
                 recursion.fit_previous_step(t, step_branches, strength)
             shifts.append(recursion.compute_shifts())

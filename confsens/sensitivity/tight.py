@@ -1,6 +1,6 @@
 """The default bound of a sensitivity model: cross-fitted and doubly robust."""
 
-from abc import abstractmethod
+from dataclasses import dataclass
 from functools import partial
 
 from confsens.arrays import FloatArray, make_chunks
@@ -11,54 +11,45 @@ from confsens.estimators.cross_fitting import PassRequest
 from confsens.estimators.outcome_based import OutcomeBasedEstimator
 from confsens.estimators.risk_scores import Risks
 from confsens.estimators.weights import compute_tilted_ratio
-from confsens.sensitivity.base import SensitivityModel
 from confsens.sensitivity.confounded_step import (
     ConfoundingAdjustment,
     find_confounded_actions,
     fit_binary_worst_cases,
 )
+from confsens.sensitivity.model import Bound
 
 _CHUNK_ROWS = 12_000  # fits the CPU cache
 
 
-class TightBound(SensitivityModel, OutcomeBasedEstimator):
+@dataclass(frozen=True, eq=False)
+class TightBound(Bound, OutcomeBasedEstimator):
     """The backward pass, with the model's worst case at each confounded step."""
 
-    name = "tight"
+    name: str = "tight"
     is_cross_fitted = True
 
     def has_influence_function(self, data: EpisodeData) -> bool:
         return True
 
-    @abstractmethod
-    def compute_tilt_slope(
-        self, probability: FloatArray, strength: FloatArray
-    ) -> FloatArray:
-        """Return the derivative of `tilt_probability` in `probability`."""
-
-    @abstractmethod
-    def run_general_pass(
-        self, request: PassRequest, steps: list[int]
-    ) -> list[PassState]:
-        """Bound a return with more than two values. `steps` are the confounded ones."""
-
     def run_pass(self, request: PassRequest) -> list[PassState]:
         fits, policy = request.folds[0].fits, request.policy
         steps = [
             t
-            for t in self.confounding.steps
+            for t in self.sensitivity.steps
             if request.options.first_step <= t < len(policy)
             and find_confounded_actions(fits, policy, t)
         ]
         if not steps or not request.grid.is_confounded:
             return request.run_pass()
         if not request.outcome.is_binary:
-            return self.run_general_pass(request, steps)
+            return self.sensitivity.model.run_general_pass(
+                request, self.sensitivity, steps
+            )
         fit_worst_cases = partial(
-            fit_binary_worst_cases, self.tilt_probability, self.compute_tilt_slope
+            fit_binary_worst_cases, self.sensitivity.model.tilt_risk
         )
         return request.run_pass(
-            ConfoundingAdjustment(self.confounding, request, fit_worst_cases)
+            ConfoundingAdjustment(self.sensitivity, request, fit_worst_cases)
         )
 
     def add_worst_cases(
@@ -69,10 +60,10 @@ class TightBound(SensitivityModel, OutcomeBasedEstimator):
         values: FloatArray,
     ) -> None:
         fits, grid = task.fits, task.grid
-        if not self.confounding.steps or not grid.is_confounded:
+        if not self.sensitivity.steps or not grid.is_confounded:
             return
         strength, actions = (
-            self.confounding.compute_strength(grid.gamma, 0),
+            self.sensitivity.compute_strength(grid.gamma, 0),
             fits.steps[0].actions,
         )
         residuals = compute_tilted_ratio(fits, policy, 0) * risks.residuals
@@ -88,6 +79,7 @@ class TightBound(SensitivityModel, OutcomeBasedEstimator):
                     values[1:, rows], grid.sign[:, 0], strength[:, 0], strict=True
                 ):
                     risk, signed_mass = sides[sign]
-                    row += signed_mass * self.tilt_probability(risk, gamma)
-                    row += own * self.compute_tilt_slope(risk, gamma)
+                    tilted, slope = self.sensitivity.model.tilt_risk(risk, gamma)
+                    row += signed_mass * tilted
+                    row += own * slope
                     row -= offsets[sign]
