@@ -18,7 +18,12 @@ from confsens.inference.critical import SEARCH_LIMIT, CriticalGamma
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.result import EstimationResult
 from confsens.reporting import conclusions
-from confsens.reporting.plot_estimates import BoundCurve, plot_bound_curves, plot_forest
+from confsens.reporting.plot_estimates import (
+    BoundCurve,
+    PlotSpec,
+    plot_bound_curves,
+    plot_forest,
+)
 from confsens.reporting.summary import Block, KeyValueBlock, Summary, format_decisions
 from confsens.reporting.tables import build_bounds_table, choose_number_format
 from confsens.sensitivity.registry import BOUNDS
@@ -183,21 +188,12 @@ class BoundsResult(Result):
         matplotlib.axes.Axes
         """
         line, label = self._resolve_threshold(threshold), self._wording.axis_label
+        spec = PlotSpec(label, self._level, self._scale.symbol, line, self._is_ratio)
         if benchmarks is None and (
             gamma is not None or self._table.gamma.nunique() == 1
         ):
             rows = self._table[self._table.gamma == select_gamma(self._table, gamma)]
-            return plot_forest(
-                rows,
-                self._key,
-                "bound",
-                label,
-                self._level,
-                line,
-                ax,
-                self._scale.symbol,
-                self._is_ratio,
-            )
+            return plot_forest(rows, [self._key], "bound", spec, ax)
         if gamma is not None or self._table.gamma.max() == 1:
             raise ConfsensError(
                 "benchmarks= are drawn against a range of Gamma. Run the analysis with "
@@ -207,16 +203,7 @@ class BoundsResult(Result):
         curves = [
             c for result in self._results for c in self._build_curves(result, line)
         ]
-        return plot_bound_curves(
-            curves,
-            label,
-            self._level,
-            line,
-            levels,
-            ax,
-            self._scale.symbol,
-            self._is_ratio,
-        )
+        return plot_bound_curves(curves, levels, spec, ax)
 
     def _build_detail_blocks(self) -> list[Block]:
         return []

@@ -16,7 +16,11 @@ from confsens.errors import ConfsensError
 from confsens.formula.columns import coerce_new_data
 from confsens.inference.result import EstimationResult
 from confsens.reporting.header import build_subgroup_blocks, label_subgroups
-from confsens.reporting.plot_estimates import plot_conditional_effect, plot_forest
+from confsens.reporting.plot_estimates import (
+    PlotSpec,
+    plot_conditional_effect,
+    plot_forest,
+)
 from confsens.reporting.summary import Block
 
 if TYPE_CHECKING:
@@ -202,29 +206,14 @@ class EffectResult(BoundsResult):
             self._resolve_threshold(threshold) or 0.0,
         )
         label = self._wording.axis_label
+        spec = PlotSpec(label, self._level, self._scale.symbol, line)
         if profile.is_categorical:
             table["at"] = [
                 f"{profile.covariate} = {_format_value(x)}" for x in table["at"]
             ]
-            return plot_forest(
-                table,
-                "at",
-                "bound",
-                label + suffix,
-                self._level,
-                line,
-                ax,
-                self._scale.symbol,
-            )
-        return plot_conditional_effect(
-            table,
-            f"{profile.covariate}{suffix}",
-            label,
-            self._level,
-            line,
-            ax,
-            self._scale.symbol,
-        )
+            spec = replace(spec, label=label + suffix)
+            return plot_forest(table, ["at"], "bound", spec, ax)
+        return plot_conditional_effect(table, f"{profile.covariate}{suffix}", spec, ax)
 
     def _build_detail_blocks(self) -> list[Block]:
         if not self._subgroup_columns:

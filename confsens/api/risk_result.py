@@ -21,7 +21,7 @@ from confsens.inference.curves import BoundCurves
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.risk_result import CurveResult
 from confsens.reporting.conclusions import RiskWording, select_listed_times
-from confsens.reporting.plot_estimates import plot_risk_curves
+from confsens.reporting.plot_estimates import PlotSpec, plot_risk_curves
 from confsens.reporting.summary import KeyValueBlock, Summary
 from confsens.reporting.tables import build_bounds_table
 
@@ -206,15 +206,16 @@ class RiskResult(Result):
             self._follow_up.count_times(first.times, side) for side in ("left", "right")
         )
         has_skipped_times = (starts > np.append(0, stops[:-1])).any()
+        null = float(wording.effect_scale != DIFFERENCE) if wording.baseline else None
+        symbol = self.diagnostics.scale.symbol
         return plot_risk_curves(
             curves,
-            (wording.time_label, wording.axis_label),
-            f"{100 * first.options.level:g}% {'joint band' if joint else 'interval'}",
-            float(wording.effect_scale != DIFFERENCE) if wording.baseline else None,
-            len(first.times) <= _MAX_POINTS and bool(has_skipped_times),
             count_followers,
+            wording.time_label,
+            PlotSpec(wording.axis_label, first.options.level, symbol, null, null == 1),
             ax,
-            self.diagnostics.scale.symbol,
+            is_joint=joint,
+            is_sparse=len(first.times) <= _MAX_POINTS and bool(has_skipped_times),
         )
 
 

@@ -18,7 +18,7 @@ from confsens.inference.result import EstimationResult
 from confsens.policies.declarations import coerce_named_policies
 from confsens.reporting.conclusions import list_value_conclusions
 from confsens.reporting.header import format_return_name
-from confsens.reporting.plot_estimates import plot_forest
+from confsens.reporting.plot_estimates import PlotSpec, plot_forest
 from confsens.reporting.summary import KeyValueBlock, Summary
 from confsens.reporting.tables import build_values_table
 
@@ -55,7 +55,7 @@ class ValueResult(Result):
         """Return a report to print; it also has `as_html()` and `as_latex()`."""
         blocks = [
             KeyValueBlock(self._header),
-            build_values_table(self._table, self._level),
+            build_values_table(self._table, ["policy", "estimator"], self._level),
             *self.diagnostics.build_blocks(
                 list_value_conclusions(
                     self._table, self._higher_is_better, self._withheld
@@ -78,10 +78,8 @@ class ValueResult(Result):
         -------
         matplotlib.axes.Axes
         """
-        label = f"Mean {self._outcome}"
-        return plot_forest(
-            self._table, "policy", "estimator", label, self._level, None, ax
-        )
+        spec = PlotSpec(f"Mean {self._outcome}", self._level)
+        return plot_forest(self._table, ["policy"], "estimator", spec, ax)
 
     def _replace_results(self, results: tuple[EstimationResult, ...]) -> Self:
         table = _build_values_frame(self._names, results)

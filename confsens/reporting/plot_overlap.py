@@ -1,80 +1,68 @@
 """Plots of overlap (positivity): importance weights and propensities."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from confsens.diagnostics.balance import (
-    PropensityDistribution,
-    PropensityDistributions,
+from confsens.diagnostics.balance import PropensityDistribution, PropensityDistributions
+from confsens.reporting.canvas import (
+    GREY,
+    Canvas,
+    Style,
+    compute_dodge_offsets,
+    get_colour,
 )
-from confsens.reporting.canvas import GREY, Canvas, compute_dodge_offsets, get_colour
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-
 # Weights and sample sizes are both in units of episodes, so they share an axis.
 _LABEL = "Episodes, or weight (log scale)"
-_METRICS: dict[str, tuple[str, dict[str, Any]]] = {
-    "followers": (
-        "followers",
-        {"marker": "s", "linestyle": ":", "markerfacecolor": "white"},
-    ),
-    "ess": ("effective sample size", {"marker": "o", "linestyle": "-"}),
-    "max_weight": ("largest weight", {"marker": "^", "linestyle": "--"}),
+_METRICS: dict[str, tuple[str, Style]] = {
+    "followers": ("followers", {"marker": "s", "ls": ":", "mfc": "white"}),
+    "ess": ("effective sample size", {"marker": "o", "ls": "-"}),
+    "max_weight": ("largest weight", {"marker": "^", "ls": "--"}),
 }
-_UNSUPPORTED_STYLE: dict[str, Any] = {
-    "marker": "x",
-    "linestyle": "",
-    "color": "black",
-    "markersize": 11,
-}
+_UNSUPPORTED_STYLE: Style = {"marker": "x", "ls": "", "color": "black", "ms": 11}
+_MAX_HISTOGRAMS = 4
+_HALF_HEIGHT = 0.46  # of a row, whose height is 1
+# The arm with the action is drawn above the other, and rows are numbered from the top.
+_DIRECTIONS = (-1, 1)
 
 
 def plot_overlap(table: pd.DataFrame, ax: Axes | None) -> Axes:
     """Plot the sample sizes and weights by step, or by policy if there is one step."""
-    policies = list(table.groupby("policy", sort=False, dropna=False))
+    policies = table.groupby("policy", sort=False, dropna=False)
     is_multistep = table.step.max() > 1
-    canvas = Canvas.from_axes(ax, None if is_multistep else 1.3 * len(policies))
+    canvas = Canvas.from_axes(ax, None if is_multistep else 1.3 * policies.ngroups)
     values = table[list(_METRICS)].to_numpy(dtype=float)
     # Zero is undefined on a log scale, so it is drawn below the smallest value.
     zero_position = values[values > 0].min(initial=1) / 3
-    for i, (name, rows) in enumerate(policies):
-        positions = (
-            rows.step + compute_dodge_offsets(len(policies), 0.2)[i]
-            if is_multistep
-            else i
-        )
-        for j, (column, (_, style)) in enumerate(_METRICS.items()):
-            coordinates = (
-                np.broadcast_to(positions, len(rows)),
-                rows[column].clip(lower=zero_position),
-            )
-            points = np.array(coordinates if is_multistep else coordinates[::-1])
-            canvas.ax.plot(
-                *points, color=get_colour(i * is_multistep), markersize=5, **style
-            )
-            if j == 1:
+    offsets = compute_dodge_offsets(policies.ngroups, 0.2)
+    for index, (name, rows) in enumerate(policies):
+        colour = get_colour(index if is_multistep else 0)
+        for column, (_, style) in _METRICS.items():
+            sizes = rows[column].clip(lower=zero_position)
+            if is_multistep:
+                points = np.array([rows.step + offsets[index], sizes])
+            else:
+                points = np.array([sizes, np.full(len(rows), index)])
+            canvas.ax.plot(*points, color=colour, markersize=5, **style)
+            if column == "ess":
                 canvas.ax.plot(*points[:, rows.unsupported > 0], **_UNSUPPORTED_STYLE)
         if is_multistep:
-            canvas.add_legend_entry(name, color=get_colour(i), linewidth=3)
+            canvas.add_legend_entry(name, color=colour, linewidth=3)
+    overrides = {"color": GREY} if is_multistep else {"color": get_colour(0), "ls": ""}
     for text, style in _METRICS.values():
-        legend_style = (
-            {"color": GREY}
-            if is_multistep
-            else {"color": get_colour(0), "linestyle": ""}
-        )
-        canvas.add_legend_entry(text, **{**style, **legend_style})
+        canvas.add_legend_entry(text, **style | overrides)
     if (table.unsupported > 0).any():
         canvas.add_legend_entry("has unsupported decisions", **_UNSUPPORTED_STYLE)
-    multiples = (1,) if values.max() > 300 * zero_position else (1, 2, 5)
-    canvas.set_log_scale("y" if is_multistep else "x", multiples)
+    axis_name = "y" if is_multistep else "x"
+    canvas.set_log_scale(axis_name, is_wide=values.max() > 300 * zero_position)
     if (values == 0).any():
-        draw_line = canvas.ax.axhline if is_multistep else canvas.ax.axvline
-        draw_line(zero_position, color="0.75", linewidth=0.8, zorder=0)
+        canvas.draw_reference_line(axis_name, zero_position, color="0.75", zorder=0)
         canvas.add_legend_entry("zero", color="0.75", linewidth=0.8)
     if not is_multistep:
         canvas.set_row_labels([name for name, _ in policies])
@@ -83,14 +71,8 @@ def plot_overlap(table: pd.DataFrame, ax: Axes | None) -> Axes:
     return canvas.label_axes("Step", _LABEL)
 
 
-_MAX_HISTOGRAMS = 4
-_HALF_HEIGHT = 0.46  # of a row, whose height is 1
-# The takers are drawn above the others, and the rows are numbered from the top.
-_DIRECTIONS = (-1, 1)
-
-
 def plot_propensities(distributions: PropensityDistributions, ax: Axes | None) -> Axes:
-    """Draw a row for each step and action, with the takers above the others."""
+    """Draw a row for each step and action, with the arm that took it on top."""
     entries = distributions.entries
     is_histogram = len(entries) <= _MAX_HISTOGRAMS
     row_count = 5 + 2.5 * len(entries) if is_histogram else 1.2 * len(entries)
@@ -109,8 +91,10 @@ def plot_propensities(distributions: PropensityDistributions, ax: Axes | None) -
                 _draw_boxes(canvas, entry, row)
         canvas.set_row_labels(_list_row_labels(entries, is_one_action))
     names = ["took the action", "took another action"]
+    xlabel = "Propensity of the action"
     if is_one_action:
         names[0] = f"took {first.action!r}"
+        xlabel = f"Propensity of action {first.action!r}"
         if first.other_action is not None:
             names[1] = f"took {first.other_action!r}"
     for index, arm in enumerate((first.takers, first.others)):
@@ -121,12 +105,9 @@ def plot_propensities(distributions: PropensityDistributions, ax: Axes | None) -
         canvas.add_legend_entry("line: range", color=GREY, lw=1)
     limit = max(entry.limit for entry in entries)
     canvas.ax.set_xlim(-0.01 * limit, 1.01 * limit)
-    label = (
-        f"Propensity of {f'action {first.action!r}' if is_one_action else 'the action'}"
-    )
     if distributions.total_count > len(entries):
-        label += f" ({len(entries)} of {distributions.total_count:,} rows shown)"
-    return canvas.label_axes(label, "Percent of each arm" * (len(entries) == 1))
+        xlabel += f" ({len(entries)} of {distributions.total_count:,} rows shown)"
+    return canvas.label_axes(xlabel, "Percent of each arm" if len(entries) == 1 else "")
 
 
 def _list_row_labels(

@@ -3,8 +3,11 @@
 import html
 import math
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
+
+import pandas as pd
 
 from confsens.arrays import make_chunks
 from confsens.inference.critical import SEARCH_LIMIT
@@ -50,6 +53,15 @@ def format_gamma(gamma: float) -> str:
         return "1"
     decimals = 2 if gamma < 10 else 1 if gamma < 100 else 0
     return f"{math.floor(gamma * 10**decimals) / 10**decimals:.{decimals}f}"
+
+
+ESTIMATE_COLUMNS = ["estimate", "lower", "upper", "ci_lower", "ci_upper"]
+
+
+def join_labels(table: pd.DataFrame, columns: Sequence[str]) -> list[str]:
+    """Return each row's values in `columns`, separated by commas."""
+    rows = table[list(columns)].itertuples(index=False)
+    return [", ".join(map(str, row)) for row in rows]
 
 
 def blank_repeats(rows: list[list[str]], n_labels: int) -> list[list[str]]:
@@ -107,6 +119,20 @@ class Table:
     rows: Sequence[Sequence[str]]
     n_label_columns: int = 1
     title: str = ""
+
+    @classmethod
+    def from_columns(
+        cls,
+        labels: Mapping[str, Iterable[object]],
+        numbers: Mapping[str, Iterable[object]],
+        title: str = "",
+        n_grouped: int = 0,
+    ) -> Self:
+        """Build a table from columns by header. See `blank_repeats` for `n_grouped`."""
+        columns = [*labels.values(), *numbers.values()]
+        rows = [list(map(str, row)) for row in zip(*columns, strict=True)]
+        header = [*labels, *numbers]
+        return cls(header, blank_repeats(rows, n_grouped), len(labels), title)
 
 
 @dataclass(frozen=True)
