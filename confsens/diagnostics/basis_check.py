@@ -13,7 +13,7 @@ from confsens.diagnostics.checks import Finding, build_finding
 from confsens.estimators.scores import ResidualTrace
 from confsens.formula.design import Design
 from confsens.models.fits import NuisanceFits
-from confsens.sensitivity.base import Confounding
+from confsens.sensitivity.model import Sensitivity
 from confsens.solvers.basis import build_basis
 
 BASIS_P_VALUE = 0.001
@@ -42,7 +42,7 @@ class BasisCheck:
 
 
 def run_basis_checks(
-    fits: NuisanceFits, confounding: Confounding, traces: Sequence[ResidualTrace]
+    fits: NuisanceFits, sensitivity: Sensitivity, traces: Sequence[ResidualTrace]
 ) -> list[BasisCheck]:
     """Summarise one policy's `traces` for each confounded step."""
     checks = []
@@ -50,15 +50,11 @@ def run_basis_checks(
     ordered = sorted(traces, key=attrgetter("step", "is_baseline", "action"))
     for step, group in groupby(ordered, key=attrgetter("step")):
         step_traces = list(group)
-        tests = [
-            test
-            for (_, action), same in groupby(
-                step_traces, attrgetter("is_baseline", "action")
-            )
-            for test in _test_residuals(
-                fits, confounding.bases[step].get_design(action), list(same)
-            )
-        ]
+        regressors, tests = sensitivity.get_basis(fits, step), []
+        for (_, action), same in groupby(
+            step_traces, attrgetter("is_baseline", "action")
+        ):
+            tests += _test_residuals(fits, regressors.get_design(action), list(same))
         p_value, explained = min(tests, default=(1.0, 0.0))
         p_value = min(1.0, p_value * max(len(tests), 1))
         totals, squares = np.hstack(

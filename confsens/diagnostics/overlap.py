@@ -22,23 +22,21 @@ from confsens.data.episodes import (
 )
 from confsens.data.outcome import Outcome
 from confsens.diagnostics.checks import Finding, build_finding
-from confsens.estimators.absent_weights import (
-    compute_bernstein_margin,
-    measure_ratio_deficit,
-    measure_weight_deficit,
-)
 from confsens.estimators.base import Estimator
 from confsens.estimators.support import (
+    compute_bernstein_margin,
     compute_unsupported_probability,
     get_propensity_ceiling,
     mark_unsupported,
-    sum_unsupported,
+    measure_ratio_deficit,
+    measure_weight_deficit,
 )
 from confsens.estimators.weights import (
     MIN_ESS,
     compute_effective_size,
     compute_importance_ratio,
     iterate_weights,
+    sum_unsupported,
 )
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext
@@ -100,7 +98,11 @@ def measure_overlap(
         reach = reach[step.rows] / (reach.sum() or 1)
         # Outside the treated, the controls' ratios stand for the treated too.
         deficit = measure_ratio_deficit(
-            fits, marked, t, reach if t else fits.weights[step.rows] / population.sum()
+            fits,
+            marked,
+            t,
+            reach if t else fits.weights[step.rows] / population.sum(),
+            fits.data.dropped_count,
         )
         weights, ratio = (
             next(cumulative_weights) * scale,

@@ -4,18 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from confsens.arrays import FloatArray, IntArray, divide_or_zero
+from confsens.arrays import FloatArray, IntArray, divide_or_zero, take_rows
 from confsens.data.episodes import Ending, EvaluatedPolicy, FollowUp, Stage
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import Scores
-from confsens.estimators.step_weights import add_weight_gradient
-from confsens.estimators.support import sum_unsupported
-from confsens.estimators.weights import (
-    compute_importance_ratio,
-    iterate_weights,
-    require_followers,
-)
+from confsens.estimators.weights import Weights, require_followers, sum_unsupported
 from confsens.models.propensity_influence import PropensityGradient
+
+_TOLERANCE = 1e-12  # a survival probability below it is 0, apart from rounding
 
 
 class _ProductLimit:
@@ -43,7 +39,9 @@ class _ProductLimit:
         survival = self.survival * np.cumprod(np.append(1.0, 1 - failure))
         risk = self.risk + np.cumsum(np.append(0.0, survival[:-1] * event))
         event_slopes = divide_or_zero(survival[:-1], at_risk)
-        slopes = divide_or_zero(1.0 * (failure < 1 - 1e-12), at_risk * (1 - failure))
+        slopes = divide_or_zero(
+            1.0 * (failure < 1 - _TOLERANCE), at_risk * (1 - failure)
+        )
         for total, on_event, on_failure in (
             (self.sums[0], event_slopes, risk[1:] * slopes),
             (self.sums[1], 0 * slopes, slopes),
@@ -65,65 +63,64 @@ class _ProductLimit:
 def iterate_product_limits(
     task: ScoringTask, policy: EvaluatedPolicy, horizons: Sequence[float]
 ) -> Iterator[Scores]:
-    """Yield the scores of the risk by each of the increasing `horizons`."""
+    """Yield the scores of the risk by each of the increasing `horizons`.
+
+    The episodes are weighted by `task.fits.weights`, which may be 0 outside a target
+    population. The scores of those episodes then equal the estimate.
+    """
     fits, follow_up = task.fits, task.fits.data.follow_up
     assert follow_up is not None
-    curve, unsupported = _ProductLimit(follow_up), 0.0
-    cumulative = iterate_weights(fits, policy)
+    weights, curve, unsupported = Weights(fits, policy), _ProductLimit(follow_up), 0.0
+    steps = weights.iterate_steps()
     step_sums: list[FloatArray] = []  # before each decision
     for start, stop, count in follow_up.list_intervals(horizons):
-        if (t := len(step_sums)) < len(policy):
+        if step := next(steps, None):
             step_sums.append(curve.sums.copy())
-            weights = next(cumulative) * fits.weights * (follow_up.ranks >= start)
-            fraction = _apply_step(task, policy, t, weights)
+            at_risk = step.before * fits.weights * (follow_up.ranks >= start)
+            at_risk, fraction = _weight_risk_set(weights, step.step, at_risk)
             unsupported += curve.survival * fraction
-            if curve.survival > 1e-12:
-                require_followers(weights)
+            if curve.survival > _TOLERANCE:
+                require_followers(at_risk)
+        censoring = 1.0
         if fits.data.has_durations:
-            curve.advance_time(
-                start, stop, weights * fits.censoring_hazards.compute_weights(start)
-            )
-        else:
-            curve.advance_time(start, stop, weights)
+            censoring = fits.censoring_hazards.compute_weights(start)
+        curve.advance_time(start, stop, at_risk * censoring)
         if count:
-            yield from [
-                _build_scores(task, policy, curve, step_sums, unsupported)
-            ] * count
+            scores = _build_scores(task, weights, curve, step_sums, unsupported)
+            yield from [scores] * count
 
 
-def _apply_step(
-    task: ScoringTask, policy: EvaluatedPolicy, step: int, weights: FloatArray
-) -> float:
-    """Weight the step's risk set in place. Return its unsupported fraction."""
-    fits, rows = task.fits, task.fits.steps[step].rows
-    ratio = compute_importance_ratio(fits, policy, step)
-    unsupported = sum_unsupported(policy[step], ratio) @ weights[rows]
-    fraction = float(divide_or_zero(unsupported, weights.sum()))
+def _weight_risk_set(
+    weights: Weights, step: int, at_risk: FloatArray
+) -> tuple[FloatArray, float]:
+    """Return `at_risk` at the step's outcome, and the fraction that is unsupported."""
+    fits, policy, ratio = weights.fits, weights.policy[step], weights.ratios[step]
+    rows, weighted = fits.steps[step].rows, at_risk.copy()
+    unsupported = sum_unsupported(policy, ratio) @ at_risk[rows]
+    weighted[rows] *= ratio * policy.censoring_scale
     for stage, stage_weights in fits.stage_weights.get(step, {}).items():
         if stage != Stage.AFTER_OUTCOME:
-            ratio = ratio * stage_weights
-    weights[rows] *= ratio * policy[step].censoring_scale
-    return fraction
+            weighted[rows] *= stage_weights
+    return weighted, float(divide_or_zero(unsupported, at_risk.sum()))
 
 
 def _build_scores(
     task: ScoringTask,
-    policy: EvaluatedPolicy,
+    weights: Weights,
     curve: _ProductLimit,
     step_sums: Sequence[FloatArray],
     unsupported: float,
 ) -> Scores:
-    fits, signs, correction = task.fits, task.grid.row_signs, None
+    fits, multipliers = task.fits, task.multipliers
     scale = divide_or_zero(fits.weights.sum(), fits.weights)
-    if task.multipliers is not None:
-        gradient = PropensityGradient()
-        for t, sums in enumerate(step_sums):
-            terms = task.multipliers * (curve.compute_influence(sums) * scale)
-            add_weight_gradient(gradient, fits, policy, terms, [t])
-        correction = task.folds.propensity_influence.compute_influence(
-            gradient, len(task.multipliers)
-        )[:, None]
-    values = (
-        curve.risk + curve.compute_influence() * scale - signs[:, None] * unsupported
-    )
-    return Scores(values, nuisance_correction=correction)
+    values = curve.risk + curve.compute_influence() * scale
+    values = values - task.grid.row_signs[:, None] * unsupported
+    if multipliers is None:
+        return Scores(values)
+    gradient = PropensityGradient()
+    for t, sums in enumerate(step_sums):
+        terms = multipliers * (curve.compute_influence(sums) * scale)
+        weights.add_gradient(gradient, t, take_rows(terms, fits.steps[t].rows))
+    influence = task.folds.propensity_influence
+    correction = influence.compute_influence(gradient, len(multipliers))
+    return Scores(values, nuisance_correction=correction[:, None])

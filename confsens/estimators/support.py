@@ -1,31 +1,46 @@
-"""Positivity: the decisions at which a policy's action has no support in the data.
+"""Positivity: the part of a policy's value that the sample cannot identify.
 
-The return of such a decision is not identified. A lower bound gives it the lowest
-return to go, and an upper bound the highest.
+A decision is unsupported if the policy's action has a propensity near 0 there. Weight
+is absent if the importance weights, whose expectation is 1, average clearly less: the
+rest belongs to actions or trajectories that are too rare to have occurred. In both
+cases, a lower bound assigns the lowest return to go, and an upper bound the highest.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
-from weakref import WeakKeyDictionary
+from statistics import NormalDist
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, RowIndex
 from confsens.data.episodes import (
     EvaluatedPolicy,
     Probability,
     StepPolicy,
     is_absent_by_chance,
 )
-from confsens.estimators.weights import compute_importance_ratio, select_taken
+from confsens.data.outcome import Outcome
+from confsens.estimators.scores import BoundGrid, Scores
+from confsens.estimators.weights import (
+    MIN_ESS,
+    Weights,
+    compute_effective_size,
+    compute_importance_ratio,
+    select_taken,
+    sum_unsupported,
+    truncate_weights,
+)
 from confsens.models.fits import NuisanceFits
-from confsens.models.folds import Cache, FoldContext
+from confsens.models.folds import FoldContext
 
 # Over all steps, for a test of logged ratios. It is small, since one can be refused.
-ONE_STEP_FALSE_ALARM_RATE = 0.001
-
-_MIN_CEILINGS: WeakKeyDictionary[NuisanceFits, Cache] = WeakKeyDictionary()
+_ONE_STEP_FALSE_ALARM_RATE = 0.001
+# For a test of the cumulative weights, which can only widen the limits or warn.
+_CUMULATIVE_FALSE_ALARM_RATE = 0.05
+# A step's weights are degenerate if their effective size is below this share of rows.
+_DEGENERATE_SHARE = 0.1
+_RATIO_TOLERANCE = 1e-6  # logged probabilities are often rounded to single precision
 
 
 def mark_unsupported(
@@ -47,14 +62,6 @@ def compute_unsupported_probability(
     return sum_unsupported(marked, compute_importance_ratio(fits, policy, step))
 
 
-def sum_unsupported(marked: StepPolicy, ratio: FloatArray) -> FloatArray:
-    """Add the unsupported probability, and the `ratio` of certain censoring."""
-    is_unobservable = (
-        False if marked.is_unobservable is None else marked.is_unobservable
-    )
-    return marked.unsupported_probability + is_unobservable * ratio
-
-
 def get_propensity_ceiling(fits: NuisanceFits, step: int, action: int) -> FloatArray:
     """Return the propensity of `action`, or an upper bound where it is not logged."""
     propensities, actions = fits.propensities[step], fits.steps[step].actions
@@ -68,7 +75,16 @@ def get_propensity_ceiling(fits: NuisanceFits, step: int, action: int) -> FloatA
 
 
 def get_support_threshold(fits: NuisanceFits) -> float:
+    """Return the inverse of the largest importance ratio that counts as supported."""
     return min(0.001, 1 / fits.n_episodes)
+
+
+def compute_logged_ratio(
+    fits: NuisanceFits, policy: StepPolicy, step: int
+) -> FloatArray:
+    """Return ρ without its `observed()` part, before clipping and truncation."""
+    probability = select_taken(fits, step, policy.action_probabilities)
+    return probability / fits.propensities[step].taken
 
 
 def is_missing_by_chance(fits: NuisanceFits, step: int, action: int) -> bool:
@@ -116,7 +132,9 @@ def _mark_step(
         is_unsupported |= beyond_sample.get(action, False)
         if fold is not None:
             is_unsupported |= ~fold.find_estimable_rows(step, action)
-        if is_unsupported.any() and np.any(part := probability * is_unsupported):
+        if is_unsupported.any() and np.any(
+            part := np.where(is_unsupported, probability, 0.0)
+        ):
             unsupported[action] = part
     is_unobservable = _find_unobservable(fits, step, fold)
     if not unsupported and is_unobservable is None:
@@ -148,7 +166,7 @@ def _find_unsupported(
     # Nothing is known about it, so only a ratio of at most 1 is harmless.
     is_taken_only = fits.propensities[step].by_action is None
     ceiling = get_propensity_ceiling(fits, step, action)
-    return is_taken_only | (ceiling * (1 + 1e-6) < probability)
+    return is_taken_only | (ceiling * (1 + _RATIO_TOLERANCE) < probability)
 
 
 def _find_large_ratios(
@@ -156,9 +174,7 @@ def _find_large_ratios(
 ) -> BoolArray:
     """Mark the decisions at which `action` would need too large an importance ratio."""
     limit = get_support_threshold(fits) * probability
-    is_unsupported = np.zeros(len(fits.steps[step].actions), dtype=bool)
-    if _get_min_ceiling(fits, step, action) < np.max(limit):
-        is_unsupported = get_propensity_ceiling(fits, step, action) < limit
+    is_unsupported = get_propensity_ceiling(fits, step, action) < limit
     is_unsupported |= fits.rows_beyond_range.get((step, action), False)
     if (
         fits.propensities[step].by_action is None
@@ -180,23 +196,15 @@ def _find_ratios_beyond_sample(
     if step not in fits.data.logged_propensities or not policy.action_probabilities:
         return {}
     probabilities = policy.action_probabilities
-    ratios = select_taken(fits, step, probabilities) / fits.propensities[step].taken
-    largest = max(float(ratios.max()), 1.0) * (1 + 1e-6)
+    largest = max(float(compute_logged_ratio(fits, policy, step).max()), 1.0)
+    largest *= 1 + _RATIO_TOLERANCE
     masks = {
         action: probability > largest * get_propensity_ceiling(fits, step, action)
         for action, probability in probabilities.items()
-        if np.max(probability) > largest * _get_min_ceiling(fits, step, action)
     }
-    mass = sum(np.sum(probabilities[action] * mask) for action, mask in masks.items())
-    is_clear = mass > largest * np.log(len(fits.steps) / ONE_STEP_FALSE_ALARM_RATE)
+    mass = sum(np.sum(probabilities[a] * m) for a, m in masks.items() if m.any())
+    is_clear = mass > largest * np.log(len(fits.steps) / _ONE_STEP_FALSE_ALARM_RATE)
     return masks if is_clear else {}
-
-
-def _get_min_ceiling(fits: NuisanceFits, step: int, action: int) -> float:
-    """Cache the minimum, since each access to logged propensities gathers a column."""
-    return _MIN_CEILINGS.setdefault(fits, Cache()).get_or_compute(
-        (step, action), lambda: float(get_propensity_ceiling(fits, step, action).min())
-    )
 
 
 def _find_unobservable(
@@ -206,12 +214,166 @@ def _find_unobservable(
     if step not in fits.censoring_weights:
         return None
     data, stages = fits.steps[step], fits.stage_weights[step]
-    is_unobservable = (fits.censoring[step].by_action or {})[0] < get_support_threshold(
-        fits
-    )
+    uncensored = (fits.censoring[step].by_action or {})[0]
+    is_unobservable = uncensored < get_support_threshold(fits)
     if fold is not None:
         for stage, action in product(stages, fits.observed_actions[step]):
             rows = data.censoring[stage].rows
             is_estimable = fold.find_estimable_rows(step, action, stage)
             is_unobservable[rows] |= ((data.actions == action) & ~is_estimable)[rows]
     return is_unobservable if is_unobservable.any() else None
+
+
+def measure_ratio_deficit(
+    fits: NuisanceFits,
+    marked: StepPolicy,
+    step: int,
+    reach: FloatArray,
+    dropped_count: int = 0,
+) -> float:
+    """Return the part of `reach`, the step's weights, that logged ratios clearly lack.
+
+    Fitted propensities are exempt: their deficit may be an error of their model. So is
+    a deficit that `dropped_count` more episodes with the largest ratio would fill.
+    """
+    if step not in fits.data.logged_propensities or not marked.action_probabilities:
+        return 0.0
+    ratio = compute_logged_ratio(fits, marked, step)
+    ratio *= ratio * get_support_threshold(fits) <= 1
+    rows = fits.steps[step].rows
+    # The earlier weights would make the sum too skewed to test.
+    weights = fits.weights[rows] * (reach > 0)
+    terms = weights * (sum(marked.action_probabilities.values()) - ratio)
+    margin = _compute_margin(fits, terms, rows, _ONE_STEP_FALSE_ALARM_RATE)
+    margin += dropped_count * float(np.abs(terms).max())
+    if (deficit := float(terms.sum())) <= margin:
+        return 0.0
+    return deficit * float(reach.sum() / weights.sum())
+
+
+@np.errstate(over="ignore", invalid="ignore")  # the overlap checks report an overflow
+def has_ratio_deficit(fits: NuisanceFits, marked: EvaluatedPolicy) -> bool:
+    """Return whether the logged ratios of some step clearly average less than 1.
+
+    Dropped episodes are no excuse: if they held the weight, its return is unknown too.
+    """
+    return bool(fits.data.logged_propensities) and any(
+        measure_ratio_deficit(fits, marked[t], t, reach)
+        for t, reach in enumerate(Weights(fits, marked).before)
+    )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def measure_weight_deficit(
+    fits: NuisanceFits,
+    outcome: Outcome,
+    marked: EvaluatedPolicy,
+    populations: Sequence[FloatArray] = (),
+    is_cautious: bool = False,
+) -> float:
+    """Return the largest clear deficit of the unclipped cumulative weights, or 0.
+
+    Bernstein's inequality has no power where a few episodes hold a step's weight.
+    With `is_cautious`, the normal approximation decides there.
+    """
+    if fits.min_propensity or fits.max_weight < np.inf:
+        fits = replace(fits, min_propensity=0.0, max_weight=np.inf)
+        marked = truncate_weights(fits, marked)
+    expected, first = np.ones(fits.n_episodes), marked[0]
+    # The diagnostics scale the first step's probabilities by a target population.
+    expected[fits.steps[0].rows] = sum(
+        first.action_probabilities.values(),
+        first.observed_probability + first.unsupported_probability,
+    )
+    weightings = [fits.weights * each for each in populations] or [fits.weights]
+    rate = _CUMULATIVE_FALSE_ALARM_RATE / len(weightings)
+    largest = 0.0
+    steps = Weights(fits, marked, outcome).iterate_steps()
+    for step, weights in ((step, each) for step in steps for each in weightings):
+        terms = weights * (expected - step.total)
+        if (deficit := float(terms.sum())) <= 0:
+            continue
+        rows = fits.steps[step.step].rows
+        is_normal = is_cautious and _is_degenerate(weights[rows], step.after[rows])
+        if deficit > _compute_margin(fits, terms, ALL_ROWS, rate, is_normal):
+            largest = max(largest, deficit / float(weights @ expected))
+    return largest
+
+
+def _is_degenerate(weights: FloatArray, importance: FloatArray) -> bool:
+    """Return whether a small part of a step's episodes holds its importance weight."""
+    size = compute_effective_size(weights * importance)
+    return size < min(MIN_ESS, _DEGENERATE_SHARE * int(np.count_nonzero(weights)))
+
+
+def widen_for_absent_weight(
+    fits: NuisanceFits,
+    outcome: Outcome,
+    grid: BoundGrid,
+    policy: EvaluatedPolicy,
+    scores: Scores,
+) -> Scores:
+    """Move the bounds, so that those at Γ = 1 give absent weight the extreme return."""
+    has_rows = grid.lower_rows[0] > 0  # at Γ = 1, apart from the estimate's
+    if not (has_rows and policy[0].has_absent_weight):
+        return scores
+    totals = np.zeros((2, fits.n_episodes))
+    extremes = _list_extreme_returns(outcome)
+    for weights in Weights(fits, policy, outcome).iterate_steps():
+        (rewards,) = outcome.rewards[weights.step]
+        observed = rewards * outcome.horizon_weights * weights.after[: len(rewards)]
+        totals[:, : len(rewards)] += observed
+        totals += extremes[weights.step] * (weights.before - weights.after)
+    shifts = totals - scores.values[[grid.lower_rows[0], grid.upper_rows[0]]]
+    values = scores.values.copy()
+    values[grid.lower_rows] += shifts[0]
+    values[grid.upper_rows] += shifts[1]
+    # These bounds use no outcome model, and ignoring a propensity's fit is cautious.
+    if (correction := scores.nuisance_correction) is not None:
+        correction = correction * (grid.row_signs == 0)[:, None]
+    return replace(scores, values=values, nuisance_correction=correction)
+
+
+def _list_extreme_returns(outcome: Outcome) -> list[FloatArray]:
+    """Return by step the (2, 1) lowest and highest return to go of any trajectory.
+
+    An absent trajectory can join rewards that no episode had together.
+    """
+    if outcome.is_binary:
+        signs, steps = np.array([[1.0], [-1.0]]), range(len(outcome.rewards))
+        return [outcome.get_extreme_returns(t, signs) for t in steps]
+    extremes, later, later_count = [], np.zeros((2, 1)), 0
+    for (rewards,) in reversed(outcome.rewards):
+        totals = rewards + later * (np.arange(len(rewards)) < later_count)
+        is_known = outcome.data.is_complete[: len(rewards)]
+        lowest, highest = totals[:, is_known] if is_known.any() else totals
+        later, later_count = np.array([[lowest.min()], [highest.max()]]), len(rewards)
+        extremes.append(later)
+    return extremes[::-1]
+
+
+def _compute_margin(
+    fits: NuisanceFits,
+    terms: FloatArray,
+    rows: RowIndex,
+    false_alarm_rate: float,
+    is_normal: bool = False,
+) -> float:
+    """Return the largest sum of `terms` that sampling or rounding error explains.
+
+    It uses the observed variance and range. The variance that the propensities imply
+    would include the absent weights themselves, and so hide them.
+    """
+    rounding = 1e-9 * len(terms)
+    if (clusters := fits.data.clusters) is not None:
+        terms = np.bincount(clusters[rows], terms)
+    variance, largest = float(terms @ terms), float(np.abs(terms).max())
+    if is_normal:
+        return rounding - NormalDist().inv_cdf(false_alarm_rate) * variance**0.5
+    rate = false_alarm_rate / len(fits.steps)
+    return rounding + compute_bernstein_margin(variance, largest, rate)
+
+
+def compute_bernstein_margin(variance: float, largest: float, rate: float) -> float:
+    """Return what a sum of mean 0 exceeds with a probability of at most `rate`."""
+    return float(np.sqrt(-2 * variance * np.log(rate)) - 2 / 3 * largest * np.log(rate))

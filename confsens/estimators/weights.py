@@ -1,18 +1,155 @@
-"""Importance ratios ρ, their products over steps, and their truncation."""
+"""Importance weights: one step's factors, their products, and their truncation.
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+A step's importance ratio ρ is the policy's probability of the action taken, over its
+propensity. `Weights` multiplies the ratios and the censoring weights over the steps.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import BoolArray, FloatArray, divide_or_zero
 from confsens.data.episodes import EvaluatedPolicy, Probability, Stage, StepPolicy
 from confsens.data.outcome import Outcome
 from confsens.errors import OverlapError
 from confsens.models.fits import NuisanceFits
+from confsens.models.propensity_influence import PropensityGradient
 
 # Below this effective sample size, a few episodes determine a weighted mean.
 MIN_ESS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class StepWeights:
+    """The cumulative weights of all episodes, `before` and `after` one step.
+
+    An episode without a decision keeps its last weight. `total` is `after` plus the
+    weight of the unsupported decisions so far, and its expectation is 1.
+    """
+
+    step: int
+    before: FloatArray
+    after: FloatArray
+    total: FloatArray
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """The importance weights of `policy` under `fits`, computed on first use.
+
+    Each list has an entry for each step, aligned with that step's rows, so memory is
+    linear in the number of decisions. Callers must not modify the arrays.
+
+    Attributes
+    ----------
+    outcome : Outcome, optional
+        If given, the censoring after its last reward is not part of the weights.
+    first_step : int
+        The steps before it do not enter the cumulative weights.
+    """
+
+    fits: NuisanceFits
+    policy: EvaluatedPolicy
+    outcome: Outcome | None = None
+    first_step: int = 0
+
+    @property
+    def steps(self) -> range:
+        return range(len(self.policy))
+
+    @cached_property
+    def ratios(self) -> list[FloatArray]:
+        """The importance ratios ρ."""
+        return [compute_importance_ratio(self.fits, self.policy, t) for t in self.steps]
+
+    @cached_property
+    def censoring(self) -> list[FloatArray | float]:
+        """The censoring weights, which are 0 where censoring is certain."""
+        fits, policy = self.fits, self.policy
+        if self.outcome is None:
+            return [get_censoring_weights(fits, policy, t) for t in self.steps]
+        by_step = [
+            list_stage_weights(fits, self.outcome, policy, t) for t in self.steps
+        ]
+        return [prod((w for _, w in stages), start=1.0) for stages in by_step]
+
+    @property
+    def before(self) -> list[FloatArray]:
+        """The cumulative weights with which the step's decisions are reached."""
+        return self._products[0]
+
+    @property
+    def after(self) -> list[FloatArray]:
+        """`before`, times the step's ratio and censoring weight."""
+        return self._products[1]
+
+    @property
+    def final(self) -> FloatArray:
+        """Each episode's cumulative weight after its last decision."""
+        return self._products[2]
+
+    @cached_property
+    def unsupported(self) -> list[FloatArray]:
+        """The weight that stops at an unsupported decision or at certain censoring."""
+        return [
+            self.before[t]
+            * sum_unsupported(step, self.ratios[t] * bool(self._list_stages(t)))
+            for t, step in enumerate(self.policy)
+        ]
+
+    def iterate_steps(self) -> Iterator[StepWeights]:
+        """Yield each step's weights for all episodes, including those that ended."""
+        before = np.ones(self.fits.n_episodes)
+        unsupported = np.zeros(self.fits.n_episodes)
+        has_unsupported = any(step.has_unsupported for step in self.policy)
+        for t in self.steps:
+            rows, after = self.fits.steps[t].rows, before.copy()
+            after[rows] = self.after[t]
+            total = after
+            if has_unsupported:
+                unsupported[rows] += self.unsupported[t]
+                total = after + unsupported
+            yield StepWeights(t, before, after, total)
+            before = after
+
+    def add_gradient(
+        self, gradient: PropensityGradient, step: int, terms: FloatArray
+    ) -> None:
+        """Set the gradient of (batch, step rows) `terms`, proportional to ρ at `step`.
+
+        A truncated weight does not depend on the propensities.
+        """
+        policy = self.policy[step]
+        if policy.action_probabilities:
+            # Neither does the `observed()` part of ρ.
+            elasticity: FloatArray | float = 1.0
+            if np.any(observed := policy.observed_probability):
+                elasticity = 1 - divide_or_zero(observed, self.ratios[step])
+            is_free = np.equal(policy.action_scale, 1)
+            gradient.taken[step] = -terms * (elasticity * is_free)
+        is_free = np.equal(policy.censoring_scale, 1)
+        for stage in self._list_stages(step):
+            gradient.censoring[step, stage] = -terms * is_free
+
+    @cached_property
+    @np.errstate(over="ignore", invalid="ignore")  # the overlap checks report it
+    def _products(self) -> tuple[list[FloatArray], list[FloatArray], FloatArray]:
+        before, after, current = [], [], np.ones(self.fits.n_episodes)
+        for t in self.steps:
+            rows = self.fits.steps[t].rows
+            before.append(current[rows].copy())
+            factor = self.ratios[t] * self.censoring[t] if t >= self.first_step else 1.0
+            after.append(before[t] * factor)
+            current[rows] = after[t]
+        return before, after, current
+
+    def _list_stages(self, step: int) -> list[Stage]:
+        """Return the stages of `step` whose censoring is part of the weights."""
+        stages = (self.outcome or self.fits).data.steps[step].censoring
+        return [s for s in self.fits.stage_weights.get(step, ()) if s in stages]
 
 
 def select_taken(
@@ -54,7 +191,7 @@ def list_stage_weights(
 def _get_censoring_scale(policy: StepPolicy) -> Probability:
     if policy.is_unobservable is None:
         return policy.censoring_scale
-    return policy.censoring_scale * ~policy.is_unobservable
+    return np.where(policy.is_unobservable, 0.0, policy.censoring_scale)
 
 
 def compute_action_ratio(
@@ -81,27 +218,27 @@ def compute_tilted_ratio(
     return probability * get_inverse_propensities(fits, policy, step)
 
 
+def sum_unsupported(marked: StepPolicy, ratio: FloatArray) -> FloatArray:
+    """Add the unsupported probability, and the `ratio` of certain censoring."""
+    if marked.is_unobservable is None:
+        return marked.unsupported_probability + np.zeros(len(ratio))
+    return marked.unsupported_probability + marked.is_unobservable * ratio
+
+
 def iterate_weights(
-    fits: NuisanceFits, policy: EvaluatedPolicy, steps: Iterable[int] | None = None
+    fits: NuisanceFits, policy: EvaluatedPolicy, steps: range | None = None
 ) -> Iterator[FloatArray]:
-    """Yield the cumulative weights before each of `steps`, and after the last.
-
-    They include the censoring weights. Each array is overwritten by the next.
-    """
-    weights = np.ones(fits.n_episodes)
-    yield weights
-    for t in range(len(policy)) if steps is None else steps:
-        ratio = compute_importance_ratio(fits, policy, t)
-        weights[fits.steps[t].rows] *= ratio * get_censoring_weights(fits, policy, t)
-        yield weights
+    """Superseded by `Weights`."""
+    yield np.ones(fits.n_episodes)
+    steps = range(len(policy)) if steps is None else steps
+    for step in Weights(fits, policy[: steps.stop], None, steps.start).iterate_steps():
+        if step.step in steps:
+            yield step.after
 
 
-def compute_weights(
-    fits: NuisanceFits, policy: EvaluatedPolicy, steps: Iterable[int] | None = None
-) -> FloatArray:
-    """Return each episode's product of ρ and of the censoring weights over `steps`."""
-    *_, weights = iterate_weights(fits, policy, steps)
-    return weights
+def compute_weights(fits: NuisanceFits, policy: EvaluatedPolicy) -> FloatArray:
+    """Superseded by `Weights`."""
+    return Weights(fits, policy).final
 
 
 def require_followers(weights: FloatArray) -> None:
@@ -133,16 +270,15 @@ def continue_absorbing_actions(
     """
     if len(policy) == 1 or fits.extrapolate:
         return policy
-    is_reached, steps = np.ones(fits.n_episodes, dtype=bool), list(policy)
+    weights, steps = Weights(fits, policy), list(policy)
     for t, is_absorbed in enumerate(_find_absorbed_decisions(fits)):
-        rows = fits.steps[t].rows
-        is_following = compute_importance_ratio(fits, policy, t) > 0
-        is_stopped = is_absorbed & ~is_following
-        if (is_stopped & is_reached[rows]).any():
+        if not is_absorbed.any():
+            continue
+        is_stopped = is_absorbed & (weights.ratios[t] == 0)
+        if (is_stopped & (weights.before[t] > 0)).any():
             return policy  # a positivity violation, which the overlap checks report
         if is_stopped.any():
             steps[t] = _keep_taken_actions(fits, t, policy[t], is_stopped)
-        is_reached[rows] &= is_following
     return tuple(steps)
 
 
@@ -186,21 +322,16 @@ def truncate_weights(fits: NuisanceFits, policy: EvaluatedPolicy) -> EvaluatedPo
     if np.isinf(fits.max_weight) and not is_truncated:
         return policy
     raw = tuple(replace(step, action_scale=1.0, censoring_scale=1.0) for step in policy)
+    # Logarithms, since the untruncated weights may overflow.
     log_weights, log_limit = np.zeros(fits.n_episodes), np.log(fits.max_weight)
-
-    def apply_ratio(step: int, ratio: FloatArray | float) -> Probability:
-        rows = fits.steps[step].rows
-        excess_before = np.maximum(log_weights[rows] - log_limit, 0)
-        # A weight of 0 stays 0, whatever its scale.
-        log_weights[rows] += np.log(np.where(np.greater(ratio, 0), ratio, 1.0))
-        scale = np.exp(excess_before - np.maximum(log_weights[rows] - log_limit, 0))
-        return scale if (scale != 1).any() else 1.0
-
-    return tuple(
-        replace(
-            raw[t],
-            action_scale=apply_ratio(t, compute_importance_ratio(fits, raw, t)),
-            censoring_scale=apply_ratio(t, fits.censoring_weights.get(t, 1.0)),
-        )
-        for t in range(len(raw))
-    )
+    steps = []
+    for t, ratio in enumerate(Weights(fits, raw).ratios):
+        rows, scales = fits.steps[t].rows, list[Probability]()
+        for factor in (ratio, fits.censoring_weights.get(t, 1.0)):
+            excess_before = np.maximum(log_weights[rows] - log_limit, 0)
+            # A weight of 0 stays 0, whatever its scale.
+            log_weights[rows] += np.log(np.where(np.greater(factor, 0), factor, 1.0))
+            scale = np.exp(excess_before - np.maximum(log_weights[rows] - log_limit, 0))
+            scales.append(scale if (scale != 1).any() else 1.0)
+        steps.append(replace(raw[t], action_scale=scales[0], censoring_scale=scales[1]))
+    return tuple(steps)

@@ -11,7 +11,7 @@ from confsens.arrays import BoolArray, FloatArray
 from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.outcome import Outcome
 from confsens.errors import ConfsensError, LimitError
-from confsens.estimators import absent_weights, horizons
+from confsens.estimators import horizons, support
 from confsens.estimators.base import Estimator, ScoringTask
 from confsens.estimators.scores import BoundGrid, FitLog, Scores, cancel_common_terms
 from confsens.estimators.support import has_pooled_table, mark_unsupported
@@ -135,9 +135,9 @@ class Estimand:
         marked = mark_unsupported(fits, policy, fold)
         if fold is not None and has_pooled_table(fits):
             return marked
-        if absent_weights.has_ratio_deficit(fits, marked) or (
+        if support.has_ratio_deficit(fits, marked) or (
             estimator.is_weighting
-            and absent_weights.measure_weight_deficit(
+            and support.measure_weight_deficit(
                 fits, self.outcome, marked, self.population_weights, is_cautious=True
             )
         ):
@@ -259,7 +259,7 @@ class Estimand:
         """Widen each population's scores of the task's policies, and contrast them."""
         grid, policies = task.grid, task.policies
         for widen_scores in (
-            absent_weights.widen_for_absent_weight,
+            support.widen_for_absent_weight,
             horizons.widen_unobservable,
         ):
             widen = partial(widen_scores, self.fits, self.outcome, grid)

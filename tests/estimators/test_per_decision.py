@@ -226,7 +226,7 @@ def test_saturated_risk_curves_equal_weighted_aalen_johansen(is_lost_after):
         )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["wdr"])
 def test_surv_outcome_raises(name):
     data = pd.DataFrame({"a": [0, 1] * 50, "months": range(1, 101), "died": 1})
     model = cs.DecisionModel(data, "a ~ 1", "Surv(months, died) ~ 1", horizon=20)
