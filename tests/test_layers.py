@@ -8,7 +8,8 @@ import pytest
 import confsens
 
 PACKAGE = Path(confsens.__file__).parent
-LAYERS = ["errors", "arrays", "parallel", "validation", "formula", "data", "policies"]
+LAYERS = ["errors", "arrays", "cache", "randomness"]
+LAYERS += ["parallel", "validation", "formula", "data", "policies"]
 LAYERS += ["solvers", "models", "estimators", "sensitivity", "learning"]
 LAYERS += ["inference", "diagnostics", "reporting", "storage", "api", "datasets"]
 

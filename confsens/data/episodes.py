@@ -1,7 +1,5 @@
 """The recorded decisions and the policies evaluated on them, as plain arrays.
 
-The recorded decisions, as plain arrays.
-
 Episodes are ordered by decreasing length. Matrices have shape (columns, rows). Steps
 are zero-based. An action code is an index into the action labels, or is negative for
 an action that never occurs.
@@ -11,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -27,10 +25,26 @@ from confsens.arrays import (
     divide_or_zero,
     sum_by_group,
 )
+from confsens.cache import Cache, Digestible, compute_digest
 from confsens.formula.design import Design
 from confsens.formula.parsing import Term
 
 type Probability = FloatArray | float
+
+# A policy is refused if a larger fraction of its decisions violates positivity.
+MAX_UNSUPPORTED = 0.01
+# An action expected more often than this and never observed is structurally absent.
+MIN_EXPECTED_COUNT = 10
+# A censoring model is shrunk or reduced to this many events per effective parameter.
+MIN_EVENTS_PER_PARAMETER = 2
+# The most intervals in a sweep through time, whose cost is intervals × episodes.
+MAX_KNOTS = 200
+# Below this discount factor, a step's rewards have underflowed.
+MIN_DISCOUNT_FACTOR = 1e-200
+# With fewer rows for each distinct state, a table of states saves no time.
+_MIN_ROWS_PER_STATE = 4
+# The data are cut off if the longest episodes are less likely to end together.
+_CUT_OFF_P_VALUE = 0.001
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +56,7 @@ class LearningFolds:
 
 
 @dataclass(frozen=True, eq=False)
-class StackedRule:
+class StackedRule(Digestible):
     """By action, the stacked rows at which a rule takes it, and its probabilities.
 
     Rows with the same state and probabilities have the same value, so `parts` has only
@@ -56,6 +70,13 @@ class StackedRule:
     representatives: IntArray
     learning_folds: LearningFolds | None = None
     get_fold_rule: Callable[[int], StackedRule] | None = None
+    _fold_rules: Cache = field(default_factory=Cache, init=False, compare=False)
+
+    def select_fold(self, fold: int | None) -> StackedRule:
+        """Return the rule that a learned policy has for `fold`, and else this one."""
+        if self.get_fold_rule is None or fold is None:
+            return self
+        return self._fold_rules.get_or_compute(fold, partial(self.get_fold_rule, fold))
 
     def merge_rows(self, values: FloatArray) -> FloatArray:
         """Sum (batch, stacked rows + 1) `values` into the representative rows."""
@@ -63,7 +84,7 @@ class StackedRule:
 
 
 @dataclass(frozen=True, eq=False)
-class StepPolicy:
+class StepPolicy(Digestible):
     """A policy at one step: the probability of each action, and of `observed()`.
 
     Attributes
@@ -128,17 +149,8 @@ def shares_actions(policy: EvaluatedPolicy, others: Iterable[EvaluatedPolicy]) -
     )
 
 
-# A policy is refused if a larger fraction of its decisions violates positivity.
-MAX_UNSUPPORTED = 0.01
-# An action expected more often than this and never observed is structurally absent.
-MIN_EXPECTED_COUNT = 10
-# A censoring model is shrunk or reduced to this many events per effective parameter.
-MIN_EVENTS_PER_PARAMETER = 2
-MAX_KNOTS = 200
-
-
 @dataclass(frozen=True, eq=False)
-class Regressors:
+class Regressors(Digestible):
     """The design of an outcome model or a basis at one step.
 
     If the formula names the current action, `counterfactual_designs` holds the design
@@ -151,6 +163,12 @@ class Regressors:
     estimator: Any = None
     features: Regressors | None = None
     level_terms: FloatArray | None = None
+
+    @cached_property
+    def digest(self) -> bytes:
+        """It omits the counterfactual columns, which follow from the same formula."""
+        actions = list(self.counterfactual_designs)
+        return compute_digest(self.design, actions, self.features, self.level_terms)
 
     def get_design(self, action: int) -> Design:
         return self.counterfactual_designs.get(action, self.design)
@@ -173,7 +191,7 @@ class Censoring:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Step(Digestible):
     """One decision step. Arrays are aligned with `rows`, the episodes that decide."""
 
     rows: RowIndex
@@ -212,7 +230,7 @@ def stack_stage_rows(steps: Sequence[Step], stage: Stage | None) -> RowIndex:
 
 
 @dataclass(frozen=True, eq=False)
-class PropensityDesign:
+class PropensityDesign(Digestible):
     """The design of a propensity or censoring model on the stacked rows of `steps`.
 
     A censoring model has a `stage`, and covers the rows that reach it.
@@ -220,14 +238,14 @@ class PropensityDesign:
 
     steps: tuple[int, ...]
     design: Design
-    estimator: Any
+    estimator: Any = field(compare=False)
     unwhitener: FloatArray | None = None  # maps a whitened design to centred columns
     stage: Stage | None = None
     level_terms: FloatArray | None = None  # on which `estimator` is recalibrated
 
 
 @dataclass(frozen=True, eq=False)
-class Propensities:
+class Propensities(Digestible):
     """One step's probabilities of the action taken and, if known, of every action."""
 
     taken: FloatArray
@@ -244,7 +262,7 @@ class Ending(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class FollowUp:
+class FollowUp(Digestible):
     """Each episode's `Ending`, and the index of its time among the distinct `times`.
 
     With `Surv`, `regressors` and `censoring_designs` are those of the Cox models.
@@ -264,7 +282,9 @@ class FollowUp:
     stratified: frozenset[Ending] = frozenset()
     subgroups: tuple[BoolArray, ...] = ()
     horizon: float = np.inf
-    omitted_terms: Mapping[Ending, tuple[Term, ...]] = field(default_factory=dict)
+    omitted_terms: Mapping[Ending, tuple[Term, ...]] = field(
+        default_factory=dict, compare=False
+    )
 
     @cached_property
     def durations(self) -> FloatArray:
@@ -341,7 +361,7 @@ class FollowUp:
 
 
 @dataclass(frozen=True, eq=False)
-class EpisodeData:
+class EpisodeData(Digestible):
     """Actions, designs, weights and clusters: all the data except the outcome."""
 
     steps: tuple[Step, ...]
@@ -381,7 +401,7 @@ class EpisodeData:
 
 
 @dataclass(frozen=True, eq=False)
-class Transitions:
+class Transitions(Digestible):
     """The decisions of all steps, as the one step of `data`. Step t has `starts[t]`.
 
     `next_rows` is the number of rows where no decision follows. If the outcome formula
@@ -398,7 +418,6 @@ class Transitions:
     is_cut_off: bool
     states: IntArray | None
     state_rows: IntArray | None
-    constant_rules: dict[Any, StackedRule] = field(default_factory=dict)
 
     @property
     def actions(self) -> IntArray:
@@ -418,12 +437,6 @@ def is_absent_by_chance(probability: Probability, n_rows: int) -> bool:
     """Return whether `n_rows` draws could well miss an action of `probability`."""
     expected_count = np.mean(probability) * n_rows
     return bool(np.max(probability) < 1 and expected_count <= MIN_EXPECTED_COUNT)
-
-
-# Below this discount factor, a step's rewards have underflowed.
-MIN_DISCOUNT_FACTOR = 1e-200
-_MIN_ROWS_PER_STATE = 4
-_CUT_OFF_P_VALUE = 0.001
 
 
 def build_transitions(

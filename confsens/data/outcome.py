@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, take_rows
+from confsens.cache import Digestible
 from confsens.data.episodes import EpisodeData
 from confsens.errors import DataError
 
@@ -39,7 +40,7 @@ class Horizon:
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class Outcome(Digestible):
     """Discounted rewards by step, each of shape (n_outcomes, episodes still running).
 
     Attributes
@@ -72,7 +73,9 @@ class Outcome:
     lowest_returns: Mapping[int, FloatArray] = field(default_factory=dict)
     horizon: Horizon | None = None
     is_pooled: bool = False
-    _cache: dict[int, ReturnToGo] = field(default_factory=dict, init=False)
+    _cache: dict[int, ReturnToGo] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     @property
     def returns(self) -> FloatArray:

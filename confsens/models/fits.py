@@ -1,7 +1,7 @@
 """The fitted propensity and censoring models, from which every analysis starts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from itertools import accumulate, pairwise
 from operator import mul
@@ -9,6 +9,7 @@ from operator import mul
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IndexedColumns, IntArray, RowIndex
+from confsens.cache import Cache, FitStore, compute_digest
 from confsens.data.episodes import (
     MIN_EXPECTED_COUNT,
     EpisodeData,
@@ -19,7 +20,15 @@ from confsens.data.episodes import (
     Transitions,
 )
 from confsens.models.hazards import CensoringHazards
-from confsens.models.propensities import find_rows_beyond_range, fit_class_probabilities
+from confsens.models.propensities import (
+    _recalibrate_classes,
+    find_rows_beyond_range,
+    fit_class_probabilities,
+)
+
+type ProbabilityModels = tuple[
+    Mapping[int, Propensities], Mapping[Stage, Mapping[int, Propensities]]
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +37,8 @@ class NuisanceFits:
 
     With `action_pair`, `propensities` are conditional on taking one of those actions,
     and `unconditional` holds the original fits. `extrapolate` leaves unsupported
-    decisions to the outcome model as it was declared.
+    decisions to the outcome model as it was declared. Copies share `store`, whose keys
+    therefore cover all the inputs of a fit.
     """
 
     data: EpisodeData
@@ -42,6 +52,12 @@ class NuisanceFits:
     extrapolate: bool = False
     action_pair: tuple[int, int] | None = None
     unconditional: NuisanceFits | None = None
+    store: FitStore = field(default_factory=FitStore)
+
+    @cached_property
+    def cache(self) -> Cache:
+        """Small values that are derived from this object alone."""
+        return Cache()
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -60,7 +76,9 @@ class NuisanceFits:
     def stacked(self) -> NuisanceFits:
         """The transitions as episodes of one step, for a pooled outcome model."""
         weights = self.weights[self.transitions.episodes]
-        return NuisanceFits(self.transitions.data, weights, (), self.seed, {}, {})
+        return NuisanceFits(
+            self.transitions.data, weights, (), self.seed, {}, {}, store=self.store
+        )
 
     @cached_property
     def inverse_propensities(self) -> list[FloatArray]:
@@ -111,7 +129,9 @@ class NuisanceFits:
     @cached_property
     def censoring_hazards(self) -> CensoringHazards:
         """The Cox models of censoring, for `Surv`."""
-        return CensoringHazards(self.data, self.weights, self.min_propensity)
+        return CensoringHazards(
+            self.data, self.weights, self.min_propensity, self.store
+        )
 
     def get_probabilities(self, stage: Stage | None) -> Mapping[int, Propensities]:
         """Return the fits of the censoring at `stage`, or of the actions."""
@@ -135,7 +155,7 @@ class NuisanceFits:
 
     @cached_property
     def rows_beyond_range(self) -> dict[tuple[int, int], BoolArray]:
-        """By step and action, the rows beyond the covariate range of its takers."""
+        """By step and action, the rows outside the range of those that took it."""
         return find_rows_beyond_range(
             self.data, (self.unconditional or self).propensities
         )
@@ -144,16 +164,43 @@ class NuisanceFits:
         """Return the weighted mean over episodes."""
         return scores @ self.weights / self.weights.sum()
 
+    def reweight(self, multipliers: FloatArray) -> NuisanceFits:
+        """Multiply the weights and keep the propensities.
+
+        No later analysis has these weights, so the result has a store of its own.
+        """
+        return replace(self, weights=self.weights * multipliers, store=FitStore())
+
     def refit_models(self, multipliers: FloatArray | None = None) -> NuisanceFits:
         """Refit afresh, or with each episode's weight multiplied by `multipliers`."""
-        previous, weights = None, self.weights
         if multipliers is not None:
-            previous, weights = self.unconditional or self, weights * multipliers
+            fits = self.reweight(multipliers)
+            return fits.replace_models(fits.fit_models(self))
+        key = compute_digest(
+            "propensities", self.data, self.weights, self.splits, self.seed
+        )
+        return self.replace_models(self.store.get_or_compute(key, self.fit_models))
+
+    def fit_models(self, previous: NuisanceFits | None = None) -> ProbabilityModels:
+        """Fit every propensity and censoring model, warm-starting from `previous`."""
+        previous = previous and (previous.unconditional or previous)
+        propensities = dict(self.data.logged_propensities)
+        censoring: dict[Stage, dict[int, Propensities]] = {stage: {} for stage in Stage}
+        censoring[Stage.BEFORE_OUTCOME] |= self.data.logged_censoring
+        for model in (*self.data.propensity_designs, *self.data.censoring_designs):
+            by_step = propensities if model.stage is None else censoring[model.stage]
+            by_step |= _fit_model(self, model, previous)
+        return propensities, censoring
+
+    def replace_models(self, models: ProbabilityModels) -> NuisanceFits:
+        """Return these settings with the `models` of `fit_models`."""
+        propensities, censoring = models
         fits = replace(
-            fit_nuisance_models(self.data, weights, self.splits, self.seed, previous),
-            min_propensity=self.min_propensity,
-            max_weight=self.max_weight,
-            extrapolate=self.extrapolate,
+            self,
+            propensities=propensities,
+            stage_censoring=censoring,
+            action_pair=None,
+            unconditional=None,
         )
         return fits.condition_on_pair(self.action_pair) if self.action_pair else fits
 
@@ -175,53 +222,47 @@ class NuisanceFits:
 
 
 def fit_nuisance_models(
-    data: EpisodeData,
-    weights: FloatArray,
-    splits: tuple[IntArray, ...],
-    seed: int,
-    previous: NuisanceFits | None = None,
+    data: EpisodeData, weights: FloatArray, splits: tuple[IntArray, ...], seed: int
 ) -> NuisanceFits:
-    """Fit every propensity and censoring model, warm-starting from `previous`."""
+    """Fit every propensity and censoring model."""
+    fits = NuisanceFits(data, weights, splits, seed, {}, {})
+    return fits.replace_models(fits.fit_models())
 
-    def fit_model(model: PropensityDesign) -> dict[int, Propensities]:
-        rows, codes = read_responses(data, model.steps, model.stage)
-        classes, class_codes = encode_classes(codes)
-        get_warm_start = None
-        if previous is not None:
-            fitted = previous.get_probabilities(model.stage)
-            get_warm_start = partial(stack_probabilities, fitted, model.steps)
-        table, groups = fit_class_probabilities(
-            model,
-            class_codes,
-            _concatenate_parts([weights[r] for r in rows]),
-            [_concatenate_parts([split[r] for r in rows]) for split in splits],
-            seed,
-            get_warm_start,
+
+def _fit_model(
+    fits: NuisanceFits, model: PropensityDesign, previous: NuisanceFits | None
+) -> dict[int, Propensities]:
+    """Return one model's probabilities at each of its steps."""
+    rows, codes = read_responses(fits.data, model.steps, model.stage)
+    classes, class_codes = encode_classes(codes)
+    weights = _concatenate_parts([fits.weights[r] for r in rows])
+    splits = [_concatenate_parts([split[r] for r in rows]) for split in fits.splits]
+    get_warm_start = None
+    if previous is not None:
+        fitted = previous.get_probabilities(model.stage)
+        get_warm_start = partial(stack_probabilities, fitted, model.steps)
+    inputs = (replace(model, level_terms=None), class_codes, weights, splits, fits.seed)
+    fit_table = partial(fit_class_probabilities, *inputs, get_warm_start)
+    if model.estimator is None:
+        table, groups = fit_table()
+    else:
+        table, groups = fits.store.get_or_compute(compute_digest(*inputs), fit_table)
+    if model.level_terms is not None and len(classes) > 1:
+        table = _recalibrate_classes(table, model.level_terms, class_codes, weights)
+    columns = np.arange(len(class_codes)) if groups is None else groups
+    taken = np.maximum(table[class_codes, columns], 1e-30)
+    by_step = []
+    for start, stop in pairwise(accumulate(map(len, codes), initial=0)):
+        part = table[:, start:stop] if groups is None else table
+        by_action: Mapping[int, FloatArray] = dict(
+            zip(classes.tolist(), part, strict=True)
         )
-        columns = np.arange(len(class_codes)) if groups is None else groups
-        taken = np.maximum(table[class_codes, columns], 1e-30)
-        by_step = []
-        for start, stop in pairwise(accumulate(map(len, codes), initial=0)):
-            part = table[:, start:stop] if groups is None else table
-            by_action: Mapping[int, FloatArray] = dict(
-                zip(classes.tolist(), part, strict=True)
-            )
-            if groups is not None:
-                by_action = IndexedColumns(by_action, groups[start:stop])
-            by_step.append(Propensities(taken[start:stop], by_action))
-        if len(by_step) > 1:
-            by_step = list(map(_remove_absent_actions, by_step, codes, strict=True))
-        return dict(zip(model.steps, by_step, strict=True))
-
-    propensities = dict(data.logged_propensities)
-    censoring: dict[Stage, dict[int, Propensities]] = {stage: {} for stage in Stage}
-    censoring[Stage.BEFORE_OUTCOME] |= data.logged_censoring
-    for model in data.propensity_designs:
-        propensities |= fit_model(model)
-    for model in data.censoring_designs:
-        assert model.stage is not None
-        censoring[model.stage] |= fit_model(model)
-    return NuisanceFits(data, weights, splits, seed, propensities, censoring)
+        if groups is not None:
+            by_action = IndexedColumns(by_action, groups[start:stop])
+        by_step.append(Propensities(taken[start:stop], by_action))
+    if len(by_step) > 1:
+        by_step = list(map(_remove_absent_actions, by_step, codes, strict=True))
+    return dict(zip(model.steps, by_step, strict=True))
 
 
 def read_responses(

@@ -1,23 +1,26 @@
-"""Cross-fitting folds, each with a cache of the fits that do not depend on Γ."""
+"""Cross-fitting folds: their number, their episodes, and each one's rows and bases."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import ALL_ROWS, BoolArray, IntArray, RowIndex
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IntArray, RowIndex
+from confsens.cache import Cache, compute_digest
 from confsens.data.episodes import EpisodeData, Stage
-from confsens.data.outcome import Outcome
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
 from confsens.formula.matrices import CounterfactualDesign
 from confsens.models.fits import NuisanceFits
 from confsens.models.propensity_influence import PropensityInfluence
+from confsens.randomness import Stream, make_generator
 from confsens.solvers.basis import OrthonormalBasis, build_basis
+
+# The most array entries that all folds of one analysis keep between passes (80 MB).
+_MAX_CACHED_ENTRIES = 10_000_000
 
 
 def choose_repeat_count(n_episodes: int) -> int:
@@ -40,7 +43,7 @@ def make_splits(
             f"{folds} folds need at least {folds} {unit}, but there are {len(strata)}. "
             "Lower folds=."
         )
-    rng = np.random.default_rng([seed, 0])
+    rng = make_generator(seed, Stream.FOLDS)
     splits = []
     for _ in range(repeats):
         shuffled = rng.permutation(len(strata))
@@ -64,19 +67,6 @@ def _rank_rarest_action(data: EpisodeData) -> IntArray:
         rarest[step.rows] = np.minimum(rarest[step.rows], keys)
     ranks, distinct = pd.factorize(rarest, sort=True)
     return ranks.astype(np.min_scalar_type(len(distinct)))
-
-
-# The most array entries that all folds of one analysis keep between passes (80 MB).
-_MAX_CACHED_ENTRIES = 10_000_000
-
-
-class Cache(dict[Hashable, Any]):
-    """A dict that computes missing values on request."""
-
-    def get_or_compute[T](self, key: Hashable, compute: Callable[[], T]) -> T:
-        if key not in self:
-            self[key] = compute()
-        return self[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +101,7 @@ class FoldContext:
     """One fold. `is_training` marks its training episodes, or is None for all.
 
     With `rule_fold`, a pooled outcome model evaluates that fold's rule of a learned
-    policy, which `rules` caches.
+    policy. `cache` keeps predictions for one analysis; fits are in `fits.store`.
     """
 
     fits: NuisanceFits
@@ -119,11 +109,8 @@ class FoldContext:
     test_episodes: RowIndex = ALL_ROWS
     split_index: int = 0
     rule_fold: int | None = None
-    rules: Cache = field(default_factory=Cache, init=False)
+    cache: Cache = field(default_factory=Cache, init=False)
     _arrays: Cache = field(default_factory=Cache, init=False)
-    _outcome_fits: WeakKeyDictionary[Outcome, Cache] = field(
-        default_factory=WeakKeyDictionary, init=False
-    )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (
@@ -134,13 +121,20 @@ class FoldContext:
             self.rule_fold,
         )
 
+    @cached_property
+    def digest(self) -> bytes:
+        """The digest of what the fold adds to a step's data in determining a fit."""
+        return compute_digest(self.is_training, self.fits.weights, self.fits.seed)
+
     @property
     def halves(self) -> list[FoldContext]:
         """Two folds that split the training episodes at random, by cluster."""
         fits = self.fits
 
         def build_half(is_first: bool) -> FoldContext:
-            half = np.random.default_rng([fits.seed, 5]).random(fits.n_episodes) < 0.5
+            half = (
+                make_generator(fits.seed, Stream.HALVES).random(fits.n_episodes) < 0.5
+            )
             half = half if fits.data.clusters is None else half[fits.data.clusters]
             is_training = self.is_training is None or self.is_training
             return FoldContext(fits, (half == is_first) & is_training)
@@ -262,10 +256,6 @@ class FoldContext:
 
         return self._arrays.get_or_compute(("estimable", is_last), find_rows)
 
-    def get_outcome_cache(self, outcome: Outcome) -> Cache:
-        """Return the cache of the models of `outcome`, which is freed along with it."""
-        return self._outcome_fits.setdefault(outcome, Cache())
-
     def trim_cache(self, n_folds: int) -> None:
         """Drop the per-row arrays if `n_folds` such caches would exceed the limit."""
         folds = [
@@ -284,12 +274,13 @@ class FoldSet:
     """The folds of all `splits`; a single in-sample fold if there is no split.
 
     Row f of `training_folds` marks the folds that fold f's models are trained on. By
-    default, those are all the others.
+    default, those are all the others. `unweighted` is the source of `reweight`.
     """
 
     fits: NuisanceFits
     splits: tuple[IntArray, ...]
     training_folds: BoolArray | None = None
+    unweighted: FoldSet | None = field(default=None, kw_only=True)
 
     @cached_property
     def folds(self) -> list[FoldContext]:
@@ -309,15 +300,22 @@ class FoldSet:
 
     @cached_property
     def cache(self) -> Cache:
-        """The fits that all folds make together, as the Cox models do."""
+        """What all folds share during one analysis, keyed by content."""
         return Cache()
 
     @cached_property
     def propensity_influence(self) -> PropensityInfluence:
+        if self.unweighted is not None:
+            return self.unweighted.propensity_influence
         return PropensityInfluence(self.fits)
 
+    def reweight(self, weights: FloatArray) -> FoldSet:
+        """Average over a population, with the propensities still fitted on everyone."""
+        return replace(self, fits=self.fits.reweight(weights), unweighted=self)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.fits, self.splits, self.training_folds)
+        rebuild = partial(FoldSet, unweighted=self.unweighted)
+        return rebuild, (self.fits, self.splits, self.training_folds)
 
     @cached_property
     def in_sample(self) -> FoldSet:

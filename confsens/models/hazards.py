@@ -13,6 +13,7 @@ from confsens.arrays import (
     RowIndex,
     take_rows,
 )
+from confsens.cache import FitStore, compute_digest
 from confsens.data.episodes import (
     MIN_EVENTS_PER_PARAMETER,
     Ending,
@@ -31,6 +32,7 @@ from confsens.solvers.cox import (
 _PRIOR_PRECISION = 0.16
 # Keeps relative risks representable if a covariate orders the times, as entry does.
 _SHRINKAGE = 1e-3
+# Keeps a censoring weight finite.
 _MIN_PROBABILITY = 1e-12
 
 
@@ -50,26 +52,53 @@ class HazardFit:
         return self.cumulative[:, np.searchsorted(self.event_ranks, count)]
 
 
-def build_cox_problem(
+@dataclass(frozen=True, eq=False)
+class HazardSample:
+    """The inputs of a Cox model, with a row of `weights` for each fit of a batch."""
+
+    columns: FloatArray
+    ranks: IntArray
+    is_event: BoolArray
+    exposure: FloatArray  # at a censored row's own time
+    weights: FloatArray
+    penalty: float
+
+    @cached_property
+    def problem(self) -> CoxProblem:
+        risk_sets = RiskSets(self.ranks, self.is_event, self.exposure)
+        return CoxProblem(self.columns, risk_sets, self.weights, self.penalty)
+
+    def fit_hazard(self, store: FitStore, start: FloatArray | None = None) -> HazardFit:
+        """Return the stored fit, or iterate from the coefficients `start`."""
+
+        def solve_problem() -> HazardFit:
+            coefficients, increments = self.problem.fit_model(start)
+            ranks = self.problem.risk_sets.event_ranks
+            return HazardFit(coefficients, ranks, accumulate_from_zero(increments))
+
+        return store.get_or_compute(compute_digest(self, start), solve_problem)
+
+
+def build_hazard_sample(
     data: EpisodeData,
     design: Design,
     weights: FloatArray,
     causes: tuple[Ending, ...],
     rows: RowIndex = ALL_ROWS,
-) -> CoxProblem:
-    """Return the problem for the hazard of any of `causes`, fitted on `rows`."""
+) -> HazardSample:
+    """Return the sample of `rows` for the hazard of any of `causes`."""
     follow_up = data.follow_up
     assert follow_up is not None
     # The event and a competing event are simultaneous; other endings follow in order.
     endings, ranks = follow_up.endings[rows], follow_up.ranks[rows]
-    is_event, own = np.isin(endings, causes), max(*causes, Ending.COMPETING)
-    exposure = (1 + np.sign(np.maximum(endings, Ending.COMPETING) - own)) / 2
+    is_event = np.isin(endings, causes)
+    last_cause = max(*causes, Ending.COMPETING)
+    exposure = (1 + np.sign(np.maximum(endings, Ending.COMPETING) - last_cause)) / 2
     # Censoring at the horizon follows the events there, so it does not hide any.
-    is_censoring = own > Ending.COMPETING
+    is_censoring = last_cause > Ending.COMPETING
     is_event &= ranks < follow_up.count_times(
         follow_up.horizon, "left" if is_censoring else "right"
     )
-    risk_sets = RiskSets(ranks, is_event, exposure * ~is_event)
     # Counting in units of the smallest weight makes weights equal to repeated rows.
     unit = max(float(data.weights.min()), 1e-3)
     event_weight = float(data.weights[rows] @ is_event)
@@ -78,15 +107,10 @@ def build_cox_problem(
         # Each event carries about one unit of information on each whitened coefficient.
         required_weight = MIN_EVENTS_PER_PARAMETER * len(design.dense) * unit
         penalty = max(penalty, required_weight - event_weight)
-    return CoxProblem(
-        take_rows(design.dense, rows), risk_sets, weights[None, rows], penalty
+    columns = take_rows(design.dense, rows)
+    return HazardSample(
+        columns, ranks, is_event, exposure * ~is_event, weights[None, rows], penalty
     )
-
-
-def fit_hazard(problem: CoxProblem, start: FloatArray | None = None) -> HazardFit:
-    coefficients, increments = problem.fit_model(start)
-    ranks = problem.risk_sets.event_ranks
-    return HazardFit(coefficients, ranks, accumulate_from_zero(increments))
 
 
 class _StratifiedHazard:
@@ -99,6 +123,7 @@ class _StratifiedHazard:
         weights: FloatArray,
         causes: tuple[Ending, ...],
         strata: IntArray,
+        store: FitStore,
     ) -> None:
         assert data.follow_up is not None
         self._strata = strata
@@ -106,7 +131,8 @@ class _StratifiedHazard:
         self._risks, self.final_hazards = np.zeros((2, len(strata)))
         for stratum in range(strata.max() + 1):
             rows = np.flatnonzero(strata == stratum)
-            fit = fit_hazard(build_cox_problem(data, design, weights, causes, rows))
+            sample = build_hazard_sample(data, design, weights, causes, rows)
+            fit = sample.fit_hazard(store)
             self._fits.append(fit)
             self._risks[rows] = fit.compute_risks(design.take_rows(rows))[0]
             self.final_hazards[rows] = fit.get_baseline(data.follow_up.ranks[rows])[0]
@@ -121,9 +147,11 @@ class _StratifiedHazard:
 class CensoringHazards:
     """The censoring models of `Surv`, fitted once on all episodes."""
 
-    def __init__(self, data: EpisodeData, weights: FloatArray, floor: float) -> None:
+    def __init__(
+        self, data: EpisodeData, weights: FloatArray, floor: float, store: FitStore
+    ) -> None:
         assert data.follow_up is not None
-        self._data, self._weights = data, weights
+        self._data, self._weights, self._store = data, weights, store
         self._follow_up: FollowUp = data.follow_up
         self._max_hazard = -np.log(max(floor, _MIN_PROBABILITY))
         self._models = [
@@ -183,7 +211,9 @@ class CensoringHazards:
         """Fit the hazard of `causes`, with the design and the strata of `ending`."""
         strata = self._data.steps[0].actions * (ending in self._follow_up.stratified)
         design = self._follow_up.censoring_designs[ending]
-        return _StratifiedHazard(self._data, design, self._weights, causes, strata)
+        return _StratifiedHazard(
+            self._data, design, self._weights, causes, strata, self._store
+        )
 
     def _sum_hazards(self, count: int, rows: RowIndex) -> FloatArray:
         total: FloatArray = np.zeros_like(self._weights[rows])

@@ -1,12 +1,10 @@
 """Fitted Q evaluation: each step's regression on the transitions of all steps.
 
-Fitted Q evaluation: each step's regression on the transitions of all steps.
-
 Q at step t regresses the reward plus the discounted value at step t + 1 of the next
 decision. Values are not discounted to the first step. See docs/long-horizons.md.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -20,21 +18,56 @@ from confsens.arrays import (
     RowIndex,
     take_rows,
 )
+from confsens.cache import Cache, compute_digest
 from confsens.data.episodes import (
     EvaluatedPolicy,
     Regressors,
     StackedRule,
+    Stage,
     StepPolicy,
     Transitions,
     stack_rule,
 )
 from confsens.data.outcome import Outcome
 from confsens.formula.design import Design
-from confsens.models.folds import Cache, FoldContext, RowSelection
-from confsens.models.regressions import LinearModel, OutcomeRegression, Predictor
+from confsens.models.folds import FoldContext, RowSelection
+from confsens.models.regressions import (
+    EstimatorRegression,
+    FormulaRegression,
+    LinearModel,
+    OutcomeRegression,
+    Predictor,
+    uses_estimator,
+)
 
 # A source's index, the action used, positions, stacked rows, and their design.
 type Route = tuple[int, int, RowIndex, RowIndex, Design]
+
+
+def build_outcome_regression(
+    fold: FoldContext,
+    step: int,
+    outcome: Outcome,
+    target: FloatArray,
+    later: EvaluatedPolicy = (),
+    stage: Stage | None = None,
+    use_hinges: bool = False,
+) -> OutcomeRegression:
+    """Return the declared model of `target`: the return under the policies `later`."""
+    if outcome.is_pooled:
+        return PooledRegression(fold, step, outcome, target, stage=stage, later=later)
+    kind = _choose_regression(fold.fits.steps[step].regressors, outcome)
+    return kind(fold, step, outcome, target, stage=stage, use_hinges=use_hinges)
+
+
+def _choose_regression(
+    regressors: Regressors, outcome: Outcome
+) -> type[FormulaRegression | EstimatorRegression]:
+    return (
+        EstimatorRegression
+        if uses_estimator(regressors, outcome)
+        else FormulaRegression
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,42 +189,39 @@ def get_fitted_q(
     fold: FoldContext, outcome: Outcome, later: Sequence[StepPolicy]
 ) -> FittedQ:
     """Return Q for the step that the policies `later` follow."""
-    cache = fold.get_outcome_cache(outcome)
-    q = cache.get_or_compute("last q", partial(_fit_last_step, fold, outcome))
+    key = compute_digest("fitted Q", outcome)
+    q = fold.cache.get_or_compute(key, partial(_fit_last_step, fold, outcome))
     for policy in reversed(later):
         rule = get_rule(fold, policy)
-        q = cache.get_or_compute((q, rule), partial(_fit_step, fold, outcome, q, rule))
+        key = compute_digest(key, rule.digest)
+        q = fold.cache.get_or_compute(key, partial(_fit_step, fold, outcome, q, rule))
     return q
 
 
 def get_rule(fold: FoldContext, policy: StepPolicy) -> StackedRule:
     """Return the rule of `policy`, which is constant if it has no `stacked_rule`."""
-    if (rule := policy.stacked_rule) is not None:
-        if rule.get_fold_rule is None or fold.rule_fold is None:
-            return rule
-        return fold.rules.get_or_compute(
-            rule, partial(rule.get_fold_rule, fold.rule_fold)
-        )
-    transitions, steps = fold.fits.transitions, [policy] * (len(fold.fits.steps) - 1)
-    key = (*policy.action_probabilities.items(), policy.observed_probability)
-    if key not in transitions.constant_rules:
-        transitions.constant_rules[key] = stack_rule(transitions, steps)
-    return transitions.constant_rules[key]
-
-
-def build_regression(
-    fold: FoldContext, outcome: Outcome, later_values: FloatArray | float, is_last: bool
-) -> OutcomeRegression:
-    """Return the regression of the reward plus the discounted `later_values`."""
-    target = outcome.stacked_rewards + fold.fits.transitions.discount * later_values
-    return OutcomeRegression(
-        fold.get_transition_fold(is_last), 0, outcome.stacked_returns, target
+    if policy.stacked_rule is not None:
+        return policy.stacked_rule.select_fold(fold.rule_fold)
+    steps = [policy] * (len(fold.fits.steps) - 1)
+    key = ("rule", *policy.action_probabilities.items(), policy.observed_probability)
+    return fold.cache.get_or_compute(
+        key, partial(stack_rule, fold.fits.transitions, steps)
     )
 
 
-def build_offset_regression(
+def _build_transition_regression(
+    fold: FoldContext, outcome: Outcome, later_values: FloatArray | float, is_last: bool
+) -> FormulaRegression | EstimatorRegression:
+    """Return the regression of the reward plus the discounted `later_values`."""
+    transitions = fold.fits.transitions
+    target = outcome.stacked_rewards + transitions.discount * later_values
+    kind = _choose_regression(transitions.regressors, outcome)
+    return kind(fold.get_transition_fold(is_last), 0, outcome.stacked_returns, target)
+
+
+def _build_offset_regression(
     fold: FoldContext, outcome: Outcome, earlier: FittedQ
-) -> OutcomeRegression:
+) -> FormulaRegression:
     """Return one regression, for all actions, of the last rewards minus `earlier`."""
     last, actions = fold.get_transition_fold(is_last=True), earlier.transitions.actions
     residuals = outcome.stacked_rewards * last.is_training
@@ -199,7 +229,7 @@ def build_offset_regression(
         rows = np.flatnonzero(last.is_training & (actions == action))
         residuals[0, rows] -= earlier.predict_values(action, rows)
     auxiliary = Outcome(last.fits.data, [residuals], is_auxiliary=True)
-    return OutcomeRegression(last, 0, auxiliary, residuals, is_shared=True)
+    return FormulaRegression(last, 0, auxiliary, residuals, is_shared=True)
 
 
 def _fit_step(
@@ -228,7 +258,7 @@ def _fit_last_step(fold: FoldContext, outcome: Outcome) -> FittedQ:
     pooled = FittedQ(transitions, regressors, (earlier,), substitutes)
     if not fold.get_estimable_transitions(is_last=True):
         return pooled
-    offset = build_offset_regression(fold, outcome, pooled).get_predictor(0)
+    offset = _build_offset_regression(fold, outcome, pooled).get_predictor(0)
     shifted = replace(earlier, offset=offset)
     return replace(pooled, sources=(_fit_source(fold, outcome, 0.0, True), shifted))
 
@@ -236,14 +266,15 @@ def _fit_last_step(fold: FoldContext, outcome: Outcome) -> FittedQ:
 def _fit_source(
     fold: FoldContext, outcome: Outcome, later_values: FloatArray | float, is_last: bool
 ) -> Source:
-    regression = build_regression(fold, outcome, later_values, is_last)
+    regression = _build_transition_regression(fold, outcome, later_values, is_last)
     estimable = fold.get_estimable_transitions(is_last)
     source = Source(
         is_last, {a: regression.get_predictor(a) for a in estimable}, estimable
     )
-    if regression.regressors.level_terms is None:  # so that the target can be freed
-        return source
-    return replace(source, recalibrate=regression.recalibrate_predictions)
+    has_level_terms = regression.regressors.level_terms is not None
+    if isinstance(regression, EstimatorRegression) and has_level_terms:
+        return replace(source, recalibrate=regression.recalibrate_predictions)
+    return source  # which does not keep the target in memory
 
 
 # An action, stacked rows, and the (batch, rows) derivatives in its values there.
@@ -260,13 +291,6 @@ class PooledRegression(OutcomeRegression):
 
     later: EvaluatedPolicy = ()
 
-    def is_linear_in(self, design: Design, action: int) -> bool:
-        return False
-
-    def list_unfitted_rows(self, actions: Iterable[int]) -> dict[int, IntArray]:
-        """Return none, since the step has no fits of its own."""
-        return {}
-
     def predict(self, action: int, rows: RowSelection) -> FloatArray:
         transitions = self.fold.fits.transitions
         index = transitions.get_step_rows(self.step, rows.index)
@@ -277,11 +301,13 @@ class PooledRegression(OutcomeRegression):
         if len(self.target) == 1:
             return values
         key = self._get_fitted_action(action)
-        model = self._local_cache.get_or_compute(
-            key, partial(self._fit_distances, action)
-        )
+        model = self._fits.get_or_compute(key, partial(self._fit_distances, action))
         design = rows.get_design(self.regressors.get_design(action))
         return values + model.predict(design, None)
+
+    @property
+    def _variant(self) -> object:
+        return "pooled", self.later
 
     @cached_property
     def _q(self) -> FittedQ:
@@ -343,10 +369,14 @@ class PooledAdjoint:
                 get_rule(fold, later[0])
             )
         for source, rows, adjoints in _route_terms(q, terms):
-            regressions = [build_regression(fold, outcome, values, source.is_last)]
+            regression = _build_transition_regression(
+                fold, outcome, values, source.is_last
+            )
+            assert isinstance(regression, FormulaRegression)
+            regressions = [regression]
             if source.offset is not None:
                 earlier = replace(q, sources=(replace(source, offset=None),))
-                regressions.append(build_offset_regression(fold, outcome, earlier))
+                regressions.append(_build_offset_regression(fold, outcome, earlier))
             parts = [r.backpropagate_adjoints(adjoints, rows) for r in regressions]
             weights += sum(part_weights for part_weights, _ in parts)
             residuals += parts[0][1]

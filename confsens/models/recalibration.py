@@ -6,12 +6,14 @@ interactions with the level indicators, and is fitted and differentiated as any 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import scipy
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.cache import compute_digest
 from confsens.data.episodes import (
     EpisodeData,
     FollowUp,
@@ -24,7 +26,7 @@ from confsens.data.episodes import (
 from confsens.data.outcome import Outcome
 from confsens.formula.design import Design, fit_whitening
 from confsens.formula.matrices import CounterfactualDesign
-from confsens.models.fits import NuisanceFits, read_responses
+from confsens.models.fits import NuisanceFits, ProbabilityModels, read_responses
 from confsens.solvers.basis import build_basis
 
 # A level needs this many rows of each response class for each coefficient of its own.
@@ -40,23 +42,31 @@ def recalibrate_models(
 
     `actions` are the codes that the compared policies can take.
     """
-    data = fits.data
+    inputs = (fits.data, fits.weights, fits.splits, fits.seed, fits.propensities)
+    key = compute_digest("recalibration", inputs, outcome, members, actions)
+    data, models = fits.store.get_or_compute(
+        key, partial(_fit_extended_models, fits, outcome, members, actions)
+    )
+    return replace(fits, data=data).replace_models(models), replace(outcome, data=data)
+
+
+def _fit_extended_models(
+    fits: NuisanceFits, outcome: Outcome, members: BoolArray, actions: Sequence[int]
+) -> tuple[EpisodeData, ProbabilityModels]:
     data = replace(
         _extend_outcome_models(fits, outcome, members, actions),
         propensity_designs=tuple(
             _extend_propensity_model(fits, model, members, actions)
-            for model in data.propensity_designs
+            for model in fits.data.propensity_designs
         ),
         censoring_designs=tuple(
             _extend_propensity_model(fits, model, members, [1])
-            for model in data.censoring_designs
+            for model in fits.data.censoring_designs
         ),
     )
     if data.has_durations:
         data = replace(data, follow_up=_extend_cox_models(fits, members, actions))
-    # Multipliers of 1 keep the weights, and warm-start from the shared fits.
-    fits = replace(fits, data=data).refit_models(np.ones(fits.n_episodes))
-    return fits, replace(outcome, data=data)
+    return data, replace(fits, data=data).fit_models(previous=fits)
 
 
 def _build_level_terms(

@@ -1,15 +1,14 @@
-"""Outcome regressions at one step of one fold.
+"""The regression of an outcome at one step of one fold, by formula or by estimator.
 
-Many small outcome models, fitted as one batch to save the fixed costs.
-
-A member of the batch is one action in one fold, and its basis has only an intercept.
-Its rows of the design, padded with rows of weight 0, are its appended regressors.
+`OutcomeRegression` is the interface that the backward pass reads. Fits are lazy, and
+are shared between analyses through `NuisanceFits.store`.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
-from itertools import permutations
+from itertools import batched, permutations
 
 import numpy as np
 import scipy
@@ -18,22 +17,35 @@ from confsens.arrays import (
     FloatArray,
     IntArray,
     RowIndex,
-    make_chunks,
     stack_batches,
     take_rows,
 )
+from confsens.cache import ENTRY_BYTES, Cache, compute_digest
 from confsens.data.episodes import Probability, Regressors, Stage
 from confsens.data.outcome import Outcome
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
 from confsens.models import sklearn_models
-from confsens.models.folds import Cache, FoldContext, RowSelection
+from confsens.models.folds import FoldContext, RowSelection
 from confsens.solvers.basis import LinearFit, OrthonormalBasis, build_basis
 from confsens.solvers.logistic import fit_binary_logits
 
+# Hinges at the quintiles let a linear formula bend, as far as the rows allow.
 MAX_KNOTS = 4
 _ROWS_PER_KNOT = 10
+# The knots are quantiles of a subsample of at most this size.
 _MAX_QUANTILE_ROWS = 20_000
+# A separated group is fitted at this probability, which keeps its log odds finite.
+MIN_FITTED_PROBABILITY = 1e-4
+# A fit on fewer rows extrapolates erratically, so its predictions are clipped.
+_MIN_ROWS_PER_COEFFICIENT = 5
+# Small fits are batched if there are this many, each with at most so many entries.
+MIN_MEMBERS = 4
+_MAX_MEMBER_ENTRIES = 20_000
+_MAX_BATCH_ROWS = 16_000  # fits the CPU cache
+
+type Range = tuple[FloatArray, FloatArray]
+type Predictor = Callable[[Design], FloatArray]
 
 
 def find_knots(
@@ -75,12 +87,6 @@ def stack_regressors(*parts: FloatArray | None) -> FloatArray | None:
     """Concatenate (batch or 1, regressors, rows) arrays. Return None if empty."""
     present = [part for part in parts if part is not None and part.shape[1]]
     return stack_batches(present) if present else None
-
-
-# A separated group is fitted at this probability, which keeps its log odds finite.
-MIN_FITTED_PROBABILITY = 1e-4
-
-type Range = tuple[FloatArray, FloatArray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,30 +198,38 @@ def _fit_log_odds(basis: OrthonormalBasis, proportions: FloatArray) -> FloatArra
     return fit_binary_logits(basis, shrunk).coefficients
 
 
-_MIN_ROWS_PER_COEFFICIENT = 5
-
-type Predictor = Callable[[Design], FloatArray]
-
-
 @dataclass(frozen=True, eq=False)
-class OutcomeRegression:
+class OutcomeRegression(ABC):
     """The regression of a (batch, rows) `target` at `step`, fitted lazily by action.
 
-    `target_key` identifies a target that does not depend on Γ. The fits of such a
-    target are cached in `fold`, and reused by later passes. `use_hinges` adds hinge
-    terms and the outcome's modifiers to a least-squares formula. With `stage`, it is
-    fitted on the rows that pass that censoring. `is_shared` fits all actions together.
+    With `stage`, it is fitted on the rows that pass that censoring. `use_hinges` adds
+    hinge terms and the outcome's modifiers to a least-squares formula.
     """
 
     fold: FoldContext
     step: int
     outcome: Outcome
     target: FloatArray
-    target_key: Hashable | None = None
+    target_key: Hashable | None = None  # SHIM
+    _: KW_ONLY
     stage: Stage | None = None
     use_hinges: bool = False
-    is_shared: bool = False
-    _local_cache: Cache = field(default_factory=Cache, init=False)
+    _fits: Cache = field(default_factory=Cache, init=False)
+
+    def __new__(cls, fold, step, outcome, *args, **kwargs):  # SHIM
+        if cls is OutcomeRegression:
+            is_estimator = uses_estimator(fold.fits.steps[step].regressors, outcome)
+            cls = EstimatorRegression if is_estimator else FormulaRegression
+        return object.__new__(cls)
+
+    def replace_target(self, copy: FloatArray) -> OutcomeRegression:  # SHIM
+        regression = replace(self, target=copy)
+        regression._fits.update(self._fits)
+        return regression
+
+    @abstractmethod
+    def predict(self, action: int, rows: RowSelection) -> FloatArray:
+        """Return a new (batch, rows) array of predictions under `action`."""
 
     @property
     def regressors(self) -> Regressors:
@@ -223,91 +237,28 @@ class OutcomeRegression:
 
     @property
     def uses_estimator(self) -> bool:
-        return self.regressors.estimator is not None and not self.outcome.is_auxiliary
+        return uses_estimator(self.regressors, self.outcome)
+
+    @property
+    def value_range(self) -> Range:
+        returns = self.outcome.get_return_to_go(self.step)
+        if self.outcome.is_binomial and not self.outcome.is_binary:
+            return np.minimum(returns.minimum, 0), np.maximum(returns.maximum, 1)
+        return returns.minimum, returns.maximum
 
     def is_linear_in(self, design: Design, action: int) -> bool:
         """Return whether the predictions for `action` lie in the span of `design`.
 
         The span includes the hinge terms and modifiers, where those are used.
         """
-        return (
-            design is self.regressors.get_design(action)
-            and not (self.uses_estimator or self.outcome.is_binomial)
-            and self.outcome.extra_regressors is None
+        return False
+
+    def get_basis(self, action: int) -> OrthonormalBasis:
+        """Return the formula's basis on the training rows of `action`."""
+        fitted_action = self._get_fitted_action(action)
+        return self.fold.get_basis(
+            self.step, self.regressors.design, fitted_action, self.stage
         )
-
-    def predict(self, action: int, rows: RowSelection) -> FloatArray:
-        """Return a new (batch, rows) array of predictions under `action`."""
-        if not self.uses_estimator:
-            extra = self._extra_regressors
-            design = rows.get_design(self.regressors.get_design(action))
-            return self.get_linear_model(action).predict(
-                design, None if extra is None else take_rows(extra, rows.index)
-            )
-        values = self._predict_estimator(action, rows.index)
-        return self.recalibrate_predictions(action, rows.index, values)
-
-    def recalibrate_predictions(
-        self, action: int, rows: RowIndex, values: FloatArray
-    ) -> FloatArray:
-        """Add the fit of an estimator's residuals on the `level_terms`, if any."""
-        if (terms := self.regressors.level_terms) is None or not self.uses_estimator:
-            return values
-        fit = self._get_cached(
-            ("residual fit", action), partial(self._fit_residuals, action, terms)
-        )
-        values = values + fit.predict(Design(take_rows(terms, rows)))
-        return values.clip(*self.value_range) if self.outcome.is_binomial else values
-
-    def _fit_residuals(self, action: int, terms: FloatArray) -> LinearFit:
-        fits = self.fold.fits
-        rows = self.fold.get_training_rows(self.step, action, self.stage)
-        weights = fits.weights[fits.steps[self.step].rows]
-        basis = build_basis(Design(terms), rows, weights)
-        residuals = take_rows(self.target, rows) - self._predict_estimator(action, rows)
-        return basis.build_fit(basis.fit_least_squares(residuals))
-
-    def _predict_estimator(self, action: int, rows: RowIndex) -> FloatArray:
-        # Prediction can cost as much as fitting, as with nearest neighbours.
-        predictions, is_known = self._get_cached(
-            ("predictions", action),
-            lambda: (np.empty(self.target.shape), np.zeros(self.target.shape[1], bool)),
-        )
-        index = np.arange(len(is_known))[rows]
-        if len(unknown := index[~is_known[index]]):
-            assert self.regressors.features is not None
-            features = self.regressors.features.get_design(action).take_rows(unknown)
-            predictions[:, unknown] = self._get_estimator(action)(features)
-            is_known[unknown] = True
-        return predictions.take(index, axis=1)
-
-    def list_unfitted_rows(self, actions: Iterable[int]) -> dict[int, IntArray]:
-        """Return the training rows of the `actions` that still need a plain fit."""
-        if (
-            self.uses_estimator
-            or len(self.target) > 1
-            or self._get_fitted_action(0) is None
-            or self._extra_regressors is not None
-            or self.regressors.design.group_codes is not None
-        ):
-            return {}
-        return {
-            action: self.fold.get_training_rows(self.step, action, self.stage)
-            for action in actions
-            if ("fit", action) not in self._cache
-        }
-
-    def store_fit(
-        self, action: int, model: LinearModel, row_count: int, size: int
-    ) -> None:
-        """Cache a `model` of `size` coefficients that was fitted in a batch."""
-        self._cache["fit", action] = self._limit_range(model, row_count, size)
-
-    def replace_target(self, copy: FloatArray) -> OutcomeRegression:
-        """Return the regression of a `copy` of the target, with the same fits."""
-        regression = replace(self, target=copy)
-        regression._local_cache.update(self._local_cache)
-        return regression
 
     def predict_where(
         self, action: int, rows: RowSelection, probability: Probability
@@ -323,12 +274,6 @@ class OutcomeRegression:
             )
         return values
 
-    def get_predictor(self, action: int) -> Predictor:
-        """Return the fit, without its training data or any extra regressors."""
-        if self.uses_estimator:
-            return self._get_estimator(action)
-        return partial(self.get_linear_model(action).predict, extra=None)
-
     def predict_out_of_sample(self, action: int) -> FloatArray:
         """Predict on all rows; on training rows, from a fit to their other half."""
 
@@ -343,7 +288,180 @@ class OutcomeRegression:
                     values[:, rows] = refit.predict(action, selection)
             return values
 
-        return self._get_cached(("out of sample", action), cross_predict)
+        return self._cache.get_or_compute(("out of sample", action), cross_predict)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """The digest of everything on which the predictions depend."""
+        data = self.fold.fits.steps[self.step]
+        inputs = (self.fold.digest, self.step, data, self.outcome, self.target)
+        return compute_digest(inputs, self.stage, self._variant)
+
+    @property
+    def _variant(self) -> object:
+        """The inputs that a subclass adds to `digest`."""
+        return None
+
+    @property
+    def _is_reusable(self) -> bool:
+        """Whether another pass can have this target, which is not so for a bound's."""
+        has_bounds = len(self.target) > len(self.outcome.rewards[0])
+        return not has_bounds and self.outcome.extra_regressors is None
+
+    @cached_property
+    def _cache(self) -> Cache:
+        """Per-row results, which the fold keeps for later passes if it can use them."""
+        if not self._is_reusable:
+            return Cache()
+        return self.fold.cache.get_or_compute(self.digest, Cache)
+
+    def _get_fitted_action(self, action: int) -> int | None:
+        """Return None if one fit serves all actions."""
+        return None if self.regressors.counterfactual_designs else action
+
+
+def uses_estimator(regressors: Regressors, outcome: Outcome) -> bool:
+    """Return whether a scikit-learn estimator models `outcome`."""
+    return regressors.estimator is not None and not outcome.is_auxiliary
+
+
+@dataclass(frozen=True, eq=False)
+class EstimatorRegression(OutcomeRegression):
+    """A clone of the user's scikit-learn estimator for each row of the target."""
+
+    def predict(self, action: int, rows: RowSelection) -> FloatArray:
+        values = self._predict_rows(action, rows.index)
+        return self.recalibrate_predictions(action, rows.index, values)
+
+    def get_predictor(self, action: int) -> Predictor:
+        """Return the fit, before recalibration. It holds no training data."""
+        fitted_action = self._get_fitted_action(action)
+        return self._cache.get_or_compute(
+            ("fit", fitted_action), partial(self._fit_estimator, fitted_action)
+        )
+
+    def recalibrate_predictions(
+        self, action: int, rows: RowIndex, values: FloatArray
+    ) -> FloatArray:
+        """Add the fit of the estimator's residuals on the `level_terms`, if any."""
+        if (terms := self.regressors.level_terms) is None:
+            return values
+        fit = self._cache.get_or_compute(
+            ("residual fit", action), partial(self._fit_residuals, action, terms)
+        )
+        values = values + fit.predict(Design(take_rows(terms, rows)))
+        return values.clip(*self.value_range) if self.outcome.is_binomial else values
+
+    @property
+    def _features(self) -> Regressors:
+        assert self.regressors.features is not None
+        return self.regressors.features
+
+    @property
+    def _weights(self) -> FloatArray:
+        return self.fold.fits.weights[self.fold.fits.steps[self.step].rows]
+
+    def _predict_rows(self, action: int, rows: RowIndex) -> FloatArray:
+        # Prediction can cost as much as fitting, as with nearest neighbours.
+        predictions, is_known = self._cache.get_or_compute(
+            ("predictions", action),
+            lambda: (np.empty(self.target.shape), np.zeros(self.target.shape[1], bool)),
+        )
+        index = np.arange(len(is_known))[rows]
+        if len(unknown := index[~is_known[index]]):
+            features = self._features.get_design(action).take_rows(unknown)
+            predictions[:, unknown] = self.get_predictor(action)(features)
+            is_known[unknown] = True
+        return predictions.take(index, axis=1)
+
+    def _fit_residuals(self, action: int, terms: FloatArray) -> LinearFit:
+        rows = self.fold.get_training_rows(self.step, action, self.stage)
+        basis = build_basis(Design(terms), rows, self._weights)
+        residuals = take_rows(self.target, rows) - self._predict_rows(action, rows)
+        return basis.build_fit(basis.fit_least_squares(residuals))
+
+    def _fit_estimator(self, action: int | None) -> Predictor:
+        from sklearn import get_config
+
+        fits, estimator = self.fold.fits, self.regressors.estimator
+        rows = self.fold.get_training_rows(self.step, action, self.stage)
+        target = take_rows(self.target, rows)
+        offset: FloatArray | float = 0.0
+        scale: FloatArray | float = 1.0
+        if sklearn_models.is_probabilistic_classifier(estimator):
+            if not self.outcome.is_binomial:
+                raise ConfsensError(
+                    f"{type(estimator).__name__} is a classifier, but the returns are "
+                    "not 0 or 1. Use a regressor for the outcome."
+                )
+            returns = self.outcome.get_return_to_go(self.step)
+            offset, scale = returns.minimum, returns.maximum - returns.minimum
+            target = scale_to_unit_interval(target, (returns.minimum, returns.maximum))
+        design, weights = self._features.design.take_rows(rows), self._weights[rows]
+        # Within one store, the step identifies the estimator. The other inputs are
+        # hashed as it receives them, so that by= and subgroups= find the same fits.
+        inputs = compute_digest(self.step, get_config(), design, weights, fits.seed)
+        fit_model = partial(sklearn_models.fit_mean_model, estimator, design)
+        models = [
+            fits.store.get_or_compute(
+                compute_digest(inputs, values),
+                partial(fit_model, values, weights, fits.seed),
+            )
+            for values in target
+        ]
+        return lambda new: offset + scale * np.vstack([model(new) for model in models])
+
+
+@dataclass(frozen=True, eq=False)
+class FormulaRegression(OutcomeRegression):
+    """A linear or logistic fit of the formula. `is_shared` pools all actions."""
+
+    is_shared: bool = False
+
+    def predict(self, action: int, rows: RowSelection) -> FloatArray:
+        design = rows.get_design(self.regressors.get_design(action))
+        extra = take_rows(self._extra_regressors, rows.index)
+        return self.get_linear_model(action).predict(design, extra)
+
+    def get_predictor(self, action: int) -> Predictor:
+        """Return the fit, without its training data or any extra regressors."""
+        return partial(self.get_linear_model(action).predict, extra=None)
+
+    def is_linear_in(self, design: Design, action: int) -> bool:
+        return (
+            design is self.regressors.get_design(action)
+            and not self.outcome.is_binomial
+            and self.outcome.extra_regressors is None
+        )
+
+    @property
+    def has_hinges(self) -> bool:
+        outcome = self.outcome
+        return self.use_hinges and not (outcome.is_binomial or outcome.is_auxiliary)
+
+    @property
+    def hinge_scale(self) -> float | None:
+        scale = self.outcome.get_return_to_go(self.step).scale
+        return scale.item() if self.has_hinges else None
+
+    def get_linear_model(self, action: int) -> LinearModel:
+        key = self._get_fitted_action(action)
+        if key not in self._fits:
+            fit_model = partial(self._fit_formula, action)
+            self._fits[key] = (
+                self.fold.fits.store.get_or_compute(
+                    (self.digest, key), fit_model, self._model_bytes
+                )
+                if self._is_reusable
+                else fit_model()
+            )
+        return self._fits[key]
+
+    def get_extended_basis(self, action: int) -> OrthonormalBasis:
+        """Return the formula's basis with its extra regressors and hinges."""
+        if self.outcome.is_binomial:
+            return self.get_basis(action)
+        return self._extend_basis(action)[1]
 
     def backpropagate_adjoints(
         self,
@@ -395,11 +513,8 @@ class OutcomeRegression:
         return target_adjoint, residuals
 
     @property
-    def has_hinges(self) -> bool:
-        outcome = self.outcome
-        return self.use_hinges and not (
-            outcome.is_binomial or outcome.is_auxiliary or self.uses_estimator
-        )
+    def _variant(self) -> object:
+        return "formula", self.has_hinges, self.is_shared
 
     @property
     def _extra_regressors(self) -> FloatArray | None:
@@ -408,22 +523,29 @@ class OutcomeRegression:
         by_step = self.outcome.extra_regressors
         return None if by_step is None else by_step[self.step]
 
-    def _get_fitted_action(self, action: int) -> int | None:
-        """Return None if one fit serves all actions."""
-        is_shared = self.is_shared or self.regressors.counterfactual_designs
-        return None if is_shared else action
-
-    def get_basis(self, action: int) -> OrthonormalBasis:
-        fitted_action = self._get_fitted_action(action)
-        return self.fold.get_basis(
-            self.step, self.regressors.design, fitted_action, self.stage
+    @property
+    def _model_bytes(self) -> int:
+        """An upper bound on the arrays of a model and its hinge index."""
+        design, modifiers = self.regressors.design, self.outcome.modifiers
+        size = design.n_columns + design.n_groups + MAX_KNOTS
+        return (
+            32
+            * len(self.target)
+            * (size + (0 if modifiers is None else len(modifiers)))
         )
 
-    def get_extended_basis(self, action: int) -> OrthonormalBasis:
-        """Return the formula's basis with its extra regressors and hinges."""
-        if self.outcome.is_binomial:
-            return self.get_basis(action)
-        return self._extend_basis(action)[1]
+    @property
+    def _is_batchable(self) -> bool:
+        """Whether each action has a fit of one target on the dense columns alone."""
+        return (
+            len(self.target) == 1
+            and self._get_fitted_action(0) is not None
+            and self._extra_regressors is None
+            and self.regressors.design.group_codes is None
+        )
+
+    def _get_fitted_action(self, action: int) -> int | None:
+        return None if self.is_shared else super()._get_fitted_action(action)
 
     def _extend_basis(self, action: int) -> tuple[HingeIndex | None, OrthonormalBasis]:
         def build_extended_basis() -> tuple[HingeIndex | None, OrthonormalBasis]:
@@ -432,37 +554,7 @@ class OutcomeRegression:
             return extend_basis(basis, target, self._extra_regressors, self.hinge_scale)
 
         key = ("extended", self._get_fitted_action(action))
-        return self._local_cache.get_or_compute(key, build_extended_basis)
-
-    def get_linear_model(self, action: int) -> LinearModel:
-        key = self._get_fitted_action(action)
-        return self._get_cached(("fit", key), partial(self._fit_formula, action))
-
-    def _get_estimator(self, action: int) -> Predictor:
-        key = self._get_fitted_action(action)
-        return self._get_cached(("fit", key), partial(self._fit_estimator, key))
-
-    def _get_cached[T](self, key: Hashable, compute: Callable[[], T]) -> T:
-        return self._cache.get_or_compute(key, compute)
-
-    @cached_property
-    def _cache(self) -> Cache:
-        if self.target_key is None:
-            return self._local_cache
-        key = (self.step, self.stage, self.has_hinges, self.target_key)
-        return self.fold.get_outcome_cache(self.outcome).get_or_compute(key, Cache)
-
-    @property
-    def value_range(self) -> Range:
-        returns = self.outcome.get_return_to_go(self.step)
-        if self.outcome.is_binomial and not self.outcome.is_binary:
-            return np.minimum(returns.minimum, 0), np.maximum(returns.maximum, 1)
-        return returns.minimum, returns.maximum
-
-    @property
-    def hinge_scale(self) -> float | None:
-        scale = self.outcome.get_return_to_go(self.step).scale
-        return scale.item() if self.has_hinges else None
+        return self._fits.get_or_compute(key, build_extended_basis)
 
     def _fit_formula(self, action: int) -> LinearModel:
         basis = self.get_basis(action)
@@ -471,10 +563,8 @@ class OutcomeRegression:
             return fit_binomial(basis, target, self.value_range)
         index, extended = self._extend_basis(action)
         fit = extended.build_fit(extended.fit_least_squares(target))
-        model = LinearModel(fit, index=index)
-        return self._limit_range(
-            model, len(basis.rows), basis.size * bool(basis.n_dense)
-        )
+        size = basis.size if basis.n_dense else 0  # group means cannot extrapolate
+        return self._limit_range(LinearModel(fit, index=index), len(basis.rows), size)
 
     def _limit_range(
         self, model: LinearModel, row_count: int, size: int
@@ -485,32 +575,6 @@ class OutcomeRegression:
         if is_unstable or self.outcome.extra_regressors is not None:
             return replace(model, value_range=self.value_range)
         return model
-
-    def _fit_estimator(self, action: int | None) -> Predictor:
-        fits, estimator = self.fold.fits, self.regressors.estimator
-        assert self.regressors.features is not None
-        rows = self.fold.get_training_rows(self.step, action, self.stage)
-        target, returns = (
-            take_rows(self.target, rows),
-            self.outcome.get_return_to_go(self.step),
-        )
-        offset: FloatArray | float = 0.0
-        scale: FloatArray | float = 1.0
-        if sklearn_models.is_probabilistic_classifier(estimator):
-            if not self.outcome.is_binomial:
-                raise ConfsensError(
-                    f"{type(estimator).__name__} is a classifier, but the returns are "
-                    "not 0 or 1. Use a regressor for the outcome."
-                )
-            offset, scale = returns.minimum, returns.maximum - returns.minimum
-            target = scale_to_unit_interval(target, (returns.minimum, returns.maximum))
-        design = self.regressors.features.design.take_rows(rows)
-        weights = fits.weights[fits.steps[self.step].rows][rows]
-        models = [
-            sklearn_models.fit_mean_model(estimator, design, values, weights, fits.seed)
-            for values in target
-        ]
-        return lambda new: offset + scale * np.vstack([model(new) for model in models])
 
 
 def _correct_for_leverage(
@@ -526,50 +590,85 @@ def _correct_for_leverage(
     return corrected
 
 
-MIN_MEMBERS = 4
-_MAX_MEMBER_ENTRIES = 20_000  # of one design; above it, the fixed costs are small
-_MAX_BATCH_ROWS = 16_000  # fits the CPU cache
-
-
-def fit_together(
+def fit_in_batches(
     regressions: Sequence[OutcomeRegression], actions: Collection[int]
 ) -> None:
-    """Cache the fits of `actions` in the folds of one step, where that is faster."""
-    first = regressions[0]
-    design, fits = first.regressors.design, first.fold.fits
+    """Fit the small formulas of `actions` in the folds of one step, all at once.
+
+    That only saves the fixed costs of fitting each on its first use.
+    """
     members = [
-        (regression, action, rows)
-        for regression in regressions
-        for action, rows in regression.list_unfitted_rows(actions).items()
-        if 0 < len(rows) * design.n_columns <= _MAX_MEMBER_ENTRIES
+        _Member(
+            each, action, each.fold.get_training_rows(each.step, action, each.stage)
+        )
+        for each in regressions
+        if isinstance(each, FormulaRegression) and each._is_batchable
+        for action in actions
     ]
+    members = [member for member in members if member.is_small]
     if len(members) < MIN_MEMBERS:
         return
-    weights = fits.weights[fits.steps[first.step].rows]
-    members.sort(key=lambda member: len(member[2]))  # which keeps the padding short
-    size = max(_MAX_BATCH_ROWS // len(members[-1][2]), MIN_MEMBERS)
-    for part in (members[chunk] for chunk in make_chunks(len(members), size)):
-        batch = _Batch.from_rows(design, [rows for *_, rows in part], weights)
-        targets = np.array(
-            [
-                each.target[0, rows]
-                for (each, *_), rows in zip(part, batch.rows, strict=True)
-            ]
+    members.sort(key=lambda member: len(member.rows))  # which keeps the padding short
+    first = members[0].regression
+    size = max(_MAX_BATCH_ROWS // len(members[-1].rows), MIN_MEMBERS)
+    for batch in batched(members, size, strict=False):
+        # Rounding depends on the other members, so only a whole batch is reused.
+        models = first.fold.fits.store.get_or_compute(
+            tuple((member.regression.digest, member.action) for member in batch),
+            partial(_fit_batch, batch),
+            len(batch) * (first._model_bytes + ENTRY_BYTES),
         )
-        if first.outcome.is_binomial:
-            models = batch.fit_binomial(targets, first.value_range)
-        else:
-            models = batch.fit_least_squares(targets, first.hinge_scale)
-        for (regression, action, rows), model, rank in zip(
-            part, models, batch.sizes.tolist(), strict=True
-        ):
-            if rank > 1:  # a lone intercept has a closed form of its own
-                regression.store_fit(action, model, len(rows), rank)
+        for member, model in zip(batch, models, strict=True):
+            if model is not None:
+                member.regression._fits[member.action] = model
+
+
+fit_together = fit_in_batches  # SHIM
 
 
 @dataclass(frozen=True, eq=False)
-class _Batch:
-    """`rows` are (members, padded rows), and so are the targets of its fits."""
+class _Member:
+    """One action in one fold, with its training rows."""
+
+    regression: FormulaRegression
+    action: int
+    rows: IntArray
+
+    @property
+    def is_small(self) -> bool:
+        entry_count = len(self.rows) * self.regression.regressors.design.n_columns
+        return 0 < entry_count <= _MAX_MEMBER_ENTRIES
+
+
+def _fit_batch(members: Sequence[_Member]) -> list[LinearModel | None]:
+    """Return each member's model; None for an intercept, which has a closed form."""
+    first = members[0].regression
+    weights = first.fold.fits.weights[first.fold.fits.steps[first.step].rows]
+    by_member = [member.rows for member in members]
+    batch = _PaddedBases.from_rows(first.regressors.design, by_member, weights)
+    pairs = zip(members, batch.rows, strict=True)
+    targets = np.array([member.regression.target[0, rows] for member, rows in pairs])
+    if first.outcome.is_binomial:
+        models = batch.fit_binomial(targets, first.value_range)
+    else:
+        models = batch.fit_least_squares(targets, first.hinge_scale)
+    return [
+        member.regression._limit_range(model, len(member.rows), rank)
+        if rank > 1
+        else None
+        for member, model, rank in zip(
+            members, models, batch.sizes.tolist(), strict=True
+        )
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class _PaddedBases:
+    """The bases of a batch, whose `rows` and targets are (members, padded rows).
+
+    A member's basis has only an intercept. Its rows of the design, padded with rows of
+    weight 0, are its appended regressors.
+    """
 
     rows: IntArray
     intercepts: OrthonormalBasis
@@ -578,7 +677,7 @@ class _Batch:
     @classmethod
     def from_rows(
         cls, design: Design, by_member: Sequence[IntArray], weights: FloatArray
-    ) -> _Batch:
+    ) -> _PaddedBases:
         counts = np.array([[len(rows)] for rows in by_member])
         positions = np.arange(counts.max())
         starts = np.cumsum(counts)[:, None] - counts

@@ -9,8 +9,8 @@ from confsens.arrays import FloatArray, IntArray, divide_or_zero
 from confsens.data.episodes import Ending
 from confsens.formula.design import Design
 from confsens.models.folds import FoldSet
-from confsens.models.hazards import HazardFit, build_cox_problem, fit_hazard
-from confsens.solvers.cox import CoxInfluence, CoxProblem
+from confsens.models.hazards import HazardFit, HazardSample, build_hazard_sample
+from confsens.solvers.cox import CoxInfluence
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,13 +18,13 @@ class CauseModel:
     """One cause's Cox model on the episodes `rows`, fitted in sample and by fold."""
 
     rows: IntArray
-    problem: CoxProblem
+    sample: HazardSample
     fit: HazardFit
     fold_fit: HazardFit
 
     @cached_property
     def influence(self) -> CoxInfluence:
-        return self.problem.compute_influence(self.fit.coefficients)
+        return self.sample.problem.compute_influence(self.fit.coefficients)
 
 
 class RiskCurves:
@@ -33,10 +33,10 @@ class RiskCurves:
     def __init__(self, folds: FoldSet, action: int) -> None:
         data = folds.fits.data
         assert data.follow_up is not None and data.follow_up.regressors is not None
-        regressors, has_competing = (
-            data.follow_up.regressors,
-            bool((data.follow_up.endings == Ending.COMPETING).any()),
-        )
+        regressors = data.follow_up.regressors
+        causes = [Ending.EVENT]
+        if (data.follow_up.endings == Ending.COMPETING).any():
+            causes.append(Ending.COMPETING)
         fitted_action = None if regressors.counterfactual_designs else action
         self.design = regressors.get_design(action)
         self.models = [
@@ -44,7 +44,7 @@ class RiskCurves:
                 ("hazard", fitted_action, cause),
                 partial(_fit_cause, folds, regressors.design, fitted_action, cause),
             )
-            for cause in (Ending.EVENT, Ending.COMPETING)[: 1 + has_competing]
+            for cause in causes
         ]
         # An episode's hazard is the mean over the folds in which it is held out.
         shares = np.zeros((len(folds.folds), data.n_episodes))
@@ -94,10 +94,8 @@ class CauseInfluence:
         """Accumulate the interval that `curves` has just passed."""
         curves, model = self._curves, self._model
         derivative = curves.risk + curves.survival if self._is_event else curves.risk
-        baseline, terms = (
-            float(model.fit.get_baseline(stop)[0]),
-            model.influence.compute_baseline_terms(stop),
-        )
+        baseline = float(model.fit.get_baseline(stop)[0])
+        terms = model.influence.compute_baseline_terms(stop)
         self._exposure += (baseline - self._baseline) * derivative
         slopes = (self._adjoints @ derivative)[:, None]
         for total, term, previous in zip(self._sums, terms, self._terms, strict=True):
@@ -124,14 +122,14 @@ def _fit_cause(
 ) -> CauseModel:
     fits = folds.fits
     rows = folds.in_sample.folds[0].get_training_rows(0, action)
-    problem = build_cox_problem(fits.data, design, fits.weights, (cause,), rows)
-    fit = fold_fit = fit_hazard(problem)
+    sample = build_hazard_sample(fits.data, design, fits.weights, (cause,), rows)
+    fit = fold_fit = sample.fit_hazard(fits.store)
     if folds.splits:
         masks = np.array(
             [f.is_training[rows] for f in folds.folds if f.is_training is not None]
         )
         # An action that only test episodes took has no other rows to fit.
         masks[~masks.any(axis=1)] = True
-        fold_problem = replace(problem, weights=problem.weights * masks)
-        fold_fit = fit_hazard(fold_problem, fit.coefficients)
-    return CauseModel(rows, problem, fit, fold_fit)
+        fold_sample = replace(sample, weights=sample.weights * masks)
+        fold_fit = fold_sample.fit_hazard(fits.store, fit.coefficients)
+    return CauseModel(rows, sample, fit, fold_fit)

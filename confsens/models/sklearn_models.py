@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from inspect import signature
 from typing import Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 from confsens.arrays import FloatArray, IntArray
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
+from confsens.randomness import Stream, make_generator
 from confsens.validation import (
     format_items,
     get_tags,
@@ -38,18 +39,20 @@ def fit_mean_model(
     weighted by that class's proportion.
     """
     if np.ptp(target) == 0:
-        constant = target[0]
-        return lambda new: np.full(new.n_rows, constant)
+        return partial(_predict_constant, target[0])
     weights = weights / weights.mean()
     if not is_probabilistic_classifier(estimator):
-        model = _fit_estimator(estimator, design, target, weights, seed)
-        return lambda new: np.ravel(model.call_method("predict", new))
+        return _fit_estimator(estimator, design, target, weights, seed).predict_mean
     proportions = np.concatenate([1 - target, target])
     positive = np.flatnonzero(proportions > 0)
     classes, rows = np.divmod(positive, len(target))
     weights = weights[rows] * proportions[positive]
     model = _fit_estimator(estimator, design.take_rows(rows), classes, weights, seed)
-    return lambda new: model.call_method("predict_proba", new)[:, 1]
+    return model.predict_probability
+
+
+def _predict_constant(value: float, design: Design) -> FloatArray:
+    return np.full(design.n_rows, value)
 
 
 def predict_class_probabilities(
@@ -100,6 +103,12 @@ class _FittedEstimator:
     estimator: Any
     uses_frame: bool
 
+    def predict_mean(self, design: Design) -> FloatArray:
+        return np.ravel(self.call_method("predict", design))
+
+    def predict_probability(self, design: Design) -> FloatArray:
+        return self.call_method("predict_proba", design)[:, 1]
+
     def call_method(self, method: str, design: Design) -> FloatArray:
         """Return the result of `predict` or `predict_proba` on `design`."""
         errors = []
@@ -111,9 +120,8 @@ class _FittedEstimator:
                 return np.asarray_chkfinite(predictions, dtype=float)
             except Exception as error:
                 errors.append(error)
-        raise _build_call_error(self.estimator, method, design, errors[0]) from errors[
-            0
-        ]
+        cause = errors[0]
+        raise _build_call_error(self.estimator, method, design, cause) from cause
 
 
 def _get_features(design: Design, as_frame: bool) -> FloatArray | pd.DataFrame:
@@ -134,7 +142,7 @@ def _fit_estimator(
     in turn: a frame before an array (XGBoost rejects names such as "g[T.b]"), and
     `sample_weight` before resampled rows, which never replace the user's weights.
     """
-    rng = np.random.default_rng([seed, 4])
+    rng = make_generator(seed, Stream.ESTIMATOR_ROWS)
     # Rows arrive sorted, which would bias an estimator's own unshuffled folds.
     order = rng.permutation(len(target))
     is_classifier = is_probabilistic_classifier(estimator)
