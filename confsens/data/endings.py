@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.declaration import Settings, StepSpec
 from confsens.data.episodes import Ending, FollowUp
 from confsens.errors import DataError
@@ -24,13 +24,18 @@ from confsens.formula.expressions import Expression
 from confsens.formula.history import History, HistoryView, broadcast_to_rows
 from confsens.formula.timeline import (
     Timeline,
-    compute_storage_errors,
     has_common_time,
     has_dates,
-    rank_durations,
     read_time_values,
 )
 from confsens.validation import format_row_count
+
+_RELATIVE_ERROR = 2e-7  # admits float32 storage, followed by a change of units
+_MAX_ERROR = 0.25
+# Limits on an error that is inferred from the bits of a value. The absolute limit is
+# the float32 spacing of calendar years.
+_MAX_INFERRED_ERROR, _MAX_INFERRED_RELATIVE_ERROR = 2.0**-12, 0.01
+_MAX_DECIMALS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +198,7 @@ def _propagate_errors(history: History, expression: Expression) -> FloatArray:
         column = history.get_column(name)
         if not isinstance(column, np.ndarray) or column.dtype.kind != "f":
             continue
-        if not (errors := compute_storage_errors(column)).any():
+        if not (errors := _compute_storage_errors(column)).any():
             continue
         values = [evaluate_with(name, column + k * errors) for k in (-4, -2, 2, 4)]
         # The smaller one-sided difference excludes a discontinuity, as in np.floor().
@@ -475,3 +480,74 @@ def _is_constant_within_episodes(by_step: list[FloatArray]) -> bool:
     pairs = [(values, by_step[0][: len(values)]) for values in by_step[1:]]
     is_constant = all(((a == b) | np.isnan(a) | np.isnan(b)).all() for a, b in pairs)
     return is_constant and any(((a == b) & (a != 0)).any() for a, b in pairs)
+
+
+def _compute_storage_errors(values: FloatArray) -> FloatArray:
+    """Return half the floating-point spacing of `values`, and 0 for whole numbers."""
+    spacing = np.spacing(np.abs(values)).astype(float)
+    if _has_float32_precision(values):  # the column may have been cast to float64
+        inferred = np.spacing(np.abs(values).astype(np.float32))
+        spacing = np.where(inferred <= _MAX_INFERRED_ERROR, inferred, spacing)
+    return np.where(values == np.floor(values), 0, spacing / 2)
+
+
+def rank_durations(
+    durations: FloatArray, operand_errors: FloatArray | float = 0.0
+) -> tuple[FloatArray, IntArray, FloatArray]:
+    """Return the distinct times, each duration's index, and each time's tolerance.
+
+    Adjacent durations are one time if their error intervals have a point in common.
+    `operand_errors` is the error that each duration inherits from its operands.
+    """
+    values, ranks = np.unique(durations, return_inverse=True)
+    errors = _infer_cancellation_errors(values)
+    np.maximum.at(errors, ranks, operand_errors)
+    errors = np.minimum(errors + _RELATIVE_ERROR * values, _MAX_ERROR)
+    errors[values % 1 == 0] = 0
+    lower, upper = values - errors, values + errors
+
+    def intersect_intervals(starts: IntArray) -> tuple[FloatArray, FloatArray]:
+        return np.maximum.reduceat(lower, starts), np.minimum.reduceat(upper, starts)
+
+    is_start = np.append(True, lower[1:] > upper[:-1])
+    # Overlapping intervals with no common point are dense continuous times.
+    is_disjoint = np.greater(*intersect_intervals(np.flatnonzero(is_start)))
+    is_start |= is_disjoint[is_start.cumsum() - 1]
+    lower, upper = intersect_intervals(np.flatnonzero(is_start))
+    times = _round_times(values[is_start].clip(lower, upper), lower, upper)
+    tolerances = np.maximum(upper - times, times - lower) + _RELATIVE_ERROR * times
+    # A requested time must match at most one of `times`.
+    limits = np.minimum(np.diff(times, prepend=-np.inf, append=np.inf) / 3, _MAX_ERROR)
+    tolerances = np.minimum(tolerances, np.minimum(limits[:-1], limits[1:]))
+    return times, (is_start.cumsum() - 1)[ranks], tolerances
+
+
+def _has_float32_precision(values: FloatArray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(np.float32), values, equal_nan=True)
+
+
+def _infer_cancellation_errors(values: FloatArray) -> FloatArray:
+    """Bound the error of `values` if they are stored differences of float32 operands.
+
+    A difference is a multiple of its operands' spacing, so its lowest set bit is at
+    least that spacing. The larger operand can have twice the spacing of the smaller.
+    """
+    if not _has_float32_precision(values):
+        return np.zeros(len(values))
+    mantissas, exponents = np.frexp(values)
+    bits = np.ldexp(mantissas, 24).astype(np.int64)
+    errors = 1.5 * np.ldexp((bits & -bits).astype(float), exponents - 24)
+    limits = np.minimum(_MAX_INFERRED_RELATIVE_ERROR * values, _MAX_INFERRED_ERROR)
+    # In continuous times, a few values end in many zero bits by chance.
+    return np.minimum(errors, limits.clip(max=4 * np.median(errors)))
+
+
+def _round_times(times: FloatArray, lower: FloatArray, upper: FloatArray) -> FloatArray:
+    """Recover decimal times, such as 0.1 from 0.0999756, if all are within bounds."""
+    for decimals in range(_MAX_DECIMALS + 1):
+        rounded = times.round(decimals)
+        is_within = (lower <= rounded) & (rounded <= upper)
+        if is_within.all() and (np.diff(rounded) > 0).all():
+            return rounded
+    return times

@@ -1,16 +1,17 @@
 """Content hashes that identify a policy's training episodes in any model's data."""
 
+import hashlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import scipy
-from pandas.util import hash_array
 
 from confsens.arrays import IntArray, make_chunks
 from confsens.data.preprocessing import FormulaContext
-from confsens.formula.columns import encode_content
+from confsens.formula.columns import encode_content, hash_values
 from confsens.formula.expressions import Expression
 from confsens.formula.history import History
 from confsens.formula.parsing import Formula
@@ -36,15 +37,29 @@ class Fingerprints:
     hashes: dict[HashKey, IntArray]
     n_steps: int
 
+    @cached_property
+    def digest(self) -> bytes:
+        """A hash of the whole content."""
+        digest = hashlib.sha256(repr((self.n_steps, list(self.hashes))).encode())
+        for hashes in self.hashes.values():
+            digest.update(hashes.tobytes())
+        return digest.digest()
+
     def match_episodes(self, context: FormulaContext) -> IntArray:
-        """Return each episode's index in the training data, or `UNKNOWN`.
+        """Return each episode's index in the training data, or `UNKNOWN`."""
+        if self.digest not in context.episode_matches:
+            history = (context.original or context).history
+            context.episode_matches[self.digest] = self._compute_matches(history)
+        return context.episode_matches[self.digest]
+
+    def _compute_matches(self, history: History) -> IntArray:
+        """Match the episodes of `history` under each key in turn.
 
         Equal hashes count if they are too many for an independent sample, or if one
         data set contains the other. In very discrete data an independent sample can be
         contained too. It is then treated as training data, because out-of-fold
         evaluation is conservative and in-sample evaluation is optimistic.
         """
-        history = context.history
         indices = np.full(history.timeline.n_episodes, UNKNOWN)
         available = [k for k in self.hashes if set(k[0]) <= set(history.frame.columns)]
         has_exact_match = False
@@ -73,7 +88,10 @@ class Fingerprints:
 def compute_fingerprints(
     context: FormulaContext, feature_formulas: Sequence[Formula]
 ) -> Fingerprints:
-    """Hash the episodes of `context`. No data values are stored."""
+    """Hash the episodes of `context`. No data values are stored.
+
+    `context` records that each of its episodes matches itself.
+    """
     specs = context.specs
     actions = tuple(spec.action for spec in specs)
     features = _list_columns(x for f in feature_formulas for x in f.factors) + actions
@@ -94,9 +112,11 @@ def compute_fingerprints(
         [(all_columns, decimals) for decimals in (None, *range(6, 0, -1))]
         + [(columns, None) for columns in subsets]
     )
-    return Fingerprints(
-        _hash_episodes(context.history, [*keys], len(specs)), len(specs)
-    )
+    hashes = _hash_episodes(context.history, [*keys], len(specs))
+    fingerprints = Fingerprints(hashes, len(specs))
+    n_episodes = context.history.timeline.n_episodes
+    context.episode_matches[fingerprints.digest] = np.arange(n_episodes)
+    return fingerprints
 
 
 def _list_columns(expressions: Iterable[Expression]) -> ColumnNames:
@@ -117,7 +137,7 @@ def _hash_episodes(
             for count, name in enumerate(columns, start=1):
                 if (prefix := (columns[:count], decimals)) not in prefixes:
                     bits = _encode_bits(contents[name][chunk], decimals)
-                    prefixes[prefix] = hash_array(hashes ^ bits)
+                    prefixes[prefix] = hash_values(hashes ^ bits)
                 hashes = prefixes[prefix]
             output[chunk] = hashes
     return {key: _combine_rows(history, row_hashes.pop(key), n_steps) for key in keys}
@@ -127,7 +147,7 @@ def _combine_rows(history: History, row_hashes: IntArray, n_steps: int) -> IntAr
     timeline = history.timeline
     hashes = np.zeros(timeline.n_episodes, dtype=np.uint64)
     for rows in timeline.rows[: n_steps if timeline.is_long else 1]:
-        hashes[: len(rows)] = hash_array(hashes[: len(rows)] + row_hashes[rows])
+        hashes[: len(rows)] = hash_values(hashes[: len(rows)] + row_hashes[rows])
     return hashes
 
 

@@ -161,8 +161,8 @@ class DesignBuilder:
         self, formula: Formula, steps: Sequence[int], use_groups: bool = True
     ) -> WhitenedDesign:
         """Build the whitened design on the stacked decisions of `steps`."""
-        variables = tuple(id(v) for f in formula.factors for v in f.variables.values())
-        key = (formula.right_side, variables, tuple(steps), use_groups)
+        factor_keys = tuple(factor.key for factor in formula.factors)
+        key = (formula.right_side, factor_keys, tuple(steps), use_groups)
         grouped = self.cache.get((*key[:-1], True))
         if grouped is not None and grouped.design.group_codes is None:
             return grouped
@@ -305,6 +305,8 @@ class FormulaContext:
     rule_step: int | None = None
     rule_fold: int | None = None
     original: FormulaContext | None = None
+    # The results of `Fingerprints.match_episodes`, by digest.
+    episode_matches: dict[bytes, IntArray] = field(default_factory=dict)
 
     @property
     def history(self) -> History:

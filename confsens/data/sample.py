@@ -31,10 +31,10 @@ from confsens.formula.columns import (
     get_raw_column,
     is_missing,
     is_temporal,
+    unwrap_values,
 )
 from confsens.formula.expressions import Expression
 from confsens.formula.history import History, HistoryView
-from confsens.formula.operators import unwrap_values
 from confsens.formula.parsing import list_reference_ranges
 from confsens.formula.timeline import encode_identifiers
 from confsens.validation import format_row_count

@@ -6,9 +6,10 @@ labels. Dates, and integers that neither int64 nor float64 holds exactly, are la
 
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,28 @@ from confsens.validation import format_items, suggest_name, unwrap_scalar
 # The key in `DataFrame.attrs` that maps each omitted column to its conversion error.
 CONVERSION_ERRORS_KEY = "confsens_conversion_errors"
 
+type FrameLike = pd.DataFrame | ArrowTable
+# One row, or a dict of columns. A tuple is a named tuple.
+type Record = Mapping[Any, Any] | tuple[Any, ...]
+type NewData = FrameLike | pd.Series | Record | Sequence[Record]
+
+_NUMBER_REGEX = re.compile(r"[\s($€£'+−–-]*[\d.,]*\d[\d.,\s'’]*(e[+-]?\d+)?[%)$€£\s-]*")
+_QUANTITY_REGEX = re.compile(r"[<>≤≥~]?\s*[+−-]?[\d.,]*\d\s*([^\d\s]\D{0,12}2?)?")
+# Up to this many distinct values, text such as "10 mg" or "<5" is a valid label.
+_MAX_QUANTITY_LABELS = 20
+_DATE_REGEX = re.compile(r"\s*\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?")
+MAX_CHECKED_LEVELS = 5000
+
+type Column = np.ndarray | pd.Categorical
+
+_NUMBER_KINDS = {
+    "integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty",
+}  # fmt: skip
+_TIME_KINDS = {
+    "datetime64", "datetime", "date", "time", "timedelta64", "timedelta", "period",
+}  # fmt: skip
+_MISSING_MARKERS = {"", "n/a", "na", "nan", "null", "#n/a", "<na>", ".", "?"}
+
 
 class ArrowTable(Protocol):
     """A polars or Arrow table."""
@@ -28,10 +51,17 @@ class ArrowTable(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
-type FrameLike = pd.DataFrame | ArrowTable
-# One row, or a dict of columns. A tuple is a named tuple.
-type Record = Mapping[Any, Any] | tuple[Any, ...]
-type NewData = FrameLike | pd.Series | Record | Sequence[Record]
+@dataclass(frozen=True, eq=False)
+class CategoricalValues:
+    """The result of `C(...)`, with the parameter names of patsy's function."""
+
+    data: Any
+    contrast: Any = None
+    levels: Any = None
+
+
+def unwrap_values(value: Any) -> Any:
+    return value.data if isinstance(value, CategoricalValues) else value
 
 
 def coerce_frame(
@@ -132,79 +162,6 @@ def _convert_arrow_column(column: Any) -> Any:
     return pa.chunked_array(column).to_pandas(**options).array
 
 
-_NUMBER_REGEX = re.compile(r"[\s($€£'+−–-]*[\d.,]*\d[\d.,\s'’]*(e[+-]?\d+)?[%)$€£\s-]*")
-_QUANTITY_REGEX = re.compile(r"[<>≤≥~]?\s*[+−-]?[\d.,]*\d\s*([^\d\s]\D{0,12}2?)?")
-# Up to this many distinct values, text such as "10 mg" or "<5" is a valid label.
-_MAX_QUANTITY_LABELS = 20
-_DATE_REGEX = re.compile(r"\s*\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?")
-MAX_CHECKED_LEVELS = 5000
-
-
-def normalize_label(label: Any) -> str:
-    """Return `label` as case-folded text without surrounding spaces."""
-    return str(label).strip().casefold()
-
-
-def check_unambiguous_labels(labels: list[Any], name: Any) -> None:
-    """Raise DataError if two distinct `labels` are equal after normalisation."""
-    first_labels: dict[str, Any] = {}
-    for label in labels:
-        first = first_labels.setdefault(normalize_label(label), label)
-        if first is not label:
-            raise DataError(
-                f"Column {name!r} has the labels {format_items([first, label])}, which "
-                "differ only in case, surrounding spaces or type. If they are the same "
-                "label, normalise the spelling, e.g. with .str.strip().str.lower(). If "
-                "they are distinct, declare that with .astype('category')."
-            )
-
-
-def check_not_numeric_text(levels: list[Any], name: str) -> None:
-    """Raise DataError if most `levels` are numbers or dates stored as text."""
-    texts = [x for x in levels if isinstance(x, str)]
-    dates = [x for x in texts if _DATE_REGEX.fullmatch(x)]
-    if 2 * len(dates) > len(levels):
-        raise DataError(
-            f"{name!r} holds dates as text, such as {dates[0]!r}. Convert them to a "
-            "number, such as days since entry."
-        )
-    labels = [x for x in texts if not _NUMBER_REGEX.fullmatch(x.lower())]
-    if len(texts) > _MAX_QUANTITY_LABELS:
-        labels = [x for x in labels if not _QUANTITY_REGEX.fullmatch(x.strip())]
-    if texts and 2 * len(labels) <= len(levels):
-        example = next((x for x in labels + texts if not is_numeric_text(x)), texts[0])
-        raise DataError(
-            f"{name!r} holds numbers stored as text, such as {example!r}, so each "
-            f"value would become a separate level. {suggest_conversion(example)}, or "
-            f"write C({name}) for labels."
-        )
-
-
-def suggest_conversion(example: Any) -> str:
-    """Return the remedy for a text column. `example` is non-numeric if any value is."""
-    if is_numeric_text(example):
-        return "Convert it with pd.to_numeric"
-    return (
-        "Replace such values with numbers (for a number format or a missing-value "
-        "marker, pass decimal=, thousands= or na_values= to read_csv)"
-    )
-
-
-def is_numeric_text(text: Any) -> bool:
-    return bool(pd.notna(pd.to_numeric(str(text), errors="coerce")))
-
-
-type Column = np.ndarray | pd.Categorical
-
-_NUMBER_KINDS = {
-    "integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty",
-}  # fmt: skip
-_TIME_KINDS = {
-    "datetime64", "datetime", "date", "time", "timedelta64", "timedelta", "period",
-}  # fmt: skip
-_MISSING_MARKERS = {"", "n/a", "na", "nan", "null", "#n/a", "<na>", ".", "?"}
-
-
 def get_raw_column(frame: pd.DataFrame, name: Any) -> pd.Series:
     """Return column `name`. Raise DataError if it is absent or duplicated."""
     if not types.is_hashable(name):
@@ -260,10 +217,10 @@ def convert_column(values: pd.Series, name: Any) -> Column:
 def convert_values(values: pd.Series, name: Any) -> Column:
     """Convert a Series of any dtype to a `Column`, taking its labels as given."""
     if isinstance(values.dtype, pd.CategoricalDtype):
-        return values.array
-    if is_temporal(values):
-        return pd.Categorical(values)
+        return cast(pd.Categorical, values.array)
     kind = types.infer_dtype(values, skipna=True)
+    if values.dtype.kind in "mM" or kind in _TIME_KINDS:
+        return pd.Categorical(values)
     if kind in _NUMBER_KINDS:
         return _convert_to_numeric(values, kind)
     try:
@@ -337,8 +294,12 @@ def encode_content(values: Column) -> np.ndarray:
     if has_numeric_labels(values) and values.categories.astype(float).is_unique:
         return np.asarray(values, dtype=float)
     # The last entry serves the missing code, −1.
-    labels = pd.Series([*map(str, values.categories), ""], dtype=object)
-    return pd.util.hash_pandas_object(labels, index=False).to_numpy()[values.codes]
+    labels = np.array([*map(str, values.categories), ""], dtype=object)
+    return hash_values(labels)[values.codes]
+
+
+def hash_values(values: np.ndarray) -> IntArray:
+    return pd.util.hash_array(values)  # ty: ignore[not-callable]
 
 
 def is_missing(values: Column) -> BoolArray:
@@ -359,6 +320,11 @@ def convert_to_floats(values: Column, name: Any, role: str) -> FloatArray:
                 f"{example!r}. {remedy}."
             )
     return np.asarray(values, dtype=float)
+
+
+def convert_series_to_floats(values: pd.Series, name: Any, role: str) -> FloatArray:
+    """Convert computed `values`, which must be numeric, to floats."""
+    return convert_to_floats(convert_values(values, name), name, role)
 
 
 def convert_to_flags(values: Column, name: Any, role: str) -> BoolArray:
@@ -382,7 +348,8 @@ def _convert_to_numeric(values: pd.Series, kind: str) -> Column:
         if array.min(initial=0) >= -(2**63) and array.max(initial=0) < 2**63:
             return array.astype(np.int64, copy=False)
     if values.dtype.kind == "f":
-        array = values.to_numpy(na_value=np.nan)
+        is_numpy = isinstance(values.dtype, np.dtype)  # na_value= would scan it
+        array = np.asarray(values) if is_numpy else values.to_numpy(na_value=np.nan)
         if array.dtype == np.float16:  # overflows at 65,504
             return array.astype(str).astype(float)
         return array if array.dtype == np.float32 else array.astype(float, copy=False)
@@ -407,3 +374,62 @@ def _is_real(value: Any) -> bool:
 
 def _format_example(values: pd.Series) -> str:
     return str(next(iter(values.dropna()), "NaT"))
+
+
+def normalize_label(label: Any) -> str:
+    """Return `label` as case-folded text without surrounding spaces."""
+    return str(label).strip().casefold()
+
+
+def restore_integer_label(label: Any) -> Any:
+    """Convert 3.0 to 3. A missing value makes an integer column a float column."""
+    return int(label) if isinstance(label, float) and label % 1 == 0 else label
+
+
+def check_unambiguous_labels(labels: list[Any], name: Any) -> None:
+    """Raise DataError if two distinct `labels` are equal after normalisation."""
+    first_labels: dict[str, Any] = {}
+    for label in labels:
+        first = first_labels.setdefault(normalize_label(label), label)
+        if first is not label:
+            raise DataError(
+                f"Column {name!r} has the labels {format_items([first, label])}, which "
+                "differ only in case, surrounding spaces or type. If they are the same "
+                "label, normalise the spelling, e.g. with .str.strip().str.lower(). If "
+                "they are distinct, declare that with .astype('category')."
+            )
+
+
+def check_not_numeric_text(levels: list[Any], name: str) -> None:
+    """Raise DataError if most `levels` are numbers or dates stored as text."""
+    texts = [x for x in levels if isinstance(x, str)]
+    dates = [x for x in texts if _DATE_REGEX.fullmatch(x)]
+    if 2 * len(dates) > len(levels):
+        raise DataError(
+            f"{name!r} holds dates as text, such as {dates[0]!r}. Convert them to a "
+            "number, such as days since entry."
+        )
+    labels = [x for x in texts if not _NUMBER_REGEX.fullmatch(x.lower())]
+    if len(texts) > _MAX_QUANTITY_LABELS:
+        labels = [x for x in labels if not _QUANTITY_REGEX.fullmatch(x.strip())]
+    if texts and 2 * len(labels) <= len(levels):
+        example = next((x for x in labels + texts if not is_numeric_text(x)), texts[0])
+        raise DataError(
+            f"{name!r} holds numbers stored as text, such as {example!r}, so each "
+            f"value would become a separate level. {suggest_conversion(example)}, or "
+            f"write C({name}) for labels."
+        )
+
+
+def suggest_conversion(example: Any) -> str:
+    """Return the remedy for a text column. `example` is non-numeric if any value is."""
+    if is_numeric_text(example):
+        return "Convert it with pd.to_numeric"
+    return (
+        "Replace such values with numbers (for a number format or a missing-value "
+        "marker, pass decimal=, thousands= or na_values= to read_csv)"
+    )
+
+
+def is_numeric_text(text: Any) -> bool:
+    return bool(pd.notna(pd.to_numeric(str(text), errors="coerce")))

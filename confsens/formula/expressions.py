@@ -1,4 +1,4 @@
-"""Parsing and evaluation of one formula factor or rule condition."""
+"""Parsing and evaluation of one factor or condition, with its stateful transforms."""
 
 import ast
 import decimal
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
@@ -17,8 +17,7 @@ from patsy.state import Standardize
 from confsens.arrays import BoolArray
 from confsens.errors import DataError, FormulaError, LimitError
 from confsens.formula import operators
-from confsens.formula import rewriting as comparisons
-from confsens.formula.columns import suggest_column
+from confsens.formula.columns import suggest_column, unwrap_values
 from confsens.formula.design import MAX_COLUMNS, MAX_ENTRIES
 from confsens.formula.history import (
     ColumnReference,
@@ -30,6 +29,7 @@ from confsens.formula.history import (
 from confsens.formula.names import FALLBACKS, HELPERS, Scope
 from confsens.formula.operators import promote_bool_to_int, widen_float32
 from confsens.formula.rewriting import (
+    TRANSFORM_FUNCTION,
     Rewriter,
     format_column_access,
 )
@@ -48,93 +48,6 @@ _STATE_ATTRIBUTES = {
     "cc": _CUBIC_SPLINE_ATTRIBUTES,
     "te": {"constraints": "_constraints"},
 }
-
-
-def apply_stateful_transform(
-    transform: Callable[[], Any],
-    states: dict[Hashable, Any],
-    key: Hashable,
-    /,
-    *args: Any,
-    **keywords: Any,
-) -> Any:
-    """Apply `transform`, fitting `states[key]` on first use. NaN rows stay NaN."""
-    if not args and "x" in keywords:
-        args = (keywords.pop("x"),)
-    values, *options = map(widen_float32, args)
-    values = promote_bool_to_int(values)
-    is_missing = np.asarray(pd.isna(values))
-    if is_missing.ndim != 1 or not is_missing.any():
-        return _transform_values(transform(), states, key, values, options, keywords)
-    if is_missing.all():
-        return values
-    known = np.asarray(
-        _transform_values(
-            transform(), states, key, values[~is_missing], options, keywords
-        )
-    )
-    result = np.full((len(values), *known.shape[1:]), np.nan)
-    result[~is_missing] = known
-    return result
-
-
-def export_parameters(name: str, state: dict[str, Any]) -> dict[str, Any]:
-    """Return the parameters of the fitted transform `name` as Python numbers."""
-    parameters = {key: state[x] for key, x in _STATE_ATTRIBUTES[name].items()}
-    if name == "center":
-        parameters["mean"] = state["_sum"] / state["_count"]
-    return {
-        key: x if x is None else np.asarray(x, float if np.ndim(x) else int).tolist()
-        for key, x in parameters.items()
-    }
-
-
-def import_parameters(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
-    """Return the state that `export_parameters` gave `parameters` for."""
-    state = {
-        _STATE_ATTRIBUTES[name][key]: np.array(x) if isinstance(x, list) else x
-        for key, x in parameters.items()
-    }
-    return state | {"_count": 1} if name == "center" else state
-
-
-def _transform_values(
-    instance: Any,
-    states: dict[Hashable, Any],
-    key: Hashable,
-    values: Any,
-    options: list[Any],
-    keywords: dict[str, Any],
-) -> Any:
-    is_fitted = key in states
-    if not is_fitted:
-        _check_width(keywords.get("df", options[0] if options else None), len(values))
-        states[key] = None
-        if len(pd.unique(np.ravel(values))) > 1:
-            instance.memorize_chunk(values, *options, **keywords)
-            instance.memorize_finish()
-            # patsy's transforms cannot be pickled, but their state can.
-            states[key] = vars(instance)
-            if isinstance(instance, Standardize):
-                # Round its long doubles, so that a stored policy has the same features.
-                parameters = export_parameters("standardize", states[key])
-                states[key] = import_parameters("standardize", parameters)
-    if states[key] is None:  # constant input
-        return np.zeros(len(values))
-    vars(instance).update(states[key])
-    if is_fitted and isinstance(instance, BS):  # undefined outside the boundary knots
-        values = np.clip(values, *instance._all_knots[[0, -1]])
-    return instance.transform(values, *options, **keywords)
-
-
-def _check_width(width: Any, row_count: int) -> None:
-    if pd.api.types.is_integer(width) and (
-        width > MAX_COLUMNS or width * row_count > MAX_ENTRIES
-    ):
-        raise LimitError(
-            f"df={width:,} on {row_count:,} rows exceeds the limits of "
-            f"{MAX_COLUMNS:,} columns and {MAX_ENTRIES:,} entries. Lower df."
-        )
 
 
 # int() of a Decimal takes time quadratic in its exponent.
@@ -170,22 +83,23 @@ class Expression:
     @property
     def is_stateful(self) -> bool:
         """Whether it fits a transform, such as `center`, to the data."""
-        return "_apply_transform(" in self.code
+        return f"{TRANSFORM_FUNCTION}(" in self.code
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if not k.startswith("_")}
-
-    @cached_property
-    def _function(self) -> Any:
-        names = {**FALLBACKS, **HELPERS, **self.variables, "_ops": operators}
-        names |= {"_self": self, "_apply_transform": apply_stateful_transform}
-        names |= {"_select_by_action": select_by_action, "_comparisons": comparisons}
-        return eval(f"lambda _view: {self.code}", names)
+    @property
+    def has_history_terms(self) -> bool:
+        return any(reference.path for reference in self.references)
 
     @cached_property
-    def _cumulative_cache(self) -> WeakKeyDictionary[History, dict[int, list[Any]]]:
-        """Running sums of each `cumulative` term, for time linear in the horizon."""
-        return WeakKeyDictionary()
+    def key(self) -> tuple[str, str]:
+        """A cache key. Expressions with equal keys have equal values.
+
+        A function or a container may change between calls, so it gets a unique key.
+        """
+        is_constant = all(
+            np.isscalar(value) or value is np or value is pd
+            for value in self.variables.values()
+        )
+        return self.code, repr(self.variables) if is_constant else uuid4().hex
 
     def evaluate(self, view: HistoryView) -> Any:
         """Evaluate the expression on the rows of `view`."""
@@ -194,9 +108,7 @@ class Expression:
         value = self._execute(view)
         if self.is_condition and not self.allows_missing:
             self._check_decided(view, value)
-        if self._uses_caller_objects and not any(
-            reference.path for reference in self.references
-        ):
+        if self._uses_caller_objects and not self.has_history_terms:
             self._check_order_invariant(view, value)
         return value
 
@@ -234,10 +146,7 @@ class Expression:
 
     def _check_decided(self, view: HistoryView, value: Any) -> None:
         """Raise DataError, naming the column, if a required row is undecided."""
-        mask = _find_unknown(value)
-        if view.required_mask is not None:
-            mask = mask & view.required_mask
-        if mask.any():
+        if (mask := view.select_required(_find_unknown(value))).any():
             self._execute(
                 replace(view, required_mask=mask, optional_columns=self.handled_columns)
             )
@@ -252,13 +161,9 @@ class Expression:
 
     def _check_order_invariant(self, view: HistoryView, value: Any) -> None:
         """Raise FormulaError unless reversing the rows reverses `value`."""
-        reversed_view = replace(
-            view,
-            parts=tuple((t, rows[::-1]) for t, rows in view.parts[::-1]),
-            required_mask=None
-            if view.required_mask is None
-            else view.required_mask[::-1],
-        )
+        parts = tuple((t, rows[::-1]) for t, rows in view.parts[::-1])
+        mask = None if view.required_mask is None else view.required_mask[::-1]
+        reversed_view = replace(view, parts=parts, required_mask=mask)
         if not _is_reverse_of(value, self._execute(reversed_view), len(view)):
             raise FormulaError(
                 f"{self.text!r} changes with the order of the rows, or at random, so "
@@ -267,13 +172,16 @@ class Expression:
             )
 
     def _execute(self, view: HistoryView) -> Any:
+        names = FALLBACKS | HELPERS | self.variables | {"_self": self, "_view": view}
+        names |= {"_ops": operators, "_select_by_action": select_by_action}
+        names[TRANSFORM_FUNCTION] = apply_stateful_transform
         try:
             with (
                 np.errstate(all="ignore"),
                 decimal.localcontext(Emax=MAX_DECIMAL_EXPONENT),
             ):
-                value = self._function(view)
-            np.shape(operators.unwrap_values(value))  # raises on a ragged list
+                value = eval(self.code, names)
+            np.shape(unwrap_values(value))  # raises on a ragged list
             return view.require_rows(value) if self.references else value
         except DataError, LimitError:
             raise
@@ -317,9 +225,7 @@ def parse_expression(
     rewriter = Rewriter(source, frame, scope, is_long, action)
     code = ast.unparse(rewriter.rewrite_root(tree))
     references = tuple(dict.fromkeys(rewriter.references))
-    is_column = len(references) == 1 and code == format_column_access(
-        references[0].column
-    )
+    is_column = references and code == format_column_access(references[0].column)
     column = references[0].column if is_column else None
     return Expression(
         text,
@@ -347,12 +253,12 @@ def parse_condition(
 
 
 def _find_unknown(value: Any) -> BoolArray:
-    return np.asarray(pd.isna(operators.unwrap_values(value)))
+    return np.asarray(pd.isna(unwrap_values(value)))
 
 
 def _is_reverse_of(value: Any, reversed_value: Any, row_count: int) -> bool:
     forward, backward = (
-        np.asarray(operators.unwrap_values(each)) for each in (value, reversed_value)
+        np.asarray(unwrap_values(each)) for each in (value, reversed_value)
     )
     if forward.shape[:1] != (row_count,):
         return True  # a constant, or a shape that the caller rejects
@@ -363,3 +269,87 @@ def _is_reverse_of(value: Any, reversed_value: Any, row_count: int) -> bool:
         scale = np.abs(forward[np.isfinite(forward)]).max(initial=0)
         return np.allclose(forward, backward, rtol=0, atol=1e-5 * scale, equal_nan=True)
     return pd.Series(forward.ravel()).equals(pd.Series(backward.ravel()))
+
+
+def apply_stateful_transform(
+    transform: Callable[[], Any],
+    states: dict[Hashable, Any],
+    key: Hashable,
+    /,
+    *args: Any,
+    **keywords: Any,
+) -> Any:
+    """Apply `transform`, fitting `states[key]` on first use. NaN rows stay NaN."""
+    if not args and "x" in keywords:
+        args = (keywords.pop("x"),)
+    values, *options = map(widen_float32, args)
+    values = promote_bool_to_int(values)
+    is_missing = np.asarray(pd.isna(values))
+    has_missing = is_missing.ndim == 1 and is_missing.any()
+    if has_missing and is_missing.all():
+        return values
+    known = values[~is_missing] if has_missing else values
+    instance, is_fitted = transform(), key in states
+    if not is_fitted:
+        _check_width(keywords.get("df", options[0] if options else None), len(known))
+        states[key] = _fit_transform_state(instance, known, options, keywords)
+    if states[key] is None:
+        transformed = np.zeros(len(known))
+    else:
+        instance.__dict__.update(states[key])
+        if is_fitted and isinstance(instance, BS):  # undefined outside its knots
+            known = np.clip(known, *instance._all_knots[[0, -1]])
+        transformed = instance.transform(known, *options, **keywords)
+    if not has_missing:
+        return transformed
+    result = np.full((len(values), *np.shape(transformed)[1:]), np.nan)
+    result[~is_missing] = transformed
+    return result
+
+
+def _fit_transform_state(
+    instance: Any, values: Any, options: list[Any], keywords: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Return the attributes of the fitted `instance`, which patsy cannot pickle itself.
+
+    Return None if `values` are constant.
+    """
+    if len(pd.unique(np.ravel(values))) < 2:
+        return None
+    instance.memorize_chunk(values, *options, **keywords)
+    instance.memorize_finish()
+    if not isinstance(instance, Standardize):
+        return instance.__dict__
+    # Round its long doubles, so that a stored policy has the same features.
+    parameters = export_parameters("standardize", instance.__dict__)
+    return import_parameters("standardize", parameters)
+
+
+def _check_width(width: Any, row_count: int) -> None:
+    if pd.api.types.is_integer(width) and (
+        width > MAX_COLUMNS or width * row_count > MAX_ENTRIES
+    ):
+        raise LimitError(
+            f"df={width:,} on {row_count:,} rows exceeds the limits of "
+            f"{MAX_COLUMNS:,} columns and {MAX_ENTRIES:,} entries. Lower df."
+        )
+
+
+def export_parameters(name: str, state: dict[str, Any]) -> dict[str, Any]:
+    """Return the parameters of the fitted transform `name` as Python numbers."""
+    parameters = {key: state[x] for key, x in _STATE_ATTRIBUTES[name].items()}
+    if name == "center":
+        parameters["mean"] = state["_sum"] / state["_count"]
+    return {
+        key: x if x is None else np.asarray(x, float if np.ndim(x) else int).tolist()
+        for key, x in parameters.items()
+    }
+
+
+def import_parameters(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """Return the state that `export_parameters` gave `parameters` for."""
+    state = {
+        _STATE_ATTRIBUTES[name][key]: np.array(x) if isinstance(x, list) else x
+        for key, x in parameters.items()
+    }
+    return state | {"_count": 1} if name == "center" else state

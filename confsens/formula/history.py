@@ -15,16 +15,18 @@ from confsens.formula.columns import (
     Column,
     build_sorted_categorical,
     convert_column,
-    convert_to_floats,
-    convert_values,
+    convert_series_to_floats,
     factorize_column,
     get_raw_column,
     has_text_labels,
     is_missing,
+    restore_integer_label,
+    unwrap_values,
 )
-from confsens.formula.operators import unwrap_values
 from confsens.formula.timeline import Timeline
 from confsens.validation import format_items, format_row_count, unwrap_scalar
+
+type Evaluator = Callable[[HistoryView], Any]
 
 
 class UndefinedLagError(FormulaError):
@@ -33,10 +35,23 @@ class UndefinedLagError(FormulaError):
 
 @dataclass(frozen=True)
 class ColumnReference:
-    """A column, and the history terms that wrap it, outermost first."""
+    """A column, and the history terms that wrap it, outermost first.
+
+    Each entry of `path` is a kind and its k. A "strict lag" has no `initial=`, and
+    "initial" is that argument itself.
+    """
 
     column: Hashable
     path: tuple[tuple[str, int], ...]
+
+    @property
+    def plain_path(self) -> tuple[tuple[str, int], ...]:
+        """The path as `lag`, `first` and `cumulative`, regardless of `initial=`."""
+        return tuple(
+            (kind.removeprefix("strict "), k)
+            for kind, k in self.path
+            if kind != "initial"
+        )
 
     def get_source_steps(self, step: int) -> range:
         """Return the steps at which the column is read to evaluate `step`."""
@@ -57,17 +72,21 @@ class ColumnReference:
         return range(start, stop)
 
 
-type Evaluator = Callable[[HistoryView], Any]
-
-
 @dataclass(frozen=True, eq=False)
 class History:
-    """A data frame with its timeline. Columns are converted on first use and cached."""
+    """A data frame with its timeline. Columns are converted on first use and cached.
+
+    So are the `running_sums` of `cumulative` terms by step, which keeps the time linear
+    in the number of steps. They depend on the timeline, so `replace` resets them.
+    """
 
     frame: pd.DataFrame
     timeline: Timeline
     episode: Hashable | None = None
     column_cache: dict[Hashable, Column] = field(default_factory=dict)
+    running_sums: dict[Hashable, dict[int, FloatArray]] = field(
+        default_factory=dict, init=False
+    )
 
     def get_column(self, name: Any) -> Column:
         """Return the converted column `name`, in the frame's row order."""
@@ -124,7 +143,7 @@ class HistoryView:
     parts: tuple[tuple[int, IntArray], ...]
     overrides: Mapping[Hashable, Any] = field(default_factory=dict)
     transform_state: dict[Hashable, Any] = field(default_factory=dict)
-    required_mask: np.ndarray | None = None
+    required_mask: BoolArray | None = None
     optional_columns: Set[Hashable] = frozenset()
     keeps_nan: bool = False
 
@@ -133,10 +152,15 @@ class HistoryView:
         parts = [rows for _, rows in self.parts]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    @property
+    def step(self) -> int:
+        """The step of the first part."""
+        return self.parts[0][0]
+
     def __len__(self) -> int:
         return len(self.rows)
 
-    def describe_row(self, index: int) -> str:
+    def describe_row(self, index: int | np.integer) -> str:
         """Identify the decision at `index` for an error message."""
         ends = np.cumsum([len(rows) for _, rows in self.parts])
         step = self.parts[int(np.searchsorted(ends, index, side="right"))][0]
@@ -144,7 +168,7 @@ class HistoryView:
 
     def describe_first(self, mask: BoolArray) -> str:
         """Identify the first decision that `mask` marks, for an error message."""
-        return self.describe_row(int(np.argmax(mask)))
+        return self.describe_row(np.argmax(mask))
 
     def select_required(self, mask: BoolArray) -> BoolArray:
         """Restrict `mask` to the rows whose values must be valid."""
@@ -160,10 +184,8 @@ class HistoryView:
         is_invalid = ~np.isfinite(values) if is_float else is_missing(values)
         if name in self.optional_columns:
             is_invalid &= ~is_missing(values)
-        if self.required_mask is not None:
-            is_invalid = is_invalid & self.required_mask
-        if is_invalid.any():
-            index = int(is_invalid.argmax())
+        if (is_invalid := self.select_required(is_invalid)).any():
+            index = is_invalid.argmax()
             description = self.history.describe_invalid_value(name, self.rows[index])
             raise DataError(
                 f"Column {name!r} is {description} at {self.describe_row(index)} "
@@ -234,21 +256,14 @@ class HistoryView:
         """
         initial_parts = tuple(part for part in self.parts if part[0] < k)
         lagged_sizes = [(t - k, len(rows)) for t, rows in self.parts if t >= k]
+        # The mask applies only to a segment that has all the rows.
+        mask = None if initial_parts and lagged_sizes else self.required_mask
         segments = []
         if initial_parts and initial is not None:
-            start_view = replace(
-                self,
-                parts=initial_parts,
-                required_mask=self._get_required_mask(not lagged_sizes),
-            )
-            segments.append(broadcast_to_rows(initial(start_view), len(start_view)))
+            view = replace(self, parts=initial_parts, required_mask=mask)
+            segments.append(broadcast_to_rows(initial(view), len(view)))
         if lagged_sizes:
-            earlier_view = self._build_earlier_view(
-                lagged_sizes, self._get_required_mask(not initial_parts)
-            )
-            segments.append(
-                broadcast_to_rows(evaluate(earlier_view), len(earlier_view))
-            )
+            segments.append(self._evaluate_earlier(evaluate, lagged_sizes, mask))
         if name is None or not initial_parts:
             return _concatenate_lag(segments, segments[-1].dtype)
         template = self.transform_state.get(
@@ -258,40 +273,38 @@ class HistoryView:
 
     def get_first(self, evaluate: Evaluator) -> pd.Series:
         """Return the value at the episode's first step."""
-        start_view = self._build_earlier_view(
-            [(0, len(rows)) for _, rows in self.parts], self.required_mask
-        )
-        return broadcast_to_rows(evaluate(start_view), len(start_view))
+        sizes = [(0, len(rows)) for _, rows in self.parts]
+        return self._evaluate_earlier(evaluate, sizes, self.required_mask)
 
-    def compute_cumulative(
-        self, evaluate: Evaluator, totals: list[FloatArray]
-    ) -> pd.Series:
-        """Return the sum over earlier steps. `totals` caches it by step."""
-        timeline = self.history.timeline
+    def compute_cumulative(self, evaluate: Evaluator, key: Hashable) -> pd.Series:
+        """Return the sum over earlier steps, cached under `key` unless that is None."""
+        timeline, last_step = self.history.timeline, self.parts[-1][0]
+        totals = {}
+        if key is not None:
+            key = (key, frozenset(self.optional_columns))
+            totals = self.history.running_sums.setdefault(key, {})
         if not totals:
-            totals.append(np.zeros(timeline.n_episodes))
-        for step in range(len(totals), self.parts[-1][0] + 1):
-            active_count = len(timeline.rows[step])
-            earlier_view = self._build_earlier_view([(step - 1, active_count)], None)
-            increment = broadcast_to_rows(evaluate(earlier_view), active_count)
-            values = convert_to_floats(
-                convert_values(increment, increment.name),
-                increment.name,
-                "summed column",
-            )
-            totals.append(totals[-1][:active_count] + values)
+            totals[0] = np.zeros(timeline.n_episodes)
+        # The last summand is always evaluated, so that the state records its labels.
+        for step in range(max(min(len(totals), last_step), 1), last_step + 1):
+            count = len(timeline.rows[step])
+            summand = self._evaluate_earlier(evaluate, [(step - 1, count)], None)
+            values = convert_series_to_floats(summand, summand.name, "summed column")
+            totals[step] = totals[step - 1][:count] + values
         return pd.Series(np.concatenate([totals[t][: len(r)] for t, r in self.parts]))
 
-    def _build_earlier_view(
-        self, sizes: Sequence[tuple[int, int]], required_mask: np.ndarray | None
-    ) -> HistoryView:
+    def _evaluate_earlier(
+        self,
+        evaluate: Evaluator,
+        sizes: Sequence[tuple[int, int]],
+        required_mask: BoolArray | None,
+    ) -> pd.Series:
+        """Evaluate on the first rows of earlier steps, given as (step, row count)."""
         # Episodes are sorted by length, so the active ones are a prefix at each step.
         rows = self.history.timeline.rows
         parts = tuple((t, rows[t][:row_count]) for t, row_count in sizes)
-        return replace(self, parts=parts, overrides={}, required_mask=required_mask)
-
-    def _get_required_mask(self, same_rows: bool) -> np.ndarray | None:
-        return self.required_mask if same_rows else None
+        view = replace(self, parts=parts, overrides={}, required_mask=required_mask)
+        return broadcast_to_rows(evaluate(view), len(view))
 
 
 def broadcast_to_rows(value: Any, row_count: int) -> pd.Series:
@@ -334,24 +347,19 @@ def _concatenate_lag(segments: list[pd.Series], template: Any) -> pd.Series:
                 f"initial={segments[0].iloc[0]!r} is not a number but the lagged "
                 "values are. Give a number or a column name"
             )
-        values = (
-            segments[0] if len(segments) == 1 else pd.Series(np.concatenate(segments))
-        )
+        values = segments[0]
+        if len(segments) > 1:
+            values = pd.Series(np.concatenate(segments), copy=False)
         return values.astype(template) if template == np.float32 else values
     if len(segments) == 1 and segments[0].dtype is template:
         return segments[0]
-    parts = [segment.astype("category").array for segment in segments]
-    categorical_dtype = (
-        template if isinstance(template, pd.CategoricalDtype) else parts[-1].dtype
-    )
-    categorical_dtype = _extend_categories(
-        parts[-1], _extend_categories(parts[0], categorical_dtype).dtype
-    ).dtype
-    codes = [_extend_categories(part, categorical_dtype).codes for part in parts]
-    values = pd.Series(
-        pd.Categorical.from_codes(np.concatenate(codes), dtype=categorical_dtype)
-    )
-    if getattr(template, "ordered", False) and not categorical_dtype.ordered:
+    parts = [pd.Categorical(segment) for segment in segments]
+    dtype = template if isinstance(template, pd.CategoricalDtype) else parts[-1].dtype
+    for part in parts:
+        dtype = _extend_categories(part, dtype).dtype
+    codes = np.concatenate([_extend_categories(part, dtype).codes for part in parts])
+    values = pd.Series(pd.Categorical.from_codes(codes, dtype=dtype))
+    if getattr(template, "ordered", False) and not dtype.ordered:
         values.attrs["declared_order"] = template.categories.tolist()
     return values
 
@@ -389,14 +397,14 @@ def select_by_action(
     dtype = view.transform_state[key]
     is_categorical = isinstance(dtype, pd.CategoricalDtype)
 
-    def convert_values(values: Any) -> np.ndarray:
+    def encode_values(values: Any) -> np.ndarray:
         if is_categorical:
             return np.asarray(values.set_categories(dtype.categories).codes)
         return np.asarray(values, dtype=dtype)
 
     if action in view.overrides:
         name = columns[_format_key(view.overrides[action])]
-        selected = convert_values(view.get_values(name))
+        selected = encode_values(view.get_values(name))
     else:
         codes, labels = factorize_column(view.get_values(action))
         selected = np.empty(len(view), dtype=np.intp if is_categorical else dtype)
@@ -407,11 +415,9 @@ def select_by_action(
         groups = np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])
         for label, positions in zip(labels, groups, strict=True):
             column = view.history.get_column(columns[_format_key(label)])
-            selected[positions] = convert_values(column.take(view.rows[positions]))
+            selected[positions] = encode_values(column.take(view.rows[positions]))
     if is_categorical:
-        return pd.Series(
-            pd.Categorical.from_codes(selected, dtype=dtype), name=template
-        )
+        selected = pd.Categorical.from_codes(selected, dtype=dtype)
     return pd.Series(selected, name=template, copy=False)
 
 
@@ -427,18 +433,13 @@ def _check_template(template: Any) -> None:
         )
 
 
-def _normalize_label(label: Any) -> Any:
-    """Restore an integer label, which a missing value in its column makes a float."""
-    return int(label) if isinstance(label, float) and label % 1 == 0 else label
-
-
 def _format_key(label: Any) -> str:
-    return str(_normalize_label(label))
+    return str(restore_integer_label(label))
 
 
 def _format_names(template: str, label: Any) -> list[str]:
     """Return the accepted names: 3.0 may be written as 3, and True as 1."""
-    spellings = [_normalize_label(label), label]
+    spellings = [restore_integer_label(label), label]
     if isinstance(label, bool):
         spellings.append(int(label))
     names, reason = [], None

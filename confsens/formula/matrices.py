@@ -1,21 +1,27 @@
-"""Design matrices from formula terms, under the recorded action and under others."""
+"""Factors and design matrices, under the recorded action and under the others."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import patsy
+from patsy.build import design_matrix_builders
+from patsy.categorical import C
 from patsy.contrasts import code_contrast_matrix
+from patsy.desc import INTERCEPT
+from patsy.desc import Term as PatsyTerm
+from patsy.eval import EvalEnvironment
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex, take_rows
 from confsens.errors import DataError, FormulaError, LimitError
 from confsens.formula.columns import (
     MAX_CHECKED_LEVELS,
+    CategoricalValues,
+    Column,
     check_not_numeric_text,
     convert_values,
     factorize_column,
@@ -23,15 +29,24 @@ from confsens.formula.columns import (
     has_numeric_labels,
     is_temporal,
     list_numeric_labels,
+    unwrap_values,
 )
 from confsens.formula.design import MAX_COLUMNS, MAX_ENTRIES, Design
 from confsens.formula.expressions import Expression
 from confsens.formula.history import HistoryView, broadcast_to_rows
-from confsens.formula.operators import CategoricalValues, unwrap_values
 from confsens.formula.parsing import Formula, Term, format_term
 from confsens.validation import format_row_count
 
 MISSING_LEVEL = "(missing)"
+
+MAX_MAGNITUDE = 1e100  # sums of squares stay finite
+MAX_SPARSE_LEVELS = 1_000
+# From this many levels, group intercepts are cheaper than dummies.
+_MIN_GROUP_LEVELS = 17
+
+# A numeric factor has shape (n_columns, n_rows).
+type FactorValue = FloatArray | CategoricalFactor
+type FactorValues = Mapping[Expression, FactorValue]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +64,13 @@ class CategoricalFactor:
         return replace(self, codes=codes[self.codes], levels=levels)
 
 
-def evaluate_factor(
-    factor: Expression, view: HistoryView
-) -> FloatArray | CategoricalFactor:
-    """Evaluate `factor`. Numeric results have shape (n_columns, n_rows).
+def evaluate_factor(factor: Expression, view: HistoryView) -> FactorValue:
+    """Evaluate `factor` on the rows of `view`.
 
-    They are finite, unless the factor allows missing values and `view` keeps them.
+    Numbers are finite, unless the factor allows missing values and `view` keeps them.
     """
+    if _is_numeric_column(factor, view):  # skips pandas, whose overhead dominates
+        return np.asarray(view.get_values(factor.column), dtype=float)[None]
     value = factor.evaluate(view)
     declared = value if isinstance(value, CategoricalValues) else None
     value = unwrap_values(value)
@@ -74,28 +89,7 @@ def evaluate_factor(
         is_numeric = column.dtype != bool
     if is_numeric and not declared:
         return _validate_numbers(np.asarray(column, dtype=float)[None], factor, view)
-    codes, levels = factorize_column(column)
-    all_levels = getattr(column, "categories", levels)
-    if declared is None and ("checked", factor.text) not in view.transform_state:
-        # The non-numeric value may occur at another step, so check all levels.
-        _check_undeclared_levels(list(all_levels[:MAX_CHECKED_LEVELS]), factor, view)
-        _check_mixed_levels(levels, factor, view)
-        view.transform_state["checked", factor.text] = True
-    categorical = CategoricalFactor(codes, levels)
-    if codes.min() < 0 and not factor.allows_missing:
-        raise DataError(
-            f"{factor.text!r} is missing at {view.describe_row(int(codes.argmin()))}. "
-            "It must evaluate to a label on every row."
-        )
-    if declared is not None:
-        levels = _get_declared_levels(declared, levels, all_levels, factor.text)
-        categorical = replace(categorical.recode(levels), contrast=declared.contrast)
-    if factor.allows_missing:
-        missing_mask = (codes < 0) | _find_missing_inputs(factor, view)
-        if missing_mask.any():
-            codes = np.where(missing_mask, len(levels), categorical.codes)
-            return CategoricalFactor(codes, [*levels, MISSING_LEVEL])
-    return categorical
+    return _encode_labels(column, declared, factor, view)
 
 
 def check_row_wise(factor: Expression, view: HistoryView) -> None:
@@ -105,10 +99,9 @@ def check_row_wise(factor: Expression, view: HistoryView) -> None:
     full = evaluate_factor(factor, view)
     step, rows = view.parts[0]
     for size in {1, (len(rows) + 1) // 2}:
+        subset_view = replace(view, parts=((step, rows[:size]),))
         try:
-            subset = evaluate_factor(
-                factor, replace(view, parts=((step, rows[:size]),))
-            )
+            subset = evaluate_factor(factor, subset_view)
         except DataError, FormulaError:  # such as x.std(), which is NaN for one row
             subset = None
         if isinstance(full, CategoricalFactor):
@@ -127,16 +120,54 @@ def check_row_wise(factor: Expression, view: HistoryView) -> None:
             )
 
 
+def _is_numeric_column(factor: Expression, view: HistoryView) -> bool:
+    """Return whether `factor` is a bare column of numbers, which must be finite."""
+    return (
+        factor.column is not None
+        and not factor.allows_missing
+        and ("labels", factor.column) not in view.transform_state
+        and view.history.get_column(factor.column).dtype.kind in "if"
+    )
+
+
+def _encode_labels(
+    column: Column,
+    declared: CategoricalValues | None,
+    factor: Expression,
+    view: HistoryView,
+) -> CategoricalFactor:
+    """Encode the values of a categorical `factor`. `declared` is its `C(...)` call."""
+    codes, levels = factorize_column(column)
+    all_levels = getattr(column, "categories", levels)
+    if declared is None and ("checked", factor.text) not in view.transform_state:
+        # The non-numeric value may occur at another step, so check all levels.
+        _check_undeclared_levels(list(all_levels[:MAX_CHECKED_LEVELS]), factor, view)
+        _check_mixed_levels(levels, factor, view)
+        view.transform_state["checked", factor.text] = True
+    categorical = CategoricalFactor(codes, levels)
+    if codes.min() < 0 and not factor.allows_missing:
+        raise DataError(
+            f"{factor.text!r} is missing at {view.describe_first(codes < 0)}. It must "
+            "evaluate to a label on every row."
+        )
+    if declared is not None:
+        levels = _get_declared_levels(declared, levels, all_levels, factor.text)
+        categorical = replace(categorical.recode(levels), contrast=declared.contrast)
+    if factor.allows_missing:
+        missing_mask = (codes < 0) | _find_missing_inputs(factor, view)
+        if missing_mask.any():
+            codes = np.where(missing_mask, len(levels), categorical.codes)
+            return CategoricalFactor(codes, [*levels, MISSING_LEVEL])
+    return categorical
+
+
 def _validate_numbers(
     numbers: FloatArray, factor: Expression, view: HistoryView
 ) -> FloatArray:
-    if factor.column is not None and not factor.allows_missing:
-        return numbers  # validated by the view
     is_invalid = ~np.isfinite(numbers).all(axis=0)
     if factor.allows_missing:
         missing_mask = _find_missing_inputs(factor, view)
-        has_history = any(reference.path for reference in factor.references)
-        if factor.handled_columns or factor.is_condition or has_history:
+        if factor.handled_columns or factor.is_condition or factor.has_history_terms:
             missing_mask |= np.isnan(numbers).any(axis=0)
         is_invalid &= ~missing_mask
         numbers = _encode_missing_numbers(numbers, missing_mask, factor, view)
@@ -166,9 +197,8 @@ def _encode_missing_numbers(
     numbers: FloatArray, missing_mask: BoolArray, factor: Expression, view: HistoryView
 ) -> FloatArray:
     """Use NaN for an estimator, and 0 with an indicator column for a linear fit."""
-    if not view.transform_state.setdefault(
-        ("missing", factor.text), missing_mask.any()
-    ):
+    key = ("missing", factor.text)
+    if not view.transform_state.setdefault(key, missing_mask.any()):
         return numbers
     if view.keeps_nan:
         return np.where(missing_mask, np.nan, numbers)
@@ -228,14 +258,6 @@ def _get_declared_levels(
     return used_levels if len(matrix) == len(used_levels) else list(all_levels)
 
 
-MAX_MAGNITUDE = 1e100
-MAX_SPARSE_LEVELS = 1_000
-# From this many levels, group intercepts are cheaper than dummies.
-_MIN_GROUP_LEVELS = 17
-
-type FactorValues = Mapping[Expression, FloatArray | CategoricalFactor]
-
-
 @dataclass(frozen=True, eq=False)
 class DesignEncoding:
     """The fitted mapping from a formula to columns, reusable on new rows.
@@ -277,7 +299,7 @@ class DesignEncoding:
 
     def evaluate_known_factor(
         self, factor: Expression, view: HistoryView
-    ) -> FloatArray | CategoricalFactor:
+    ) -> FactorValue:
         """Evaluate `factor` on new rows, using the fitted levels."""
         values = evaluate_factor(factor, view)
         values = _convert_booleans(values, self.levels.get(factor))
@@ -319,14 +341,14 @@ def build_design(
     _check_size(formula, terms, values, len(view))
     codes, keys = None, np.zeros(0, dtype=np.int64)
     if group_term:
-        codes, keys = pd.factorize(_compute_group_keys(group_term, values), sort=True)
+        codes, keys = map(
+            np.asarray, pd.factorize(_compute_group_keys(group_term, values), sort=True)
+        )
         _check_levels(format_term(group_term), len(keys), len(view))
     names, column_terms, blocks = _build_patsy_encoding(terms, values, intercept)
     if check_width is not None:
         check_width(len(names))
-    levels = {
-        f: v.levels for f, v in values.items() if isinstance(v, CategoricalFactor)
-    }
+    levels = {f: v.levels for f, v in select_categoricals(values, values).items()}
     encoding = DesignEncoding(
         formula,
         names,
@@ -337,15 +359,14 @@ def build_design(
         keys,
         view.transform_state,
     )
+    dense = _build_dense_columns(encoding, values, len(view))
     # One extra group is reserved for level combinations that only new data have.
-    return Design(
-        _build_dense_columns(encoding, values, len(view)), codes, len(keys) + 1
-    ), encoding
+    return Design(dense, codes, len(keys) + 1), encoding
 
 
 def _convert_booleans(
-    values: FloatArray | CategoricalFactor, fitted_levels: list[Any] | None
-) -> FloatArray | CategoricalFactor:
+    values: FactorValue, fitted_levels: list[Any] | None
+) -> FactorValue:
     """Convert booleans to 0/1 for a numeric factor, and numbers for a boolean one."""
     if isinstance(values, CategoricalFactor):
         if fitted_levels is None and _are_booleans(values.levels):
@@ -359,13 +380,17 @@ def _are_booleans(levels: list[Any]) -> bool:
     return all(map(pd.api.types.is_bool, levels))
 
 
-def _count_columns(values: FloatArray | CategoricalFactor) -> int:
-    return len(values.levels) if isinstance(values, CategoricalFactor) else len(values)
+def _count_columns(term: Term, values: FactorValues) -> int:
+    """Count the columns of `term`, with one for every level."""
+    return math.prod(
+        len(v.levels if isinstance(v := values[factor], CategoricalFactor) else v)
+        for factor in term
+    )
 
 
 def _select_group_term(formula: Formula, values: FactorValues) -> Term:
     sizes = {
-        term: math.prod(_count_columns(values[factor]) for factor in term)
+        term: _count_columns(term, values)
         for term in formula.terms
         if all(isinstance(values[factor], CategoricalFactor) for factor in term)
     }
@@ -374,9 +399,18 @@ def _select_group_term(formula: Formula, values: FactorValues) -> Term:
 
 
 def _compute_group_keys(term: Term, values: FactorValues) -> IntArray:
-    factors = [
-        v for factor in term if isinstance(v := values[factor], CategoricalFactor)
-    ]
+    return combine_codes(select_categoricals(values, term).values())
+
+
+def select_categoricals(
+    values: FactorValues, factors: Iterable[Expression]
+) -> dict[Expression, CategoricalFactor]:
+    """Return the `values` of those of `factors` that are categorical."""
+    return {f: v for f in factors if isinstance(v := values[f], CategoricalFactor)}
+
+
+def combine_codes(factors: Collection[CategoricalFactor]) -> IntArray:
+    """Return each row's flat index among the combinations of the factors' levels."""
     shape = [len(each.levels) for each in factors]
     return np.ravel_multi_index([each.codes for each in factors], shape)
 
@@ -393,9 +427,7 @@ def _check_levels(name: str, n_levels: int, n_rows: int) -> None:
 def _check_size(
     formula: Formula, terms: list[Term], values: FactorValues, n_rows: int
 ) -> None:
-    widths = {
-        term: math.prod(_count_columns(values[f]) for f in term) for term in terms
-    }
+    widths = {term: _count_columns(term, values) for term in terms}
     total = sum(widths.values())
     if total > MAX_COLUMNS or total * n_rows > MAX_ENTRIES:
         widest = max(widths, key=widths.__getitem__)
@@ -412,7 +444,7 @@ class _StubFactor:
     """A one-row patsy factor, used only to derive contrasts and column names."""
 
     factor: Expression
-    sample: Any
+    value: FactorValue
     origin = None
 
     def name(self) -> str:
@@ -423,29 +455,22 @@ class _StubFactor:
         return 0
 
     def eval(self, state: Any, data: Any) -> Any:
-        return self.sample
+        if not isinstance(value := self.value, CategoricalFactor):
+            return np.zeros((1, len(value)))
+        return C(np.array(value.levels[:1], dtype=object), value.contrast, value.levels)
 
 
 def _build_patsy_encoding(
     terms: list[Term], values: FactorValues, intercept: bool
 ) -> tuple[Any, ...]:
-    stubs = {
-        factor: _StubFactor(
-            factor,
-            patsy.builtins.C(
-                np.array(value.levels[:1], dtype=object), value.contrast, value.levels
-            )
-            if isinstance(value, CategoricalFactor)
-            else np.zeros((1, len(value))),
-        )
-        for factor, value in values.items()
-    }
-    patsy_terms = {patsy.Term([stubs[f] for f in term]): term for term in terms}
+    """Return the `names`, `terms` and `blocks` of a `DesignEncoding`."""
+    stubs = {factor: _StubFactor(factor, value) for factor, value in values.items()}
+    patsy_terms = {PatsyTerm([stubs[f] for f in term]): term for term in terms}
     try:
-        (info,) = patsy.design_matrix_builders(
-            [[patsy.INTERCEPT] * intercept + list(patsy_terms)],
+        (info,) = design_matrix_builders(
+            [[INTERCEPT] * intercept + list(patsy_terms)],
             lambda: iter([{}]),
-            patsy.EvalEnvironment([]),
+            EvalEnvironment([]),
         )
     except Exception as error:
         raise FormulaError(f"Cannot encode the terms: {error}.") from error
@@ -519,17 +544,29 @@ class CounterfactualDesign(Design):
     whitened with those columns set to 0. `dense` is rebuilt on each access.
     """
 
-    base: Design
-    columns: ActionColumns
-    loadings: FloatArray | None
-
     def __init__(
         self, base: Design, columns: ActionColumns, loadings: FloatArray | None = None
     ) -> None:
-        vars(self).update(vars(base), base=base, columns=columns, loadings=loadings)
-        if columns.group_codes is not None:
-            vars(self).update(group_codes=columns.group_codes)
-        del vars(self)["dense"]
+        self.base = base
+        self.columns = columns
+        self.loadings = loadings
+
+    @property
+    def group_codes(self) -> IntArray | None:
+        codes = self.columns.group_codes
+        return self.base.group_codes if codes is None else codes
+
+    @property
+    def n_groups(self) -> int:
+        return self.base.n_groups
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return self.base.column_names
+
+    @property
+    def has_sampling_weights(self) -> bool:
+        return self.base.has_sampling_weights
 
     @property
     def dense(self) -> FloatArray:
@@ -560,6 +597,7 @@ class CounterfactualDesign(Design):
         )
 
     def multiply_columns(self, slopes: FloatArray) -> FloatArray:
+        assert self.loadings is not None
         columns, raw_slopes = self.columns, slopes @ self.loadings
         values = slopes @ self.base.dense
         values += (raw_slopes[:, columns.index] @ columns.constants)[:, None]
@@ -596,6 +634,7 @@ def iterate_action_columns(
     )
     blocks = [b for b in encoding.blocks if any(f in factors for f, _ in b)]
     restricted = replace(encoding, blocks=tuple(blocks))
+    changes_groups = not factors.isdisjoint(encoding.group_term)
     for override in overrides:
         changed = replace(view, overrides=override)
         values |= {f: encoding.evaluate_known_factor(f, changed) for f in factors}
@@ -610,9 +649,7 @@ def iterate_action_columns(
             np.array([0.0 if len(column) > 1 else column[0] for column in columns]),
             index[is_varying],
             np.array([c for c in columns if len(c) > 1]).reshape(-1, len(view)),
-            encoding.encode_groups(values)
-            if factors & {*encoding.group_term}
-            else None,
+            encoding.encode_groups(values) if changes_groups else None,
         )
 
 

@@ -3,9 +3,10 @@
 import ast
 import builtins
 import inspect
+import keyword
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -15,10 +16,21 @@ import pandas as pd
 import patsy.builtins
 
 from confsens.errors import ConfsensError, FormulaError
-from confsens.formula import operators
-from confsens.formula.columns import suggest_column
+from confsens.formula.columns import CategoricalValues, suggest_column
 
 _PACKAGE = __name__.partition(".")[0]
+
+HELPERS: dict[str, Any] = {
+    **{name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__},
+    "C": CategoricalValues,
+    "np": np,
+}
+FALLBACKS: dict[str, Any] = {
+    **vars(builtins),
+    **{name: getattr(np, name) for name in ("log", "log2", "log10", "exp", "sqrt")},
+}
+
+_R_FUNCTIONS = {"factor": "C(x)", "ns": "cr(x, df=4)", "poly": "x + I(x**2)"}
 
 
 class Scope(dict[str, Any]):
@@ -49,22 +61,15 @@ def _unpickle_scope(payload: bytes) -> Scope:
     return Scope(cloudpickle.loads(payload))
 
 
-HELPERS: dict[str, Any] = {
-    **{name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__},
-    "C": operators.CategoricalValues,
-    "np": np,
-}
-FALLBACKS: dict[str, Any] = {
-    **vars(builtins),
-    **{name: getattr(np, name) for name in ("log", "log2", "log10", "exp", "sqrt")},
-}
+def quote_column(name: Hashable) -> str:
+    """Return the source of an expression that reads the column `name`."""
+    if isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name):
+        return name
+    return f"Q({name!r})"
 
 
 def _normalize_name(name: Any) -> Any:
     return unicodedata.normalize("NFKC", name) if isinstance(name, str) else name
-
-
-_R_FUNCTIONS = {"factor": "C(x)", "ns": "cr(x, df=4)", "poly": "x + I(x**2)"}
 
 
 class NameResolver:
@@ -77,13 +82,13 @@ class NameResolver:
         self.variables = Scope()
         self.bound_names: set[str] = set()
 
-    def _get_source_name(self, node: ast.expr) -> Any:
+    def get_source_name(self, node: ast.expr) -> Any:
         """Return a name as written. The parser normalises it: "µ" becomes Greek mu."""
         if self.text.isascii():
-            return self._match_column(ast.unparse(node))
-        return self._match_column(ast.get_source_segment(self.text, node))
+            return self.match_column(ast.unparse(node))
+        return self.match_column(ast.get_source_segment(self.text, node))
 
-    def _match_column(self, name: Any) -> Any:
+    def match_column(self, name: Any) -> Any:
         """Return `name`, or else the only column with the same Unicode normal form."""
         if not isinstance(name, str) or name in self.frame.columns:
             return name
@@ -91,7 +96,7 @@ class NameResolver:
         matches = [x for x in self.frame.columns if _normalize_name(x) == normalized]
         return matches[0] if len(matches) == 1 else name
 
-    def _resolve_variable(self, node: ast.Name, is_value: bool) -> ast.expr:
+    def resolve_variable(self, node: ast.Name, is_value: bool) -> ast.expr:
         name = node.id
         if name in self.bound_names or name in ("C", "I"):
             return node
@@ -111,10 +116,10 @@ class NameResolver:
         elif name not in HELPERS and (
             name not in FALLBACKS or (is_value and name == self.text.strip())
         ):
-            raise self._build_name_error(name)
+            raise self.build_name_error(name)
         return node
 
-    def _build_name_error(self, name: Any) -> ConfsensError:
+    def build_name_error(self, name: Any) -> ConfsensError:
         if str(name) in _R_FUNCTIONS and f"{name}(" in self.text:
             return FormulaError(
                 f"{self.text!r} calls {name}(), an R function. Use "
@@ -127,13 +132,12 @@ class NameResolver:
             for column in self.frame.columns
         ):
             hint += ' Write a name with spaces or symbols as Q("my column").'
-        prefix = "" if name == self.text else f"{self.text!r} names "
-        connector = ", which" if prefix else ""
-        return FormulaError(
-            f"{prefix}{name!r}{connector} is not a column of the data. {hint}"
-        )
+        subject = repr(name)
+        if name != self.text:
+            subject = f"{self.text!r} names {name!r}, which"
+        return FormulaError(f"{subject} is not a column of the data. {hint}")
 
-    def _evaluate_constant(self, node: ast.expr) -> Any:
+    def evaluate_constant(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Name) and node.id in self.scope:
             return self.scope[node.id]
         try:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
-import patsy
 import patsy.parse_formula
+from patsy.desc import ModelDesc
 
 from confsens.errors import ConfsensError, FormulaError, LimitError
 from confsens.formula.expressions import Expression, parse_expression
@@ -45,7 +45,7 @@ class Formula:
 
     @property
     def has_history_terms(self) -> bool:
-        return any(r.path for factor in self.factors for r in factor.references)
+        return any(factor.has_history_terms for factor in self.factors)
 
     @property
     def right_side(self) -> str:
@@ -75,7 +75,7 @@ class Formula:
         defined_terms = [
             term
             for term in self.terms
-            if all(is_defined_at_step(factor, step, future_columns) for factor in term)
+            if all(_is_defined_at_step(factor, step, future_columns) for factor in term)
         ]
         return replace(self, terms=tuple(defined_terms))
 
@@ -104,7 +104,7 @@ def parse_formula(
         tree = patsy.parse_formula.parse_formula(text)
         _check_operators(text, tree)
         tree.args[-1] = _balance_sum(tree.args[-1])
-        parsed = patsy.ModelDesc.from_formula(tree)
+        parsed = ModelDesc.from_formula(tree)
     except ConfsensError:
         raise
     except Exception as error:
@@ -172,9 +172,9 @@ def _check_operators(text: str, tree: Any) -> None:
     nodes = [tree]
     for node in nodes:  # iterative, because a sum of many terms is a deep tree
         nodes += node.args
-    sizes: dict[int, int] = {}
+    sizes: dict[Any, int] = {}
     for node in reversed(nodes):
-        parts = [sizes[id(argument)] for argument in node.args]
+        parts = [sizes[argument] for argument in node.args]
         size = sum(parts) or 1
         if node.type == "**" and node.args[1].type in ("NUMBER", "ONE"):
             if node.args[0].type == "PYTHON_EXPR":
@@ -193,7 +193,7 @@ def _check_operators(text: str, tree: Any) -> None:
                 f"{text[:200]!r} expands to {size:,} terms or more, and the limit is "
                 f"{MAX_TERMS:,}. Remove interactions, or use sklearn()."
             )
-        sizes[id(node)] = size
+        sizes[node] = size
 
 
 def _balance_sum(node: Any) -> Any:
@@ -208,10 +208,8 @@ def _balance_sum(node: Any) -> Any:
     def build_sum(parts: list[Any]) -> Any:
         if len(parts) == 1:
             return parts[0]
-        halves = [
-            build_sum(parts[: len(parts) // 2]),
-            build_sum(parts[len(parts) // 2 :]),
-        ]
+        middle = len(parts) // 2
+        halves = [build_sum(parts[:middle]), build_sum(parts[middle:])]
         return type(plus)("+", plus.token, halves, plus.origin)
 
     return build_sum([node, *reversed(terms)])
@@ -225,9 +223,8 @@ def list_references(
     expression: Expression, step: int
 ) -> Iterator[tuple[Hashable, int]]:
     """Yield each column read at `step`, with its last source step."""
-    return (
-        (name, steps[-1]) for name, steps in list_reference_ranges(expression, step)
-    )
+    for name, steps in list_reference_ranges(expression, step):
+        yield name, steps[-1]
 
 
 def list_reference_ranges(
@@ -246,7 +243,7 @@ def list_reference_ranges(
             yield reference.column, source_steps
 
 
-def is_defined_at_step(
+def _is_defined_at_step(
     expression: Expression, step: int, future_columns: Set[Hashable]
 ) -> bool:
     """Return False for a lag before step 0, or for first(action) at step 0."""

@@ -1,176 +1,27 @@
 """AST rewriting that routes every column access through a `HistoryView`.
 
-AST rewriting that routes every column access through a `HistoryView`.
-
 The rewrite records which columns are read at which steps before any code runs, and lets
-a column share its name with a helper such as `C`.
+a column share its name with a helper such as `C`. `Expression` defines the names in the
+generated code that start with an underscore.
 """
 
 import ast
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Generator, Hashable, Mapping
 from contextlib import contextmanager
-from itertools import islice
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from confsens.errors import DataError, FormulaError
-from confsens.formula import operators
-from confsens.formula.columns import get_raw_column, is_numeric, normalize_label
-from confsens.formula.history import ColumnReference, HistoryView, find_action_columns
+from confsens.errors import FormulaError
+from confsens.formula.columns import get_raw_column
+from confsens.formula.history import ColumnReference, find_action_columns
 from confsens.formula.names import FALLBACKS, HELPERS, NameResolver
+from confsens.formula.operators import EQUALITY_FUNCTIONS
 from confsens.validation import unwrap_scalar, validate_integer
 
-# Functions and methods that test equality. Ordering bytes and text raises by itself.
-_MAPPING_FUNCTIONS = {"map", "replace"}
-EQUALITY_FUNCTIONS = {"isin", "eq", "ne", "equal", "not_equal", *_MAPPING_FUNCTIONS}
-_ARRAY_TYPES = (pd.Series, np.ndarray, pd.api.extensions.ExtensionArray)
-
-
-def compare_operands(view: HistoryView, kind: str, left: Any, right: Any) -> Any:
-    """Check the operands, and apply the comparison operator named `kind`."""
-    _check_operands(view, left, right)
-    return operators.compare(kind, left, right)
-
-
-def wrap_function(
-    view: HistoryView, target: Any, name: str, is_attribute: bool
-) -> Callable[..., Any]:
-    """Return `target`, or its attribute `name`, with a check of its first two operands.
-
-    A method's receiver counts as an operand. The function gets text columns as text.
-    """
-    decode = operators.decode_labels if name == "map" else view.decode_text
-    receiver = decode(target)
-    function = getattr(receiver, name) if is_attribute else target
-    start = 0 if isinstance(target, _ARRAY_TYPES) else 1
-
-    def call_function(*args: Any, **keywords: Any) -> Any:
-        encoded = [target, *args, *keywords.values()][start:]
-        args = tuple(map(view.decode_text, args))
-        keywords = {key: view.decode_text(value) for key, value in keywords.items()}
-        operands = [receiver, *args, *keywords.values()][start:]
-        if len(operands) > 1:
-            _check_operands(view, *operands[:2])
-            if "regex" not in keywords:
-                _check_labels(view, name, *encoded[:2])
-        match operands:
-            case [pd.Series() as values, dict() as mapping] if name == "map":
-                return _map_values(values, mapping)
-        return function(*args, **keywords)
-
-    return call_function
-
-
-def _check_labels(view: HistoryView, name: str, values: Any, other: Any) -> None:
-    """Apply the checks of `==` and `in` to the operands of the function `name`."""
-    if not isinstance(values, pd.Series):
-        values, other = other, values
-    if not isinstance(values, pd.Series):
-        return
-    fitted_dtype = view.transform_state.get(("labels", values.name))
-    if fitted_dtype is not None and (
-        fitted_dtype is not view.history.get_column(values.name).dtype
-    ):
-        return  # a fitted policy on new data; its file may name any label
-    options = [other]
-    if name in _MAPPING_FUNCTIONS:
-        options = _list_misspelled_keys(values, _list_labels(other))
-    elif name == "isin" and pd.api.types.is_list_like(other):
-        options = [] if isinstance(other, pd.Series) else list(other)
-        if set(_list_labels(values)) & set(_list_labels(options)):
-            # A code list names many labels that one data set lacks.
-            options = _list_misspelled_keys(values, _list_labels(options))
-    operators.check_options(values, options)
-
-
-def _list_misspelled_keys(values: pd.Series, keys: list[Any]) -> list[Any]:
-    """Return the `keys` that misspell an unmapped label. Other extra keys are valid."""
-    if not isinstance(values.dtype, pd.CategoricalDtype):
-        return []
-    unmapped = set(map(normalize_label, set(values.cat.categories) - set(keys)))
-    return [key for key in keys if normalize_label(key) in unmapped]
-
-
-def _map_values(values: pd.Series, mapping: dict[Any, Any]) -> pd.Series:
-    """Apply `Series.map`, which by itself does not match True with 1."""
-    if pd.api.types.infer_dtype(values) == "boolean":
-        values = values.astype(float)
-    if is_numeric(values):
-        mapping = mapping.copy()  # keeps a defaultdict's default
-        for key in list(filter(pd.api.types.is_bool, mapping)):
-            mapping[int(key)] = mapping.pop(key)
-    return values.map(mapping)
-
-
-def _check_operands(view: HistoryView, left: Any, right: Any) -> None:
-    if not (left_labels := _list_labels(left)):
-        return
-    right_labels = _list_labels(right)
-    for values, labels, other, other_labels in (
-        (left, left_labels, right, right_labels),
-        (right, right_labels, left, left_labels),
-    ):
-        texts = [x for x in other_labels if isinstance(x, str)]
-        if texts and (encoded := [x for x in labels if isinstance(x, bytes)]):
-            names = [x.name for x in (values, other) if isinstance(x, pd.Series)]
-            subject = f" of {names[0]!r}" if names and names[0] is not None else ""
-            raise DataError(
-                f"A comparison{subject} has bytes, such as {encoded[0]!r}, on one side "
-                f"and text, such as {texts[0]!r}, on the other. They are never equal. "
-                "Decode the bytes with .str.decode('utf-8'), or pass encoding= to "
-                "read_sas."
-            )
-        if texts and isinstance(values, pd.Series) and not isinstance(other, pd.Series):
-            _check_spelling(view, values, texts)
-
-
-def _list_labels(value: Any) -> list[str | bytes]:
-    """Return the text and bytes in a scalar, a column, a collection or dict keys.
-
-    For a column of text without categories, one example is enough.
-    """
-    dtype = getattr(value, "dtype", None)
-    if isinstance(dtype, pd.CategoricalDtype):
-        value = dtype.categories
-    elif dtype is not None and dtype.kind not in "OSU":
-        return []
-    elif isinstance(value, pd.Series) and pd.api.types.infer_dtype(value) == "string":
-        return list(islice((x for x in value if isinstance(x, str)), 1))
-    elif isinstance(value, _ARRAY_TYPES):
-        value = np.asarray(value, dtype=object).ravel()
-    elif not isinstance(value, list | tuple | set | frozenset | dict | pd.Index):
-        value = [value]
-    return list(dict.fromkeys(x for x in value if isinstance(x, str | bytes)))
-
-
-def _check_spelling(view: HistoryView, values: pd.Series, texts: list[str]) -> None:
-    """Raise DataError if new data have an unfitted spelling of one of `texts`."""
-    fitted_dtype = view.transform_state.get(("labels", values.name))
-    if fitted_dtype is None:
-        return
-    column = view.history.get_column(values.name)
-    if column.dtype is fitted_dtype or not isinstance(column, pd.Categorical):
-        return
-    spellings = {normalize_label(text): text for text in texts}
-    is_declared = view.history.has_categorical_dtype(values.name)
-    for label in column.categories.difference(fitted_dtype.categories, sort=False):
-        expected = spellings.get(normalize_label(label))
-        if expected is None or label in texts:
-            continue
-        if is_declared and expected in column.categories:
-            continue
-        if (values == label).any():
-            raise DataError(
-                f"Column {values.name!r} has the label {label!r}, which differs from "
-                f"the formula's {expected!r} only in case, surrounding spaces or type. "
-                "If they are the same label, correct the spelling. If they are "
-                "distinct, make the column a categorical with both as categories."
-            )
-
-
+TRANSFORM_FUNCTION = "_apply_transform"
 _HISTORY_FUNCTIONS = ("lag", "first", "cumulative")
 # These would operate across the episodes of one step, not within an episode.
 _ROW_ORDER_METHODS = {
@@ -197,7 +48,7 @@ def _wrap_node(function: str, node: ast.expr) -> ast.expr:
     return ast.Call(_parse_code(function), [node], [])
 
 
-def _list_logical_operands(node: ast.expr) -> list[ast.expr]:
+def list_logical_operands(node: ast.expr) -> list[ast.expr]:
     """Return the leaves of the tree of and, or and not whose root is `node`."""
     match node:
         case ast.BoolOp(_, children):
@@ -210,10 +61,12 @@ def _list_logical_operands(node: ast.expr) -> list[ast.expr]:
             children = [child]
         case _:
             return [node]
-    return [leaf for child in children for leaf in _list_logical_operands(child)]
+    return [leaf for child in children for leaf in list_logical_operands(child)]
 
 
 class Rewriter(NameResolver, ast.NodeTransformer):
+    """Rewrites the syntax tree of `text`, and records its column `references`."""
+
     def __init__(
         self,
         text: str,
@@ -238,7 +91,7 @@ class Rewriter(NameResolver, ast.NodeTransformer):
         """
         match root:
             case ast.Call(ast.Name("C"), [condition, *_]) | condition:
-                operands = _list_logical_operands(condition)
+                operands = list_logical_operands(condition)
         self.logical_operands = set(operands) if len(operands) > 1 else set()
         return self.visit(root)
 
@@ -269,10 +122,10 @@ class Rewriter(NameResolver, ast.NodeTransformer):
         return rewritten
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        name = self._get_source_name(node)
+        name = self.get_source_name(node)
         if name in self.frame.columns and node.id not in self.bound_names:
             return self._rewrite_column(name)
-        return self._resolve_variable(node, is_value=True)
+        return self.resolve_variable(node, is_value=True)
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
         self.bound_names |= {argument.arg for argument in node.args.args}
@@ -285,7 +138,7 @@ class Rewriter(NameResolver, ast.NodeTransformer):
                 "and would mix episodes. Use lag(), first() or cumulative(), or "
                 "precompute the column."
             )
-        dotted_name = self._get_source_name(node)
+        dotted_name = self.get_source_name(node)
         if dotted_name in self.frame.columns:  # R's `base.line`
             return self._rewrite_column(dotted_name)
         if node.attr in ("map", "apply"):
@@ -300,19 +153,20 @@ class Rewriter(NameResolver, ast.NodeTransformer):
         name = node.func.id if isinstance(node.func, ast.Name) else None
         operands = [*node.args, *(keyword.value for keyword in node.keywords)]
         if name == "Q" and len(operands) == 1:
-            column = self._evaluate_constant(operands[0])
-            return self._rewrite_column(self._match_column(column))
+            column = self.evaluate_constant(operands[0])
+            return self._rewrite_column(self.match_column(column))
         if name == "by_action":
             return self._rewrite_action_term(operands)
         if name in _HISTORY_FUNCTIONS:
             return self._rewrite_history_term(name, node)
         function_name = getattr(node.func, "attr", name)
-        arguments, is_equality = [], function_name in EQUALITY_FUNCTIONS
+        is_equality = function_name in EQUALITY_FUNCTIONS
+        arguments = []
         if isinstance(node.func, ast.Name):
-            function = self._resolve_variable(node.func, is_value=False)
+            function = self.resolve_variable(node.func, is_value=False)
             resolved = self.variables.get(node.func.id, HELPERS.get(node.func.id))
             if hasattr(resolved, "__patsy_stateful_transform__"):
-                function = _parse_code("_apply_transform")
+                function = _parse_code(TRANSFORM_FUNCTION)
                 arguments = [
                     _parse_code(f"{name}.__patsy_stateful_transform__"),
                     _parse_code("_view.transform_state"),
@@ -324,7 +178,7 @@ class Rewriter(NameResolver, ast.NodeTransformer):
             function = self.visit(node.func)
         if is_equality:  # the wrapper checks the operands, and then decodes their text
             function = _parse_code(
-                f"_comparisons.wrap_function(_view, ({ast.unparse(function)}), "
+                f"_ops.wrap_function(_view, ({ast.unparse(function)}), "
                 f"{function_name!r}, is_attribute={name is None})"
             )
         keeps_labels = is_equality or name in ("C", "I")
@@ -356,14 +210,10 @@ class Rewriter(NameResolver, ast.NodeTransformer):
             name = "logical_and" if isinstance(node.op, ast.BitAnd) else "logical_or"
             return self._build_operator_call(name, node.left, node.right)
         # Products and powers of integers can overflow int64 silently.
-        kind = (
-            "promote_to_float"
-            if isinstance(node.op, ast.Mult | ast.Pow)
-            else "promote_bool_to_int"
-        )
-        left, right = (
-            self._build_operator_call(kind, x) for x in (node.left, node.right)
-        )
+        is_product = isinstance(node.op, ast.Mult | ast.Pow)
+        promotion = "promote_to_float" if is_product else "promote_bool_to_int"
+        left = self._build_operator_call(promotion, node.left)
+        right = self._build_operator_call(promotion, node.right)
         if not self.keeps_float32:
             left, right = (_wrap_node("_ops.widen_float32", x) for x in (left, right))
         return ast.BinOp(left, node.op, right)
@@ -384,19 +234,14 @@ class Rewriter(NameResolver, ast.NodeTransformer):
                 f"In {self.text!r}, & and | bind tighter than a comparison. Write "
                 "'and' and 'or', or put each comparison in parentheses."
             )
-        operand_codes = [self._rewrite_operand(operand) for operand in operands]
-        comparisons = [
-            f"_comparisons.compare_operands(_view, {type(op).__name__!r}, {left}, "
-            f"{right})"
-            for op, left, right in zip(
-                node.ops, operand_codes, operand_codes[1:], strict=False
-            )
+        pairs = pairwise(map(self._rewrite_operand, operands))
+        calls = [
+            f"_ops.compare(_view, {type(op).__name__!r}, {left}, {right})"
+            for op, (left, right) in zip(node.ops, pairs, strict=True)
         ]
-        return _parse_code(
-            comparisons[0]
-            if len(comparisons) == 1
-            else f"_ops.logical_and({', '.join(comparisons)})"
-        )
+        if len(calls) == 1:
+            return _parse_code(calls[0])
+        return _parse_code(f"_ops.logical_and({', '.join(calls)})")
 
     def _build_operator_call(self, name: str, *operands: ast.expr) -> ast.expr:
         return _parse_code(
@@ -412,7 +257,7 @@ class Rewriter(NameResolver, ast.NodeTransformer):
                 resolved, ModuleType
             )
             if is_function_or_module and rewritten.id not in self.bound_names:
-                raise self._build_name_error(rewritten.id)
+                raise self.build_name_error(rewritten.id)
         return f"({ast.unparse(rewritten)})"
 
     def _rewrite_argument(self, node: ast.expr) -> ast.expr:
@@ -424,7 +269,7 @@ class Rewriter(NameResolver, ast.NodeTransformer):
 
     def _rewrite_column(self, name: Any) -> ast.expr:
         if not isinstance(name, Hashable) or name not in self.frame.columns:
-            raise self._build_name_error(name)
+            raise self.build_name_error(name)
         name = unwrap_scalar(name)
         self.references.append(ColumnReference(name, self.path))
         return _parse_code(format_column_access(name))
@@ -439,7 +284,7 @@ class Rewriter(NameResolver, ast.NodeTransformer):
             )
         if len(operands) != 1:
             raise FormulaError(f"In {self.text!r}, write by_action('score_{{}}').")
-        template = self._evaluate_constant(operands[0])
+        template = self.evaluate_constant(operands[0])
         columns = find_action_columns(template, self.action, self.frame)
         columns = {key: unwrap_scalar(name) for key, name in columns.items()}
         self.references += [
@@ -468,37 +313,31 @@ class Rewriter(NameResolver, ast.NodeTransformer):
                 f"In {self.text!r}, write lag(col, k=1, initial=value), first(col) or "
                 "cumulative(col)."
             )
-        k = (
-            validate_integer("A lag's k", self._evaluate_constant(arguments["k"]), 1)
-            if "k" in arguments
-            else 1
-        )
+        k = 1
+        if "k" in arguments:
+            k = validate_integer("A lag's k", self.evaluate_constant(arguments["k"]), 1)
         kind = "strict lag" if name == "lag" and "initial" not in arguments else name
-        column = arguments["col"]
-        start = len(self.references)
+        column, start = arguments["col"], len(self.references)
         with self._enter_history_term(kind, k):
-            is_quoted = isinstance(column, ast.Constant)
-            rewritten = (
-                self._rewrite_column(self._evaluate_constant(column))
-                if is_quoted
-                else self.visit(column)
-            )
-        inner = ast.unparse(rewritten)
+            if isinstance(column, ast.Constant):
+                code = ast.unparse(self._rewrite_column(column.value))
+            else:
+                code = ast.unparse(self.visit(column))
+        inner = f"lambda _view: {code}"
         if len(self.references) > start:
-            inner = f"_view.require_rows({inner})"
-        inner = f"lambda _view: {inner}"
+            inner = f"lambda _view: _view.require_rows({code})"
         if name == "first":
             return _parse_code(f"_view.get_first({inner})")
         if name == "cumulative":
-            cache = "_self._cumulative_cache.setdefault(_view.history, {})"
-            totals = f"{cache}.setdefault({node.col_offset}, [])"
-            return _parse_code(f"_view.compute_cumulative({inner}, {totals})")
+            # A sum of fitted transforms depends on the view's state: it is not cached.
+            is_stateful = f"{TRANSFORM_FUNCTION}(" in code
+            key = None if is_stateful else f"(_self.key, {node.col_offset})"
+            return _parse_code(f"_view.compute_cumulative({inner}, {key})")
         if "initial" not in arguments:
             return _parse_code(f"_view.compute_lag({inner}, {k})")
         lagged = self.references[-1].column if self.references else None
-        lagged = (
-            lagged if ast.unparse(rewritten) == format_column_access(lagged) else None
-        )
+        if code != format_column_access(lagged):
+            lagged = None
         with self._enter_history_term("initial", k):
             initial = self._rewrite_initial(arguments["initial"], lagged)
         return _parse_code(
@@ -517,7 +356,7 @@ class Rewriter(NameResolver, ast.NodeTransformer):
         return self._rewrite_operand(node)
 
     @contextmanager
-    def _enter_history_term(self, kind: str, k: int) -> Iterator[None]:
+    def _enter_history_term(self, kind: str, k: int) -> Generator[None]:
         outer = self.path
         self.path = (*outer, (kind, k))
         yield

@@ -1,4 +1,4 @@
-"""The mapping from episodes and steps to rows, and the ties of durations."""
+"""The mapping from episodes and steps to rows, and the time column of long data."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex
+from confsens.arrays import BoolArray, IntArray, RowIndex
 from confsens.errors import DataError, LimitError
 from confsens.formula.columns import (
     convert_column,
@@ -80,10 +80,8 @@ class Timeline:
 
 def build_wide_timeline(decision_masks: Sequence[BoolArray]) -> Timeline:
     """Build the timeline of wide data, which have one row per episode."""
-    return Timeline(
-        (np.arange(len(decision_masks[0])),) * len(decision_masks),
-        tuple(decision_masks),
-    )
+    rows = np.arange(len(decision_masks[0]))
+    return Timeline((rows,) * len(decision_masks), tuple(decision_masks))
 
 
 def build_long_timeline(
@@ -196,89 +194,15 @@ def has_common_time(timeline: Timeline, times: np.ndarray, step: int) -> bool:
     return bool(float(values.max()) - float(values.min()) <= tolerance)
 
 
+def list_step_intervals(
+    times: np.ndarray, rows: Sequence[IntArray]
+) -> list[np.ndarray]:
+    """Return, for each step after the first, the time since the previous step."""
+    return [
+        times[later] - times[earlier[: len(later)]] for earlier, later in pairwise(rows)
+    ]
+
+
 def _compute_intervals(timeline: Timeline, times: np.ndarray) -> np.ndarray:
     """Return the time intervals between consecutive steps; [0] for a single step."""
-    intervals = [
-        times[later] - times[earlier[: len(later)]]
-        for earlier, later in pairwise(timeline.rows)
-    ]
-    return np.concatenate(intervals) if intervals else np.zeros(1)
-
-
-_RELATIVE_ERROR = 2e-7  # admits float32 storage, followed by a change of units
-_MAX_ERROR = 0.25
-# Limits on an error that is inferred from the bits of a value. The absolute limit is
-# the float32 spacing of calendar years.
-_MAX_INFERRED_ERROR, _MAX_INFERRED_RELATIVE_ERROR = 2.0**-12, 0.01
-_MAX_DECIMALS = 6
-
-
-def compute_storage_errors(values: FloatArray) -> FloatArray:
-    """Return half the floating-point spacing of `values`, and 0 for whole numbers."""
-    spacing = np.spacing(np.abs(values)).astype(float)
-    if _has_float32_precision(values):  # the column may have been cast to float64
-        inferred = np.spacing(np.abs(values).astype(np.float32))
-        spacing = np.where(inferred <= _MAX_INFERRED_ERROR, inferred, spacing)
-    return np.where(values == np.floor(values), 0, spacing / 2)
-
-
-def rank_durations(
-    durations: FloatArray, operand_errors: FloatArray | float = 0.0
-) -> tuple[FloatArray, IntArray, FloatArray]:
-    """Return the distinct times, each duration's index, and each time's tolerance.
-
-    Adjacent durations are one time if their error intervals have a point in common.
-    `operand_errors` is the error that each duration inherits from its operands.
-    """
-    values, ranks = np.unique(durations, return_inverse=True)
-    errors = _infer_cancellation_errors(values)
-    np.maximum.at(errors, ranks, operand_errors)
-    errors = np.minimum(errors + _RELATIVE_ERROR * values, _MAX_ERROR)
-    errors[values % 1 == 0] = 0
-    lower, upper = values - errors, values + errors
-
-    def intersect_intervals(starts: IntArray) -> tuple[FloatArray, FloatArray]:
-        return np.maximum.reduceat(lower, starts), np.minimum.reduceat(upper, starts)
-
-    is_start = np.append(True, lower[1:] > upper[:-1])
-    # Overlapping intervals with no common point are dense continuous times.
-    is_disjoint = np.greater(*intersect_intervals(np.flatnonzero(is_start)))
-    is_start |= is_disjoint[is_start.cumsum() - 1]
-    lower, upper = intersect_intervals(np.flatnonzero(is_start))
-    times = _round_times(values[is_start].clip(lower, upper), lower, upper)
-    tolerances = np.maximum(upper - times, times - lower) + _RELATIVE_ERROR * times
-    # A requested time must match at most one of `times`.
-    limits = np.minimum(np.diff(times, prepend=-np.inf, append=np.inf) / 3, _MAX_ERROR)
-    tolerances = np.minimum(tolerances, np.minimum(limits[:-1], limits[1:]))
-    return times, (is_start.cumsum() - 1)[ranks], tolerances
-
-
-def _has_float32_precision(values: FloatArray) -> bool:
-    with np.errstate(over="ignore"):
-        return np.array_equal(values.astype(np.float32), values, equal_nan=True)
-
-
-def _infer_cancellation_errors(values: FloatArray) -> FloatArray:
-    """Bound the error of `values` if they are stored differences of float32 operands.
-
-    A difference is a multiple of its operands' spacing, so its lowest set bit is at
-    least that spacing. The larger operand can have twice the spacing of the smaller.
-    """
-    if not _has_float32_precision(values):
-        return np.zeros(len(values))
-    mantissas, exponents = np.frexp(values)
-    bits = np.ldexp(mantissas, 24).astype(np.int64)
-    errors = 1.5 * np.ldexp((bits & -bits).astype(float), exponents - 24)
-    limits = np.minimum(_MAX_INFERRED_RELATIVE_ERROR * values, _MAX_INFERRED_ERROR)
-    # In continuous times, a few values end in many zero bits by chance.
-    return np.minimum(errors, limits.clip(max=4 * np.median(errors)))
-
-
-def _round_times(times: FloatArray, lower: FloatArray, upper: FloatArray) -> FloatArray:
-    """Recover decimal times, such as 0.1 from 0.0999756, if all are within bounds."""
-    for decimals in range(_MAX_DECIMALS + 1):
-        rounded = times.round(decimals)
-        is_within = (lower <= rounded) & (rounded <= upper)
-        if is_within.all() and (np.diff(rounded) > 0).all():
-            return rounded
-    return times
+    return np.concatenate(list_step_intervals(times, timeline.rows) or [np.zeros(1)])

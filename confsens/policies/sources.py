@@ -26,6 +26,7 @@ from confsens.data.episodes import Probability
 from confsens.data.preprocessing import MAX_ACTIONS, FormulaContext
 from confsens.errors import ConfsensError, DataError, FormulaError, PolicyError
 from confsens.formula.columns import (
+    CategoricalValues,
     Column,
     coerce_frame,
     convert_column,
@@ -35,11 +36,11 @@ from confsens.formula.columns import (
     get_raw_column,
     is_arrow_table,
     is_missing,
+    unwrap_values,
 )
 from confsens.formula.expressions import Expression
 from confsens.formula.history import HistoryView, broadcast_to_rows
 from confsens.formula.matrices import check_row_wise
-from confsens.formula.operators import CategoricalValues, unwrap_values
 from confsens.formula.parsing import Term, format_term, parse_formula
 from confsens.formula.rewriting import MISSING_VALUE_FUNCTIONS, format_column_access
 from confsens.policies.declarations import FromArray, FromEstimator, Function, Table
