@@ -12,8 +12,7 @@ from confsens.api.compare import compare_policies
 from confsens.api.diagnose import diagnose
 from confsens.api.effect import treatment_effect
 from confsens.api.imputations import pool_imputations
-from confsens.api.learn import learn_policy
-from confsens.api.load import load_policy
+from confsens.api.learn import learn_policy, load_policy
 from confsens.api.model import DecisionModel
 from confsens.api.risk import estimate_risk
 from confsens.api.value import policy_value

@@ -10,8 +10,8 @@ import confsens
 PACKAGE = Path(confsens.__file__).parent
 LAYERS = ["errors", "arrays", "cache", "randomness"]
 LAYERS += ["parallel", "validation", "formula", "data", "policies"]
-LAYERS += ["solvers", "models", "estimators", "sensitivity", "learning"]
-LAYERS += ["inference", "diagnostics", "reporting", "storage", "api", "datasets"]
+LAYERS += ["solvers", "models", "estimators", "sensitivity", "inference"]
+LAYERS += ["diagnostics", "learning", "reporting", "storage", "api", "datasets"]
 
 
 def list_imports(layer):

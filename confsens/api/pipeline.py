@@ -11,7 +11,6 @@ import pandas as pd
 from confsens.api.arguments import AnalysisOptions
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.exports import EpisodeIndex, build_episode_index
-from confsens.api.learned_rules import LearnedRules
 from confsens.api.model import DecisionModel
 from confsens.api.settings import freeze_value, list_settings
 from confsens.arrays import BoolArray
@@ -58,6 +57,7 @@ from confsens.estimators.weights import continue_absorbing_actions
 from confsens.inference.estimand import Estimand
 from confsens.inference.estimation import resolve_bootstrap
 from confsens.inference.result import EstimationResult, run_estimation
+from confsens.learning.policy import LearnedRules
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet
 from confsens.policies.declarations import GracePeriod, Policy, list_nested_policies

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
 import pandas as pd
 
 from confsens.api.diagnostics import Diagnostics
-from confsens.api.learned import LearnedPolicy
+from confsens.api.learn import LearnedPolicy
 from confsens.errors import ConfsensError
-from confsens.learning.backward import FOLDS
 from confsens.learning.rules import DEFER, TreeRule
 from confsens.learning.tree import Leaf
 from confsens.reporting.summary import Block, Table, TextBlock
@@ -168,9 +166,7 @@ def _decode_policy(
     return LearnedPolicy(
         _method=record.method,
         _steps=steps,
-        _fold_rules=tuple((step.rule,) * FOLDS for step in steps),
-        _fingerprints=None,
-        _training_episode_folds=np.zeros(0, dtype=np.intp),
+        _training=None,
         _is_stationary=record.stationary,
         _id_columns=id_columns,
         _header=tuple(report.description),

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from confsens.api.arguments import AnalysisOptions
-from confsens.api.learned_rules import LearnedRules
 from confsens.api.model import DecisionModel
 from confsens.data.declaration import FittedModel, LoggedModel, PropensitySpec, StepSpec
 from confsens.formula.expressions import Expression
 from confsens.formula.parsing import Formula
+from confsens.learning.policy import LearnedRules
 from confsens.policies.declarations import Policy
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from confsens.api.learned import LearnedPolicy
+from confsens.api.learn import LearnedPolicy
 from confsens.api.model import DecisionModel
 from confsens.arrays import FloatArray, IntArray
 from confsens.errors import ConfsensError

@@ -1,15 +1,19 @@
-"""Budgets on the share of decisions: their prices, and the searches that fill them."""
+"""Budgets on the share of decisions, and the searches for a rule that meets one.
 
-from collections.abc import Callable, Iterator, Mapping
+`search_prices` finds rules on both sides of the budget. A local search from those then
+removes any excess and fills the budget: `LinearSearch`, `TreeSearch` or `fill_table`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import scipy
 
-from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
 from confsens.learning.bins import BinnedFeatures, find_shortest_decimal
-from confsens.learning.rules import DEFER, LinearRule
+from confsens.learning.rules import DEFER, LinearRule, Rule, TableRule, TreeRule
 from confsens.learning.tree import (
     Leaf,
     Path,
@@ -17,19 +21,33 @@ from confsens.learning.tree import (
     Tree,
     get_path_mask,
     list_leaves,
-    predict_tree,
+    list_nodes,
 )
 
 # Maps an action code to the largest weighted share of decisions that may get it.
 type Budget = Mapping[int, float]
+# A replacement for one node, with the totals of the whole tree.
+type _Move = tuple[Tree, FloatArray]
+type _MoveLister = Callable[[Path, Tree, FloatArray], Iterator[_Move]]
 
 _SHARE_TOLERANCE = 1e-13  # rounding error, so that 1 of 5 meets a limit of 0.2
 _VALUE_TOLERANCE = 1e-10
-# The search stops at this duality gap, as a fraction of the budget's total price.
+# The price search stops at this duality gap, as a fraction of the budget's total price.
 _GAP_TOLERANCE = 0.01
-_MAX_FITS_PER_LIMIT = 10
+# An infeasible budget has no finite price, so prices have a cap, which grows if it
+# binds. The first cap exceeds any difference between two scores.
+_INITIAL_PRICE_CAP = 2.0
 _PRICE_CAP_GROWTH = 100.0
-_MAX_PRICE_CAP = 1e4  # in units of the initial cap
+_MAX_PRICE_CAP = 1e4
+# These bound the time of a search, which then returns its best rule so far.
+_MAX_FITS_PER_LIMIT = 10
+_MAX_LINEAR_MOVES_PER_LIMIT = 6
+_MAX_TREE_MOVES = 12
+# Margins closer than this fraction of the largest are tied, so that no prediction
+# depends on rounding error.
+_TIE_TOLERANCE = 1e-10
+# Slopes move only if ties leave more than this fraction of a limit unused.
+_MAX_UNUSED_FRACTION = 0.02
 
 
 def compute_usage(budget: Budget, actions: IntArray, taken: IntArray) -> BoolArray:
@@ -44,7 +62,8 @@ def compute_shares(
     budget: Budget, actions: IntArray, taken: IntArray, weights: FloatArray
 ) -> FloatArray:
     """Return the weighted share of the decisions that get each budgeted action."""
-    return (compute_usage(budget, actions, taken) * weights).sum(axis=1) / weights.sum()
+    usage = compute_usage(budget, actions, taken) * weights
+    return divide_or_zero(usage.sum(axis=1), weights.sum())
 
 
 def compute_excess(budget: Budget, shares: FloatArray) -> FloatArray:
@@ -54,14 +73,23 @@ def compute_excess(budget: Budget, shares: FloatArray) -> FloatArray:
 
 
 @dataclass(frozen=True, eq=False)
+class Candidate[R: Rule]:
+    """A rule, with its weighted sums of the score and of each budgeted action's usage.
+
+    These `totals` are additive over rows.
+    """
+
+    rule: R
+    totals: FloatArray
+
+
+@dataclass(frozen=True, eq=False)
 class BudgetProblem:
     """The maximisation of a rule's weighted mean score, subject to `budget`.
 
-    A rule's totals are its weighted sums of the score and of each budgeted action's
-    usage. They are additive over rows.
-
     Attributes
     ----------
+    features : (d, rows) array
     scores : (options, rows) array
         Unweighted, and higher is better.
     weights : (rows,) array
@@ -72,6 +100,7 @@ class BudgetProblem:
 
     budget: Budget
     options: tuple[int, ...]
+    features: FloatArray
     scores: FloatArray
     weights: FloatArray
     taken: IntArray
@@ -79,6 +108,10 @@ class BudgetProblem:
     @cached_property
     def limits(self) -> FloatArray:
         return np.array([*self.budget.values()])
+
+    @cached_property
+    def rows(self) -> IntArray:
+        return np.arange(len(self.weights))
 
     @cached_property
     def total_weight(self) -> float:
@@ -106,8 +139,9 @@ class BudgetProblem:
         usage = compute_usage(self.budget, actions, self.taken[rows])
         return np.vstack([self._advantages[actions, rows], usage * self.weights[rows]])
 
-    def compute_totals(self, actions: IntArray) -> FloatArray:
-        return self.compute_row_totals(actions, np.arange(len(actions))).sum(axis=1)
+    def evaluate_rule[R: Rule](self, rule: R) -> Candidate[R]:
+        actions = rule.predict_actions(self.features)
+        return Candidate(rule, self.compute_row_totals(actions, self.rows).sum(axis=1))
 
     def compute_priced_scores(self, prices: FloatArray) -> FloatArray:
         """Return the scores, minus the price of the action that each option takes."""
@@ -130,19 +164,33 @@ class BudgetProblem:
         tolerance = _VALUE_TOLERANCE * self.score_range * self.total_weight
         return int(np.argmax(values >= values.max() - tolerance))
 
-    def select_best[Rule](
-        self, candidates: list[tuple[Rule, FloatArray]]
-    ) -> tuple[Rule, FloatArray]:
-        """Return the (rule, totals) pair that `find_best` selects."""
-        return candidates[self.find_best(np.transpose([t for _, t in candidates]))]
+    def select_best[R: Rule](self, candidates: Sequence[Candidate[R]]) -> Candidate[R]:
+        """Return the candidate that `find_best` selects."""
+        return candidates[self.find_best(np.transpose([c.totals for c in candidates]))]
+
+    def improve_rule[R: Rule](
+        self,
+        rule: R,
+        list_moves: Callable[[Candidate[R]], Iterable[Candidate[R]]],
+        max_moves: int,
+    ) -> Candidate[R]:
+        """Take the best of the moves from `rule`, until none is an improvement."""
+        best = self.evaluate_rule(rule)
+        for _ in range(max_moves):
+            move = self.select_best([best, *list_moves(best)])
+            if move is best:
+                break
+            # The totals come from the predictions, so rounding cannot hide an excess.
+            move = self.evaluate_rule(move.rule)
+            if self.select_best([best, move]) is best:
+                break
+            best = move
+        return best
 
 
-def search_prices[Rule](
-    problem: BudgetProblem,
-    fit_rule: Callable[[FloatArray], Rule],
-    predict_actions: Callable[[Rule], IntArray],
-    unconstrained: Rule,
-) -> list[Rule]:
+def search_prices[R: Rule](
+    problem: BudgetProblem, fit_rule: Callable[[FloatArray], R], unconstrained: R
+) -> list[R]:
     """Search for the budget's Lagrange multipliers, by the cutting-plane method.
 
     A linear program finds the best mixture of the rules so far that meets the budget.
@@ -151,10 +199,7 @@ def search_prices[Rule](
     Parameters
     ----------
     fit_rule : callable
-        Fits a rule under one price per budgeted action, which is to say on
-        ``problem.compute_priced_scores(prices)``.
-    predict_actions : callable
-        Returns a rule's action codes on the rows of `problem`.
+        Fits a rule to scores from which the prices have been subtracted.
     unconstrained : rule
         The rule at prices of 0.
 
@@ -164,14 +209,15 @@ def search_prices[Rule](
         The rule with the least usage, then the others in the final mixture. They
         bracket the budget, so the caller must still fill it and check it.
     """
-    rules, columns, cap = [unconstrained], [], 2.0
+    rules, cap = [unconstrained], _INITIAL_PRICE_CAP
     # Values are in units of score_range, so the solver's tolerances are scale-free.
     scale = problem.total_weight * np.r_[problem.score_range, [1] * len(problem.limits)]
-    columns.append(problem.compute_totals(predict_actions(unconstrained)) / scale)
+    columns = [problem.evaluate_rule(unconstrained).totals / scale]
     mixture, prices, bound = _solve_mixture(columns, problem.limits, cap)
     for _ in range(_MAX_FITS_PER_LIMIT * len(prices)):
-        rules.append(fit_rule(prices * problem.score_range))
-        columns.append(problem.compute_totals(predict_actions(rules[-1])) / scale)
+        scores = problem.compute_priced_scores(prices * problem.score_range)
+        rules.append(fit_rule(scores))
+        columns.append(problem.evaluate_rule(rules[-1]).totals / scale)
         gap = columns[-1][0] - prices @ (columns[-1][1:] - problem.limits) - bound
         is_capped = prices.max() > 0.99 * cap
         has_converged = gap <= _VALUE_TOLERANCE + (
@@ -203,92 +249,76 @@ def _solve_mixture(
     return result.x[: len(columns)], -result.ineqlin.marginals, -result.fun
 
 
-_MAX_MOVES_PER_LIMIT = 6
-# Margins closer than this fraction of the largest are tied, so that no prediction
-# depends on rounding error.
-_TIE_TOLERANCE = 1e-10
-# Slopes move only if ties leave more than this fraction of a limit unused.
-_MAX_UNUSED_FRACTION = 0.02
-
-type _LinearCandidate = tuple[
-    LinearRule, FloatArray
-]  # with the totals of `BudgetProblem`
-
-
 @dataclass(frozen=True, eq=False)
-class LinearFiller:
-    """Improves linear rules on the rows of `problem`, one option at a time."""
+class LinearSearch:
+    """Improves linear rules on `terms`, the last features, one option at a time."""
 
     problem: BudgetProblem
-    features: FloatArray
+    terms: FloatArray
 
     def fill_budget(self, rules: list[LinearRule]) -> LinearRule:
         """Return the best rule that a search from each of `rules` reaches.
 
         Slopes that are tuned to noisy scores overfit, so intercepts are tried first.
         """
-        intercept = np.eye(1, rules[0].coefficients.shape[1])
+        problem, intercept = self.problem, np.eye(1, len(self.terms) + 1)
         # The first rule is at an extreme price, so its slopes are the last resort.
         starts = [self._search_moves(self._break_ties(r), intercept) for r in rules[1:]]
-        if not starts or all(self.problem.compute_excess(t) for _, t in starts):
+        if all(problem.compute_excess(start.totals) for start in starts):
             starts.append(self._search_moves(self._break_ties(rules[0]), intercept))
-        rule, totals = self.problem.select_best(starts)
-        if self.problem.compute_excess(totals) or self._has_blocking_ties(rule, totals):
-            directions = self._list_directions(intercept.shape[1])
-            rotated = [
-                self._search_moves(r, intercept) for r in self._rotate_rule(rule)
+        best = problem.select_best(starts)
+        if problem.compute_excess(best.totals) or self._has_blocking_ties(best):
+            rescaled = [
+                self._search_moves(rule, intercept)
+                for rule in self._rescale_slopes(best.rule)
             ]
-            starts.append(self.problem.select_best([(rule, totals), *rotated]))
-            starts = [self._search_moves(start, directions) for start, _ in starts]
-        return self.problem.select_best(starts)[0]
+            starts.append(problem.select_best([best, *rescaled]))
+            directions = self._list_directions()
+            starts = [self._search_moves(start.rule, directions) for start in starts]
+        return problem.select_best(starts).rule
 
     @cached_property
-    def _rows(self) -> IntArray:
-        return np.arange(self.features.shape[1])
+    def _is_dummy(self) -> BoolArray:
+        return np.isin(self.terms, (0, 1)).all(axis=1)
 
-    def _get_terms(self, column_count: int) -> FloatArray:
-        return self.features[len(self.features) - column_count + 1 :]
-
-    def _list_directions(self, column_count: int) -> FloatArray:
+    def _list_directions(self) -> FloatArray:
         """Return each coefficient's unit vector, and that of the reference level."""
-        is_dummy = np.isin(self._get_terms(column_count), (0, 1)).all(axis=1)
-        directions = np.eye(column_count)
-        if is_dummy.any():
-            return np.vstack([directions, np.r_[1, -1.0 * is_dummy]])
+        directions = np.eye(len(self.terms) + 1)
+        if self._is_dummy.any():
+            return np.vstack([directions, np.r_[1, -1.0 * self._is_dummy]])
         return directions
 
-    def _rotate_rule(self, rule: LinearRule) -> Iterator[LinearRule]:
+    def _rescale_slopes(self, rule: LinearRule) -> Iterator[LinearRule]:
         """Yield `rule` with one term's slope made negligible or dominant, either way.
 
         That reorders tied groups, which a line search at a fixed intercept cannot.
         """
-        scores = rule.compute_scores(self.features)
+        scores = rule.compute_scores(self.terms)
         spread = (scores - scores[0]).std(axis=1).max()
         spread = max(spread, 1e-3 * np.abs(scores).max()) or 1.0
         is_budgeted = np.isin(rule.options, list(self.problem.budget))
-        for column, term in enumerate(self._get_terms(rule.coefficients.shape[1]), 1):
-            if np.isin(term, (0, 1)).all() or not np.ptp(term):
-                continue
+        for index in np.flatnonzero(~self._is_dummy & (np.ptp(self.terms, axis=1) > 0)):
             for factor in (-100, -0.01, 0.01, 100):
                 coefficients = rule.coefficients.copy()
-                coefficients[:, column] = is_budgeted * factor * spread / term.std()
+                slope = factor * spread / self.terms[index].std()
+                coefficients[:, index + 1] = is_budgeted * slope
                 yield replace(rule, coefficients=coefficients)
 
     def _break_ties(self, rule: LinearRule) -> LinearRule:
         """Shift the intercepts, since the prices can tie options on every row."""
-        scale = np.abs(rule.compute_scores(self.features)).max(initial=0.0)
+        scale = np.abs(rule.compute_scores(self.terms)).max(initial=0.0)
         shifts = 100 * _TIE_TOLERANCE * scale * np.arange(len(rule.options))
         coefficients = rule.coefficients.copy()
         coefficients[:, 0] -= rule.sign * shifts
         return replace(rule, coefficients=coefficients)
 
-    def _has_blocking_ties(self, rule: LinearRule, totals: FloatArray) -> bool:
+    def _has_blocking_ties(self, candidate: Candidate[LinearRule]) -> bool:
         """Return whether a budget is unused, and tied rows could account for that."""
         problem = self.problem
         capacities = problem.limits * problem.total_weight
-        unused = capacities - totals[1:]
+        unused = capacities - candidate.totals[1:]
         unused = unused[unused > _MAX_UNUSED_FRACTION * capacities]
-        scores = rule.compute_scores(self.features)
+        scores = candidate.rule.compute_scores(self.terms)
         margins = (scores - scores[0]).sum(axis=0)
         order = margins.argsort()
         gaps = np.diff(margins[order], prepend=-np.inf)
@@ -298,26 +328,19 @@ class LinearFiller:
 
     def _search_moves(
         self, rule: LinearRule, directions: FloatArray
-    ) -> _LinearCandidate:
-        best = rule, self.problem.compute_totals(rule.predict_actions(self.features))
-        for _ in range(_MAX_MOVES_PER_LIMIT * len(self.problem.limits)):
-            moves = self._list_moves(best[0], directions)
-            rule = self.problem.select_best([best, *moves])[0]
-            # The totals come from the predictions, so rounding cannot hide an excess.
-            totals = self.problem.compute_totals(rule.predict_actions(self.features))
-            previous, best = best, self.problem.select_best([best, (rule, totals)])
-            if best is previous:
-                break
-        return best
+    ) -> Candidate[LinearRule]:
+        max_moves = _MAX_LINEAR_MOVES_PER_LIMIT * len(self.problem.limits)
+        return self.problem.improve_rule(
+            rule, lambda best: self._list_moves(best.rule, directions), max_moves
+        )
 
     def _list_moves(
         self, rule: LinearRule, directions: FloatArray
-    ) -> Iterator[_LinearCandidate]:
+    ) -> Iterator[Candidate[LinearRule]]:
         """Yield the best step for each option along each of `directions`."""
-        problem, rows = self.problem, self._rows
-        scores = rule.compute_allowed_scores(self.features)
+        problem, rows = self.problem, self.problem.rows
+        scores = rule.compute_allowed_scores(problem.features)
         scale = np.abs(scores).max(where=np.isfinite(scores), initial=0.0) or 1.0
-        terms = self._get_terms(directions.shape[1])
         # With two options, moving the first is the same as moving the second.
         for index in range(len(rule.options) == 2, len(rule.options)):
             others = scores.copy()
@@ -325,15 +348,15 @@ class LinearFiller:
             best_other = others.max(axis=0)
             rivals = np.array(rule.options)[others.argmax(axis=0)]
             rivals[np.isinf(best_other)] = DEFER
-            own = np.full(len(rows), rule.options[index])
+            moved = np.full(len(rows), rule.options[index])
             base = problem.compute_row_totals(rivals, rows)
-            changes = problem.compute_row_totals(own, rows) - base
+            changes = problem.compute_row_totals(moved, rows) - base
             with np.errstate(invalid="ignore"):  # NaN where no option is allowed
                 margins = scores[index] - best_other
-            wins = (margins > 0) | ((margins == 0) & (own < rivals))
+            wins = (margins > 0) | ((margins == 0) & (moved < rivals))
             for direction in directions:
                 used = np.flatnonzero(direction[1:])
-                slopes = direction[0] + direction[1:][used] @ terms[used]
+                slopes = direction[0] + direction[1:][used] @ self.terms[used]
                 is_movable = np.isfinite(margins) & (slopes != 0)
                 if not is_movable.any():
                     continue
@@ -349,7 +372,7 @@ class LinearFiller:
                 )
                 coefficients = rule.coefficients.copy()
                 coefficients[index] += rule.sign * step * direction
-                yield replace(rule, coefficients=coefficients), totals
+                yield Candidate(replace(rule, coefficients=coefficients), totals)
 
     def _find_step(
         self,
@@ -370,11 +393,6 @@ class LinearFiller:
         return float(points[best : best + 2].mean()), totals[:, best]
 
 
-_MAX_MOVES = 12
-
-type _TreeCandidate = tuple[Tree, FloatArray]  # with the totals of `BudgetProblem`
-
-
 @dataclass(frozen=True, eq=False)
 class _Subtree:
     """A subtree, applied to all the rows of a node.
@@ -389,7 +407,7 @@ class _Subtree:
 
 
 @dataclass(frozen=True, eq=False)
-class TreeFiller:
+class TreeSearch:
     """Improves trees whose leaves hold action codes, on the rows of `problem`.
 
     A move replaces one node with a leaf, or with any cut between two of its children
@@ -397,62 +415,35 @@ class TreeFiller:
     """
 
     problem: BudgetProblem
-    features: FloatArray
     binned: BinnedFeatures
     is_supported: BoolArray
     depth: int
     min_leaf_size: int
 
-    def fill_budget(self, trees: list[Tree]) -> Tree:
-        """Return the best tree that a search from each of `trees` reaches."""
-        candidates = [self._search_moves(tree, is_exact=False) for tree in trees]
+    def fill_budget(self, rules: list[TreeRule]) -> TreeRule:
+        """Return the best tree that a search from each of `rules` reaches."""
+        candidates = [self._search_moves(rule, self._list_subtrees) for rule in rules]
         # A bin holds 0.4% of the rows, which is too coarse for a small budget.
-        best_tree = self.problem.select_best(candidates)[0]
-        return self._search_moves(best_tree, is_exact=True)[0]
+        best = self.problem.select_best(candidates)
+        return self._search_moves(best.rule, self._list_thresholds).rule
 
-    def _search_moves(self, tree: Tree, is_exact: bool) -> _TreeCandidate:
-        totals = self.problem.compute_totals(predict_tree(tree, self.features))
-        for _ in range(_MAX_MOVES):
-            candidates = [(tree, totals)]
-            for path, node in _list_nodes(tree):
-                candidates += [
-                    (_replace_node(path, subtree), new_totals)
-                    for subtree, new_totals in self._list_moves(
-                        path, node, totals, is_exact
-                    )
-                ]
-            best_tree, totals = self.problem.select_best(candidates)
-            if best_tree is tree:
-                break
-            tree = best_tree
-        return tree, totals
+    def _search_moves(
+        self, rule: TreeRule, list_moves: _MoveLister
+    ) -> Candidate[TreeRule]:
+        def list_candidates(best: Candidate[TreeRule]) -> Iterator[Candidate[TreeRule]]:
+            for path, node in list_nodes(best.rule.tree):
+                for subtree, totals in list_moves(path, node, best.totals):
+                    yield Candidate(TreeRule(_replace_node(path, subtree)), totals)
 
-    def _list_moves(
-        self, path: Path, node: Tree, totals: FloatArray, is_exact: bool
-    ) -> Iterator[_TreeCandidate]:
-        """Yield replacements for `node`, each with the totals of the whole tree.
+        return self.problem.improve_rule(rule, list_candidates, _MAX_TREE_MOVES)
 
-        With `is_exact`, only the node's threshold moves, but to any value.
-        """
-        if is_exact and (isinstance(node, Leaf) or node.is_categorical):
-            return
-        rows = np.flatnonzero(get_path_mask(path, self.features))
-        features = self.features.take(rows, axis=1)
-        trees: list[Tree] = (
-            [node.left, node.right] if isinstance(node, Split) else [node]
-        )
-        if not is_exact:
-            trees += map(Leaf, self.problem.options)
-        subtrees = [self._apply_tree(t, rows, features) for t in dict.fromkeys(trees)]
-        current = self._apply_tree(node, rows, features).row_totals.sum(axis=1)
-        offset = np.r_[totals, 0] - current
-        if is_exact and isinstance(node, Split):
-            values, codes = np.unique(features[node.feature], return_inverse=True)
-            if best := self._find_cut(subtrees, codes, len(values), False, offset):
-                left, right, cut, new_totals = best
-                threshold = find_shortest_decimal(*values[cut : cut + 2].tolist())
-                yield Split(node.feature, threshold, False, left, right), new_totals
-            return
+    def _list_subtrees(
+        self, path: Path, node: Tree, totals: FloatArray
+    ) -> Iterator[_Move]:
+        """Yield each leaf and child of `node`, and each feature's best cut of those."""
+        children = [node.left, node.right] if isinstance(node, Split) else [node]
+        trees = [*children, *map(Leaf, self.problem.options)]
+        rows, subtrees, offset = self._apply_trees(path, node, trees, totals)
         for subtree in subtrees:
             new_totals = offset + subtree.row_totals.sum(axis=1)
             if new_totals[-1] <= 0:
@@ -467,6 +458,31 @@ class TreeFiller:
                 left, right, cut, new_totals = best
                 threshold = float(self.binned.cuts[feature][cut])
                 yield Split(feature, threshold, has_levels, left, right), new_totals
+
+    def _list_thresholds(
+        self, path: Path, node: Tree, totals: FloatArray
+    ) -> Iterator[_Move]:
+        """Yield `node` with the best threshold between any two values of its rows."""
+        if isinstance(node, Leaf) or node.is_categorical:
+            return
+        children = [node.left, node.right]
+        rows, subtrees, offset = self._apply_trees(path, node, children, totals)
+        column = self.problem.features[node.feature, rows]
+        values, codes = np.unique(column, return_inverse=True)
+        if best := self._find_cut(subtrees, codes, len(values), False, offset):
+            left, right, cut, new_totals = best
+            threshold = find_shortest_decimal(*values[cut : cut + 2].tolist())
+            yield Split(node.feature, threshold, False, left, right), new_totals
+
+    def _apply_trees(
+        self, path: Path, node: Tree, trees: list[Tree], totals: FloatArray
+    ) -> tuple[IntArray, list[_Subtree], FloatArray]:
+        """Return the rows of `node`, `trees` on those, and `totals` without them."""
+        rows = np.flatnonzero(get_path_mask(path, self.problem.features))
+        features = self.problem.features.take(rows, axis=1)
+        subtrees = [self._apply_tree(t, rows, features) for t in dict.fromkeys(trees)]
+        current = self._apply_tree(node, rows, features).row_totals.sum(axis=1)
+        return rows, subtrees, np.append(totals, 0) - current
 
     def _apply_tree(self, tree: Tree, rows: IntArray, features: FloatArray) -> _Subtree:
         actions, penalties = np.empty(len(rows), dtype=np.intp), np.zeros(len(rows))
@@ -494,7 +510,7 @@ class TreeFiller:
     ) -> tuple[Tree, Tree, int, FloatArray] | None:
         """Return the best valid (left, right, cut, totals) on one feature, if any."""
 
-        def sum_children(bins: IntArray, column: FloatArray | None) -> FloatArray:
+        def sum_children(bins: IntArray, column: FloatArray | None) -> np.ndarray:
             sums = np.bincount(bins, column, bin_count)
             left = (sums if has_levels else sums.cumsum())[:-1]
             return np.array([left, sums.sum() - left])
@@ -522,13 +538,6 @@ class TreeFiller:
         return *children, int(cuts[best]), totals[:, best]
 
 
-def _list_nodes(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
-    yield path, tree
-    if isinstance(tree, Split):
-        yield from _list_nodes(tree.left, (*path, (tree, True)))
-        yield from _list_nodes(tree.right, (*path, (tree, False)))
-
-
 def _replace_node(path: Path, subtree: Tree) -> Tree:
     """Return the root of `path` with `subtree` at its end, merging equal children."""
     for split, is_left in reversed(path):
@@ -537,3 +546,35 @@ def _replace_node(path: Path, subtree: Tree) -> Tree:
         )
         subtree = split.left if split.left == split.right else split
     return subtree
+
+
+def fill_table(
+    problem: BudgetProblem, rules: list[TableRule], is_allowed: BoolArray
+) -> TableRule:
+    """From the best of `rules`, change levels by their gain for the budget used.
+
+    `is_allowed` has shape (options, levels).
+    """
+    levels = problem.features[0].astype(np.intp)
+
+    def sum_by_level(actions: IntArray) -> FloatArray:
+        by_row = problem.compute_row_totals(actions, problem.rows)
+        return np.array([np.bincount(levels, x, is_allowed.shape[1]) for x in by_row])
+
+    best = problem.select_best([problem.evaluate_rule(rule) for rule in rules])
+    actions = best.rule.actions.copy()
+    current = sum_by_level(actions[levels])
+    by_option = np.stack(
+        [sum_by_level(np.full(len(levels), code)) for code in problem.options], axis=1
+    )
+    while True:
+        changes, totals = by_option - current[:, None], current.sum(axis=1)
+        excess = problem.compute_excess(totals[:, None, None] + changes)
+        is_useful = is_allowed & (excess == 0) & (changes[0] > 0)
+        if not is_useful.any():
+            return TableRule(actions)
+        usage = changes[1:].clip(0).sum(axis=0) + 1e-12 * problem.total_weight
+        cell = np.where(is_useful, changes[0] / usage, 0).argmax()
+        option, level = np.unravel_index(cell, usage.shape)
+        actions[level] = problem.options[option]
+        current[:, level] = by_option[:, option, level]

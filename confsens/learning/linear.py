@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import FloatArray
 from confsens.errors import DataError, LimitError
 from confsens.learning.tree import compute_advantages
 from confsens.solvers.pairwise_logistic import (
@@ -15,10 +15,7 @@ MAX_COEFFICIENTS = 2_000
 
 
 def fit_linear_rule(
-    features: FloatArray,
-    scores: FloatArray,
-    is_training: BoolArray | None = None,
-    solver: str = "cvxpy",
+    features: FloatArray, scores: FloatArray, solver: str = "cvxpy"
 ) -> FloatArray:
     """Return β for the rule that takes the action k with the largest β_k · (1, x).
 
@@ -40,8 +37,6 @@ def fit_linear_rule(
     ----------
     features : (d, n) array
     scores : (K, n) array
-    is_training : (n,) array, optional
-        The training rows; by default all.
     solver : {"cvxpy", "cvxpy-full", "newton"}
 
     Returns
@@ -52,15 +47,12 @@ def fit_linear_rule(
     Raises
     ------
     SolverError
-        If the solution fails the gradient check on all training rows.
+        If the solution fails the gradient check on all rows.
     LimitError
         If K exceeds ``MAX_ACTIONS``, or K (d + 1) exceeds ``MAX_COEFFICIENTS``.
     """
     check_rule_size(len(scores), len(features) + 1)
-    if is_training is not None:
-        features = features.compress(is_training, axis=1)
-        scores = scores.compress(is_training, axis=1)
-    advantages = compute_advantages(scores, None)
+    advantages = compute_advantages(scores)
     if not advantages.any():
         return np.zeros((len(scores), len(features) + 1))
     design, center, inverse_scale = _standardize_features(features)

@@ -1,10 +1,10 @@
 """Fitting a rule to given scores on a set of decisions, within a budget."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.budget import (
     Budget,
     BudgetProblem,
-    LinearFiller,
-    TreeFiller,
+    LinearSearch,
+    TreeSearch,
     compute_excess,
     compute_shares,
     compute_usage,
+    fill_table,
     search_prices,
 )
 from confsens.learning.linear import fit_least_squares_rule, fit_linear_rule
@@ -31,153 +32,108 @@ from confsens.learning.tree import (
     predict_tree,
 )
 
-# The price search refits trees several times, and `TreeFiller` refines their cuts.
+# The price search refits trees several times, and `TreeSearch` refines their cuts.
 _MAX_PRICE_SEARCH_CUTS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class RuleFitter:
-    """Fits rules to unweighted (options, rows) scores, where higher is better.
-
-    `training_folds` is a mask over the folds. A rule meets `budget` on the rows of its
-    training folds if the search finds one that does, and otherwise has the least excess
-    found. The caller checks the final rule, with `check_budget`.
+class Decisions:
+    """The decisions that one rule makes: those of one step, or of all steps stacked.
 
     Attributes
     ----------
     features : (d, rows) array
-    is_categorical : (d,) array
+    level_counts : tuple
+        The number of levels of each categorical feature. These features come first.
     weights, row_folds : (rows,) arrays
     options : tuple of action codes, which may start with `DEFER`
     is_supported : (options, rows) array
     taken : (rows,) array
         The codes of the actions that practice took.
-    occupancy : (rows,) array, optional
-        The weights under which `budget` is met and allocated; by default `weights`.
+    stacked_features : array, optional
+        The features at all steps but the first, where a pooled outcome model applies
+        the rule.
     """
 
     features: FloatArray
-    is_categorical: BoolArray
+    level_counts: tuple[int, ...]
     weights: FloatArray
     row_folds: IntArray
     options: tuple[int, ...]
     is_supported: BoolArray
     taken: IntArray
-    budget: Budget
-    occupancy: FloatArray | None = None
+    stacked_features: FloatArray | None = None
 
     @property
-    def budget_weights(self) -> FloatArray:
-        return self.weights if self.occupancy is None else self.occupancy
+    def is_categorical(self) -> BoolArray:
+        return np.arange(len(self.features)) < len(self.level_counts)
 
-    def fit_trees(
-        self, scores: FloatArray, training_folds: BoolArray, depth: int, min_leaf: int
-    ) -> list[TreeRule]:
-        """Fit one tree for each row of `training_folds`, shape (trees, folds)."""
-        # The minimum leaf size is proportional to the training rows.
-        sizes = np.ceil(min_leaf * training_folds.mean(axis=1)).astype(int)
-        trees = fit_trees(
-            self._binned,
-            scores * self.weights,
-            depth,
-            sizes,
-            self.row_folds,
-            training_folds,
-            self.is_supported,
-        )
-        rules = [TreeRule.from_options(tree, self.options) for tree in trees]
-        return [
-            rule
-            if self.meets_budget(rule, folds)
-            else self._constrain_tree(rule, scores, folds, depth, size)
-            for rule, folds, size in zip(rules, training_folds, sizes, strict=True)
-        ]
+    @property
+    def terms(self) -> FloatArray:
+        """The features that a linear rule has coefficients for."""
+        return self.features[len(self.level_counts) :]
 
-    def fit_linear_rule(
-        self, scores: FloatArray, training_folds: BoolArray, solver: str
-    ) -> LinearRule:
-        """Fit a linear rule by the convex surrogate."""
-        rows = np.flatnonzero(training_folds[self.row_folds])
-        terms, weights = self._terms.take(rows, axis=1), self.weights[rows]
+    @cached_property
+    def binned(self) -> BinnedFeatures:
+        return bin_features(self.features, self.is_categorical)
 
-        def fit_coefficients(values: FloatArray) -> FloatArray:
-            if self.guards:
-                # An excluded option's score must not move the rule in either direction.
-                is_allowed = self._is_allowed.take(rows, axis=1)
-                mean = (values * is_allowed).sum(0) / is_allowed.sum(0).clip(1)
-                values = np.where(is_allowed, values, mean)
-            return fit_linear_rule(terms, values * weights, None, solver)
+    @cached_property
+    def coarse_binned(self) -> BinnedFeatures:
+        if not self.is_supported.all():  # coarse cuts would miss the support's boundary
+            return self.binned
+        return bin_features(self.features, self.is_categorical, _MAX_PRICE_SEARCH_CUTS)
 
-        coefficients = fit_coefficients(scores.take(rows, axis=1))
-        rule = LinearRule(self.options, coefficients, 1.0, self.guards)
-        if self.meets_budget(rule, training_folds):
-            return rule
-        return self._constrain_linear_rule(rule, scores, rows, fit_coefficients)
+    @cached_property
+    def guards(self) -> dict[int, Tree]:
+        """For each option that lacks support somewhere, the tree that allows it."""
+        return {
+            option: fit_guard_tree(self.features, self.binned, self.is_supported[index])
+            for index, option in enumerate(self.options)
+            if not self.is_supported[index].all()
+        }
 
-    def fit_least_squares_rule(
-        self,
-        scores: FloatArray,
-        training_folds: BoolArray,
-        sign: float = 1.0,
-        is_valid: BoolArray | None = None,
-    ) -> LinearRule:
-        """Regress `scores` on the `is_valid` rows, by default the training rows.
+    @cached_property
+    def is_allowed(self) -> BoolArray:
+        """The (options, rows) mask of the options that `guards` allow."""
+        is_allowed = np.ones(self.is_supported.shape, dtype=bool)
+        for option, guard in self.guards.items():
+            is_allowed[self.options.index(option)] = predict_tree(guard, self.features)
+        return is_allowed
 
-        The coefficients are those of `sign` times `scores`, in the outcome's direction.
-        """
-        is_training = training_folds[self.row_folds]
-
-        def fit_coefficients(values: FloatArray, mask: BoolArray) -> FloatArray:
-            terms, weights = self._terms[:, mask], self.weights[mask]
-            return fit_least_squares_rule(terms, sign * values, weights)
-
-        is_valid = is_training if is_valid is None else is_valid
-        coefficients = fit_coefficients(scores[:, is_valid], is_valid)
-        rule = LinearRule(self.options, coefficients, sign, self.guards)
-        if self.meets_budget(rule, training_folds):
-            return rule
-        # `scores` may be invalid on the training rows, but their regression is not.
-        return self._constrain_linear_rule(
-            rule,
-            sign * rule.compute_scores(self.features),
-            np.flatnonzero(is_training),
-            lambda values: fit_coefficients(values, is_training),
-        )
-
-    def meets_budget(self, rule: Rule, training_folds: BoolArray) -> bool:
-        if not self.budget:
-            return True
-        if not training_folds[self.row_folds].any():
-            return True
-        return not compute_excess(
-            self.budget, self.compute_shares(rule, training_folds)
-        )
-
-    def compute_shares(self, rule: Rule, training_folds: BoolArray) -> FloatArray:
-        """Return each budgeted action's share of the rows of `training_folds`."""
-        weights = self.budget_weights * training_folds[self.row_folds]
+    def compute_shares(
+        self, rule: Rule, budget: Budget, weights: FloatArray
+    ) -> FloatArray:
+        """Return each budgeted action's share of `weights` under `rule`."""
+        if not budget:
+            return np.empty(0)
         actions = rule.predict_actions(self.features)
-        return compute_shares(self.budget, actions, self.taken, weights)
+        return compute_shares(budget, actions, self.taken, weights)
+
+    def meets_budget(self, rule: Rule, budget: Budget, weights: FloatArray) -> bool:
+        return not compute_excess(budget, self.compute_shares(rule, budget, weights))
 
     def check_budget(
-        self, rule: Rule, labels: Sequence[Any], location: str
-    ) -> FloatArray:
-        """Return the shares of `rule` on all rows. Raise ConfsensError on any excess.
+        self,
+        budget: Budget,
+        shares: FloatArray,
+        weights: FloatArray,
+        labels: Sequence[Hashable],
+        location: str,
+    ) -> None:
+        """Raise ConfsensError if the `shares` of the final rule exceed `budget`.
 
         `labels` are the action labels, and `location` is a phrase such as " at step 2".
         """
-        actions = rule.predict_actions(self.features)
-        shares = compute_shares(self.budget, actions, self.taken, self.budget_weights)
-        if not compute_excess(self.budget, shares):
-            return shares
-        index = int(np.argmax(shares - np.array([*self.budget.values()])))
-        code, limit = [*self.budget.items()][index]
+        if not compute_excess(budget, shares):
+            return
+        index = int(np.argmax(shares - np.array([*budget.values()])))
+        code, limit = [*budget.items()][index]
         # Where no option is supported, the rule defers.
         is_forced = self.is_supported.any(axis=0) | (self.taken == code)
         for option, is_supported in zip(self.options, self.is_supported, strict=True):
             usage = compute_usage({code: limit}, np.array(option), self.taken)
             is_forced &= ~is_supported | usage.reshape(-1)
-        forced_share = np.average(is_forced, weights=self.budget_weights)
+        forced_share = np.average(is_forced, weights=weights)
         cause = (
             f"the closest rule found gives it to {shares[index]:.2%} of the decisions. "
             "Raise the budget, or allow a finer rule (more features, a greater depth "
@@ -199,184 +155,262 @@ class RuleFitter:
         )
 
     def build_problem(
-        self, scores: FloatArray, rows: IntArray, is_training: BoolArray | bool = True
+        self, scores: FloatArray, budget: Budget, weights: FloatArray, rows: IntArray
     ) -> BudgetProblem:
-        """Return the problem on `rows`, of which those in `is_training` count."""
         return BudgetProblem(
-            self.budget,
+            budget,
             self.options,
+            self.features.take(rows, axis=1),
             scores.take(rows, axis=1),
-            self.budget_weights[rows] * is_training,
+            weights[rows],
             self.taken[rows],
         )
 
-    @cached_property
-    def guards(self) -> dict[int, Tree]:
-        """For each option that lacks support somewhere, the tree that allows it."""
-        return {
-            option: fit_guard_tree(self.features, self._binned, is_supported)
-            for option, is_supported in zip(
-                self.options, self.is_supported, strict=True
-            )
-            if not is_supported.all()
-        }
 
-    @cached_property
-    def _is_allowed(self) -> BoolArray:
-        is_allowed = np.ones(self.is_supported.shape, dtype=bool)
-        for option, guard in self.guards.items():
-            is_allowed[self.options.index(option)] = predict_tree(guard, self.features)
-        return is_allowed
+@dataclass(frozen=True)
+class Learner:
+    """A method, which is "tree", "linear", "q" or "table", and its options.
 
-    @cached_property
-    def _binned(self) -> BinnedFeatures:
-        return bin_features(self.features, self.is_categorical)
+    A Q rule's coefficients are those of `sign` times the scores, so that they are in
+    the outcome's direction.
+    """
 
-    @cached_property
-    def _coarse_binned(self) -> BinnedFeatures:
-        if not self.is_supported.all():  # coarse cuts would miss the support's boundary
-            return self._binned
-        return bin_features(self.features, self.is_categorical, _MAX_PRICE_SEARCH_CUTS)
+    method: str
+    depth: int
+    min_leaf: int | None
+    solver: str
+    sign: float
 
-    @cached_property
-    def _terms(self) -> FloatArray:
-        return self.features[self.is_categorical.sum() :]
+    def get_min_leaf(self, n_decisions: int) -> int:
+        """Return `min_leaf`; by default 1% of the decisions, and at most 50."""
+        return self.min_leaf or int(np.clip(n_decisions // 100, 1, 50))
 
-    def _constrain_tree(
+    def fit_rules(
         self,
-        rule: TreeRule,
+        decisions: Decisions,
         scores: FloatArray,
         training_folds: BoolArray,
-        depth: int,
-        min_leaf_size: int,
-    ) -> TreeRule:
-        is_training = training_folds[self.row_folds]
+        *,
+        is_scored: BoolArray | None = None,
+        noise: FloatArray | float = 0.0,
+    ) -> Sequence[RuleFit]:
+        """Fit a rule for each row of `training_folds`, a (rules, folds) mask.
+
+        Parameters
+        ----------
+        scores : (options, rows) array
+            Unweighted, and higher is better.
+        is_scored : (rows,) array, optional
+            The rows on which a Q rule regresses `scores`; by default its training rows.
+        noise : (rows,) array, optional
+            The standard deviation of each score, for a table.
+        """
+        if self.method == "tree":
+            min_leaf = self.get_min_leaf(len(decisions.weights))
+            return _fit_trees(decisions, scores, training_folds, self.depth, min_leaf)
+        masks = training_folds[:, decisions.row_folds]
+        if self.method == "linear":
+            return [_fit_linear(decisions, scores, x, self.solver) for x in masks]
+        if self.method == "q":
+            return [_fit_q(decisions, scores, x, self.sign, is_scored) for x in masks]
+        return [_fit_table(decisions, scores, x, noise) for x in masks]
+
+
+@dataclass(frozen=True, eq=False)
+class RuleFit[R: Rule](ABC):
+    """The best rule for `scores` on the training rows, which can be given a budget."""
+
+    decisions: Decisions
+    scores: FloatArray
+    is_training: BoolArray
+    unconstrained: R
+
+    def constrain_rule(self, budget: Budget, weights: FloatArray) -> R:
+        """Return a rule that meets `budget` under `weights`, on the training rows.
+
+        If the search finds none, the rule has the least excess found.
+        """
+        weights = weights * self.is_training
+        if self.decisions.meets_budget(self.unconstrained, budget, weights):
+            return self.unconstrained
+        return self._search_rule(budget, weights)
+
+    @abstractmethod
+    def _search_rule(self, budget: Budget, weights: FloatArray) -> R:
+        """Search for the prices of `budget`, and then fill it."""
+
+
+@dataclass(frozen=True, eq=False)
+class _TreeFit(RuleFit[TreeRule]):
+    depth: int
+    min_leaf_size: int
+
+    def _search_rule(self, budget: Budget, weights: FloatArray) -> TreeRule:
+        decisions, depth, size = self.decisions, self.depth, self.min_leaf_size
         # Other rows matter only where they restrict a leaf's options.
-        rows = np.flatnonzero(is_training | ~self.is_supported.all(axis=0))
-        problem = self.build_problem(scores, rows, is_training[rows])
-        features, binned = (
-            self.features.take(rows, axis=1),
-            self._binned.take_rows(rows),
-        )
-        coarse = self._coarse_binned.take_rows(rows)
-        is_supported = self.is_supported.take(rows, axis=1)
-        mask = None if is_training[rows].all() else is_training[rows]
+        rows = np.flatnonzero(self.is_training | ~decisions.is_supported.all(axis=0))
+        problem = decisions.build_problem(self.scores, budget, weights, rows)
+        coarse = decisions.coarse_binned.take_rows(rows)
+        is_supported = decisions.is_supported.take(rows, axis=1)
+        mask = None if self.is_training[rows].all() else self.is_training[rows]
 
-        def fit_priced_tree(prices: FloatArray) -> Tree:
-            values = problem.compute_priced_scores(prices) * problem.weights
-            tree = fit_tree(coarse, values, depth, min_leaf_size, mask, is_supported)
-            return TreeRule.from_options(tree, self.options).tree
+        def fit_rule(scores: FloatArray) -> TreeRule:
+            weighted = scores * problem.weights
+            tree = fit_tree(coarse, weighted, depth, size, mask, is_supported)
+            return TreeRule.from_options(tree, decisions.options)
 
-        trees = search_prices(
-            problem, fit_priced_tree, lambda t: predict_tree(t, features), rule.tree
-        )
-        filler = TreeFiller(
-            problem, features, binned, is_supported, depth, min_leaf_size
-        )
-        return TreeRule(filler.fill_budget(trees))
-
-    def _constrain_linear_rule(
-        self,
-        rule: LinearRule,
-        scores: FloatArray,
-        rows: IntArray,
-        fit_coefficients: Callable[[FloatArray], FloatArray],
-    ) -> LinearRule:
-        problem = self.build_problem(scores, rows)
-        features = self.features.take(rows, axis=1)
-
-        def fit_priced_rule(prices: FloatArray) -> LinearRule:
-            values = problem.compute_priced_scores(prices)
-            return replace(rule, coefficients=fit_coefficients(values))
-
-        rules = search_prices(
-            problem, fit_priced_rule, lambda r: r.predict_actions(features), rule
-        )
-        return LinearFiller(problem, features).fill_budget(rules)
+        binned = decisions.binned.take_rows(rows)
+        search = TreeSearch(problem, binned, is_supported, depth, size)
+        return search.fill_budget(search_prices(problem, fit_rule, self.unconstrained))
 
 
-def fit_table_rule(
-    fitter: RuleFitter,
+def _fit_trees(
+    decisions: Decisions,
     scores: FloatArray,
-    noise: FloatArray,
     training_folds: BoolArray,
-    level_count: int,
-) -> TableRule:
+    depth: int,
+    min_leaf: int,
+) -> list[_TreeFit]:
+    # The minimum leaf size is proportional to the training rows.
+    sizes = np.ceil(min_leaf * training_folds.mean(axis=1)).astype(int)
+    trees = fit_trees(
+        decisions.binned,
+        scores * decisions.weights,
+        depth,
+        sizes,
+        decisions.row_folds,
+        training_folds,
+        decisions.is_supported,
+    )
+    rules = [TreeRule.from_options(tree, decisions.options) for tree in trees]
+    masks = training_folds[:, decisions.row_folds]
+    return [
+        _TreeFit(decisions, scores, is_training, rule, depth, size)
+        for is_training, rule, size in zip(masks, rules, sizes, strict=True)
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class _LinearFit(RuleFit[LinearRule]):
+    """`fit_coefficients` takes the scores of the training rows."""
+
+    fit_coefficients: Callable[[FloatArray], FloatArray]
+
+    def constrain_rule(self, budget: Budget, weights: FloatArray) -> LinearRule:
+        rule = super().constrain_rule(budget, weights)
+        if self.is_training.all():  # only the final rule is printed
+            return rule.round_coefficients(self.decisions.features)
+        return rule
+
+    def _search_rule(self, budget: Budget, weights: FloatArray) -> LinearRule:
+        decisions, rows = self.decisions, np.flatnonzero(self.is_training)
+        problem = decisions.build_problem(self.scores, budget, weights, rows)
+
+        def fit_rule(scores: FloatArray) -> LinearRule:
+            coefficients = self.fit_coefficients(scores)
+            return replace(self.unconstrained, coefficients=coefficients)
+
+        search = LinearSearch(problem, problem.features[len(decisions.level_counts) :])
+        return search.fill_budget(search_prices(problem, fit_rule, self.unconstrained))
+
+
+def _fit_linear(
+    decisions: Decisions, scores: FloatArray, is_training: BoolArray, solver: str
+) -> _LinearFit:
+    """Fit a linear rule by the convex surrogate."""
+
+    def fit_coefficients(values: FloatArray) -> FloatArray:
+        if decisions.guards:
+            # An excluded option's score must not move the rule in either direction.
+            is_allowed = decisions.is_allowed.compress(is_training, axis=1)
+            mean = (values * is_allowed).sum(0) / is_allowed.sum(0).clip(1)
+            values = np.where(is_allowed, values, mean)
+        terms = decisions.terms.compress(is_training, axis=1)
+        return fit_linear_rule(terms, values * decisions.weights[is_training], solver)
+
+    coefficients = fit_coefficients(scores.compress(is_training, axis=1))
+    rule = LinearRule(decisions.options, coefficients, 1.0, decisions.guards)
+    return _LinearFit(decisions, scores, is_training, rule, fit_coefficients)
+
+
+def _fit_q(
+    decisions: Decisions,
+    scores: FloatArray,
+    is_training: BoolArray,
+    sign: float,
+    is_scored: BoolArray | None,
+) -> _LinearFit:
+    """Fit a linear rule by regressing each option's scores on the terms."""
+
+    def fit_coefficients(mask: BoolArray, values: FloatArray) -> FloatArray:
+        terms = decisions.terms.compress(mask, axis=1)
+        return fit_least_squares_rule(terms, sign * values, decisions.weights[mask])
+
+    is_scored = is_training if is_scored is None else is_scored
+    coefficients = fit_coefficients(is_scored, scores.compress(is_scored, axis=1))
+    rule = LinearRule(decisions.options, coefficients, sign, decisions.guards)
+    # `scores` may be invalid on the training rows, but their regression is not.
+    fitted = sign * rule.compute_scores(decisions.features)
+    refit = partial(fit_coefficients, is_training)
+    return _LinearFit(decisions, fitted, is_training, rule, refit)
+
+
+@dataclass(frozen=True, eq=False)
+class _TableFit(RuleFit[TableRule]):
+    """`is_allowed` has shape (options, levels)."""
+
+    is_allowed: BoolArray
+
+    def _search_rule(self, budget: Budget, weights: FloatArray) -> TableRule:
+        rows = np.flatnonzero(self.is_training)
+        problem = self.decisions.build_problem(self.scores, budget, weights, rows)
+        fit_rule = partial(_choose_actions, self.decisions, rows, self.is_allowed)
+        rules = search_prices(problem, fit_rule, self.unconstrained)
+        return fill_table(problem, rules, self.is_allowed)
+
+
+def _fit_table(
+    decisions: Decisions,
+    scores: FloatArray,
+    is_training: BoolArray,
+    noise: FloatArray | float,
+) -> _TableFit:
     """Give each level the option with the highest lower confidence limit.
 
-    `noise` is the standard deviation of each decision's score. The best of K noisy
-    means exceeds its expectation by about √(2 log K) standard errors, so that much is
-    subtracted. An option that was rarely taken then needs a large advantage.
+    The best of K noisy means exceeds its expectation by about √(2 log K) standard
+    errors, so that much is subtracted. An option that was rarely taken then needs a
+    large advantage.
     """
-    levels = fitter.features[0].astype(np.intp)
-    rows = np.flatnonzero(training_folds[fitter.row_folds])
-    weights, training_levels = fitter.weights[rows], levels[rows]
-    shape = (len(fitter.options), level_count)
-    taken = np.searchsorted(fitter.options, fitter.taken)
-    cells = taken[rows] * level_count + training_levels
+    options, rows = decisions.options, np.flatnonzero(is_training)
+    levels = decisions.features[0].astype(np.intp)
+    shape = (len(options), decisions.level_counts[0])
+    cells = np.searchsorted(options, decisions.taken) * shape[1] + levels
+    weights = decisions.weights[rows]
     sums, squares = (
-        np.bincount(cells, values, prod(shape)).reshape(shape)
+        np.bincount(cells[rows], values, prod(shape)).reshape(shape)
         for values in (weights, weights**2)
     )
     precisions = divide_or_zero(sums, np.sqrt(squares))
-    is_deferring = np.equal(fitter.options, DEFER)
+    is_deferring = np.equal(options, DEFER)
     is_allowed = (precisions > 0) | is_deferring[:, None]
-    for allowed, is_supported in zip(is_allowed, fitter.is_supported, strict=True):
-        allowed[levels[~is_supported]] = False
-    margins = divide_or_zero(np.sqrt(2 * np.log(len(fitter.options))), precisions)
-    problem = fitter.build_problem(scores, rows)
-    training_noise = noise[rows]
-    for values, margin, option in zip(
-        problem.scores, margins, fitter.options, strict=True
-    ):
-        # Practice is a mixture of the actions, so it has their margins.
-        by_row = margins.take(cells) if option == DEFER else margin[training_levels]
-        values -= by_row * training_noise
-
-    def choose_actions(values: FloatArray) -> IntArray:
-        totals = np.array(
-            [np.bincount(training_levels, row * weights, level_count) for row in values]
-        )
-        best = np.where(is_allowed, totals, -np.inf).argmax(axis=0)
-        return np.where(is_allowed.any(axis=0), np.array(fitter.options)[best], DEFER)
-
-    actions = choose_actions(problem.scores)
-    if not fitter.meets_budget(TableRule(actions), training_folds):
-        tables = search_prices(
-            problem,
-            lambda prices: choose_actions(problem.compute_priced_scores(prices)),
-            lambda table: table[training_levels],
-            actions,
-        )
-        actions = _fill_budget(problem, tables, training_levels, is_allowed)
-    return TableRule(actions)
+    for index, is_supported in enumerate(decisions.is_supported):
+        is_allowed[index, levels[~is_supported]] = False
+    margins = divide_or_zero(np.sqrt(2 * np.log(len(options))), precisions)
+    row_margins = margins.take(levels, axis=1)
+    # Practice is a mixture of the actions, so it has their margins.
+    row_margins[is_deferring] = margins.take(cells)
+    limits = scores - row_margins * noise
+    rule = _choose_actions(decisions, rows, is_allowed, limits.take(rows, axis=1))
+    return _TableFit(decisions, limits, is_training, rule, is_allowed)
 
 
-def _fill_budget(
-    problem: BudgetProblem,
-    tables: list[IntArray],
-    levels: IntArray,
-    is_allowed: BoolArray,
-) -> IntArray:
-    """From the best of `tables`, change levels by their gain for the budget used."""
-    rows, options = np.arange(len(levels)), np.array(problem.options)
-
-    def sum_totals(actions: IntArray) -> FloatArray:
-        by_row = problem.compute_row_totals(actions, rows)
-        return np.array([np.bincount(levels, x, is_allowed.shape[1]) for x in by_row])
-
-    actions, _ = problem.select_best(
-        [(table, problem.compute_totals(table[levels])) for table in tables]
-    )
-    actions, current = actions.copy(), sum_totals(actions[levels])
-    by_option = np.stack([sum_totals(np.full(len(rows), a)) for a in options], axis=1)
-    while True:
-        changes, totals = by_option - current[:, None], current.sum(axis=1)
-        excess = problem.compute_excess(totals[:, None, None] + changes)
-        is_useful = is_allowed & (excess == 0) & (changes[0] > 0)
-        if not is_useful.any():
-            return actions
-        usage = changes[1:].clip(0).sum(axis=0) + 1e-12 * problem.total_weight
-        best = np.where(is_useful, changes[0] / usage, 0).argmax()
-        option, level = np.unravel_index(best, usage.shape)
-        actions[level], current[:, level] = options[option], by_option[:, option, level]
+def _choose_actions(
+    decisions: Decisions, rows: IntArray, is_allowed: BoolArray, scores: FloatArray
+) -> TableRule:
+    """Give each level the allowed option with the highest total `scores` on `rows`."""
+    levels = decisions.features[0, rows].astype(np.intp)
+    weights, level_count = decisions.weights[rows], is_allowed.shape[1]
+    totals = np.array([np.bincount(levels, x * weights, level_count) for x in scores])
+    best = np.where(is_allowed, totals, -np.inf).argmax(axis=0)
+    actions = np.array(decisions.options)[best]
+    return TableRule(np.where(is_allowed.any(axis=0), actions, DEFER))

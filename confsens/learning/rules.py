@@ -7,7 +7,8 @@ import numpy as np
 
 from confsens.arrays import FloatArray, IntArray
 from confsens.data.episodes import StepPolicy
-from confsens.learning.tree import NO_ACTION, Leaf, Tree, predict_tree
+from confsens.learning.cut_search import NO_ACTION
+from confsens.learning.tree import Leaf, Tree, predict_tree
 
 DEFER = NO_ACTION
 _MIN_SIGNIFICANT_DIGITS = 6

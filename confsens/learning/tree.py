@@ -11,49 +11,21 @@ from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.errors import DataError, LimitError
 from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.cut_search import (
-    NO_ACTION,
     Node,
     find_best_actions,
     find_best_cuts,
 )
 
-
-def compute_advantages(
-    scores: FloatArray, training_mask: BoolArray | None
-) -> FloatArray:
-    """Return `scores` minus each row's minimum, and 0 outside `training_mask`.
-
-    The shift is the same for every rule, so the maximiser is unchanged. It avoids loss
-    of precision when the outcome's mean is large relative to the differences.
-    """
-    scores = np.ascontiguousarray(scores, dtype=np.float64)
-    if training_mask is not None:
-        scores = np.where(training_mask, scores, 0.0)
-    if not np.isfinite(scores).all():
-        raise DataError(
-            "scores contains missing or infinite values, so the policy objective is "
-            "undefined. Check for infinite outcomes, weights or costs, and for "
-            "propensities of 0."
-        )
-    return scores - scores.min(axis=0)
-
-
-__all__ = [
-    "NO_ACTION",
-    "Leaf",
-    "Path",
-    "Split",
-    "Tree",
-    "fit_tree",
-    "fit_trees",
-    "get_path_mask",
-    "list_leaves",
-    "predict_tree",
-]
-
 MAX_DEPTH = 10
 MAX_HISTOGRAM_ENTRIES = 50_000_000  # 400 MB for the histograms of one pair of features
 MAX_OPERATIONS = 50_000_000_000  # row and cell visits: five to ten minutes on one core
+MAX_GUARD_DEPTH = 4
+# A guard tree is deepened while it excludes allowed rows above this fraction of all
+# rows.
+_MAX_FALSE_EXCLUSION_RATE = 0.01
+# A description of flagged rows takes a second level if that corrects this many errors
+# per flagged row.
+_MIN_ERROR_REDUCTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -78,11 +50,9 @@ class Split:
     right: Tree
 
     def get_left_mask(self, values: FloatArray) -> BoolArray:
-        return (
-            values == self.threshold
-            if self.is_categorical
-            else values <= self.threshold
-        )
+        if self.is_categorical:
+            return values == self.threshold
+        return values <= self.threshold
 
 
 type Tree = Leaf | Split
@@ -106,13 +76,17 @@ def predict_tree(tree: Tree, features: FloatArray) -> IntArray:
     return actions
 
 
-def list_leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
-    """Yield (path, leaf) from left to right; a path holds (split, is_left) pairs."""
-    if isinstance(tree, Leaf):
-        yield path, tree
-        return
-    yield from list_leaves(tree.left, (*path, (tree, True)))
-    yield from list_leaves(tree.right, (*path, (tree, False)))
+def list_nodes(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
+    """Yield (path, node) in preorder; a path holds (split, is_left) pairs."""
+    yield path, tree
+    if isinstance(tree, Split):
+        yield from list_nodes(tree.left, (*path, (tree, True)))
+        yield from list_nodes(tree.right, (*path, (tree, False)))
+
+
+def list_leaves(tree: Tree) -> list[tuple[Path, Leaf]]:
+    """Return the (path, leaf) pairs from left to right."""
+    return [(path, node) for path, node in list_nodes(tree) if isinstance(node, Leaf)]
 
 
 def get_path_mask(path: Path, features: FloatArray) -> BoolArray:
@@ -158,16 +132,12 @@ def fit_tree(
     LimitError
         If ``MAX_DEPTH``, ``MAX_HISTOGRAM_ENTRIES`` or ``MAX_OPERATIONS`` is exceeded.
     """
-    # Rows outside `training_mask` form a second fold, which is held out.
-    fold_ids = np.zeros(scores.shape[1], dtype=np.intp)
-    training_folds = np.ones((1, 1))
+    fold_ids, folds = np.zeros(scores.shape[1], dtype=np.intp), np.array([[True]])
     if training_mask is not None:
+        # The other rows form a second fold, which is held out.
         fold_ids[~training_mask] = 1
-        training_folds = np.array([[1.0, 0.0]])
-    advantages = compute_advantages(scores, training_mask)
-    return _fit_from_advantages(
-        binned, advantages, depth, min_leaf_size, fold_ids, training_folds, allowed
-    )[0]
+        scores, folds = np.where(training_mask, scores, 0.0), np.array([[True, False]])
+    return fit_trees(binned, scores, depth, min_leaf_size, fold_ids, folds, allowed)[0]
 
 
 def fit_trees(
@@ -184,35 +154,31 @@ def fit_trees(
     Equivalent to repeated calls of `fit_tree`, but trees share histograms until their
     cuts differ. `min_leaf_size` is a scalar or has one entry per tree.
     """
-    advantages = compute_advantages(scores, None)
-    return _fit_from_advantages(
-        binned,
-        advantages,
-        depth,
-        min_leaf_size,
-        fold_ids,
-        1.0 * training_folds,
-        allowed,
-    )
-
-
-def _fit_from_advantages(
-    binned: BinnedFeatures,
-    advantages: FloatArray,
-    depth: int,
-    min_leaf_size: int | IntArray,
-    fold_ids: IntArray,
-    training_folds: FloatArray,
-    allowed: BoolArray | None,
-) -> list[Tree]:
+    advantages = compute_advantages(scores)
     min_leaf_sizes = np.maximum(np.full(len(training_folds), min_leaf_size), 1)
     _check_limits(
         binned, len(advantages), depth, int(min_leaf_sizes.max()), *training_folds.shape
     )
     root = Node.build_root(
-        binned, advantages, fold_ids, training_folds, allowed, min_leaf_sizes
+        binned, advantages, fold_ids, 1.0 * training_folds, allowed, min_leaf_sizes
     )
     return _grow_subtrees(root, depth)
+
+
+def compute_advantages(scores: FloatArray) -> FloatArray:
+    """Return `scores` minus each row's minimum.
+
+    The shift is the same for every rule, so the maximiser is unchanged. It avoids loss
+    of precision when the outcome's mean is large relative to the differences.
+    """
+    scores = np.ascontiguousarray(scores, dtype=np.float64)
+    if not np.isfinite(scores).all():
+        raise DataError(
+            "scores contains missing or infinite values, so the policy objective is "
+            "undefined. Check for infinite outcomes, weights or costs, and for "
+            "propensities of 0."
+        )
+    return scores - scores.min(axis=0)
 
 
 def _grow_subtrees(node: Node, depth: int) -> list[Tree]:
@@ -278,15 +244,9 @@ def _check_limits(
         )
 
 
-MAX_GUARD_DEPTH = 4
-# A guard tree is deepened while it excludes allowed rows above this fraction of all
-# rows.
-_MAX_FALSE_EXCLUSION_RATE = 0.01
-
-
 @dataclass(frozen=True)
-class Subgroup:
-    """The `path` to a leaf, its row count `size`, and its number of `flagged` rows."""
+class FlaggedLeaf:
+    """The `path` to a leaf, its row count, and the number of those that are flagged."""
 
     path: Path
     n_rows: int
@@ -295,7 +255,7 @@ class Subgroup:
 
 def find_flagged_subgroups(
     features: FloatArray, is_categorical: BoolArray, is_flagged: BoolArray
-) -> list[Subgroup]:
+) -> list[FlaggedLeaf]:
     """Return the leaves that predict `is_flagged` in a tree of depth at most 2.
 
     They are sorted by decreasing number of flagged rows.
@@ -308,24 +268,19 @@ def find_flagged_subgroups(
     tree = fit_tree(binned, scores, 1, 1)
     with suppress(LimitError):  # too many levels for a search over pairs
         deeper_tree = fit_tree(binned, scores, 2, 1)
-        error_counts = [
+        errors, deeper_errors = (
             np.sum(predict_tree(candidate, features) != is_flagged)
             for candidate in (tree, deeper_tree)
-        ]
-        # Use depth 2 only if it classifies perfectly or removes enough errors.
-        if (
-            not error_counts[1]
-            or error_counts[0] - error_counts[1] > 0.1 * is_flagged.sum()
-        ):
+        )
+        min_reduction = _MIN_ERROR_REDUCTION * is_flagged.sum()
+        if not deeper_errors or errors - deeper_errors > min_reduction:
             tree = deeper_tree
-    subgroups = []
+    leaves = []
     for path, leaf in list_leaves(tree):
         if leaf.action == 1:
-            rows = get_path_mask(path, features)
-            subgroups.append(
-                Subgroup(path, int(rows.sum()), int(is_flagged[rows].sum()))
-            )
-    return sorted(subgroups, key=lambda group: -group.n_flagged)
+            flags = is_flagged[get_path_mask(path, features)]
+            leaves.append(FlaggedLeaf(path, len(flags), int(flags.sum())))
+    return sorted(leaves, key=lambda leaf: -leaf.n_flagged)
 
 
 def fit_guard_tree(
@@ -339,9 +294,7 @@ def fit_guard_tree(
             tree = fit_tree(binned, scores, depth, 1, allowed=allowed_labels)
         except LimitError:  # only at depth > 1; a shallower guard is conservative
             break
-        if (
-            np.mean(predict_tree(tree, features) != allowed)
-            <= _MAX_FALSE_EXCLUSION_RATE
-        ):
+        error_rate = np.mean(predict_tree(tree, features) != allowed)
+        if error_rate <= _MAX_FALSE_EXCLUSION_RATE:
             break
     return tree

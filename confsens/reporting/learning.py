@@ -1,7 +1,7 @@
 """A learned policy as text, tables and plots."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +10,11 @@ import pandas as pd
 
 from confsens.arrays import FloatArray, make_chunks
 from confsens.data.features import Features
-from confsens.learning.backward import Learner
 from confsens.learning.objective import Objective
-from confsens.learning.rules import DEFER, LinearRule, Rule, TableRule, TreeRule
-from confsens.learning.tree import Leaf, Path, Split, Tree, get_path_mask, list_leaves
+from confsens.learning.policy import LearnedRules, StepRule
+from confsens.learning.rule_fitting import Learner
+from confsens.learning.rules import DEFER, LinearRule, TableRule, TreeRule
+from confsens.learning.tree import Leaf, Path, Split, Tree, list_leaves
 from confsens.reporting.canvas import (
     GREY,
     PLAIN_TEXT,
@@ -44,74 +45,14 @@ LOADED_POLICY_TEXT = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class StepRule:
-    """The rule of one step, with the metadata and statistics needed to display it.
-
-    `counts` maps each option to its number of training rows. For a tree, `leaf_sizes`
-    is the number of training rows per leaf, from left to right. For a linear rule,
-    `term_means` and `term_stds` are the moments of its terms on the training rows.
-    """
-
-    rule: Rule
-    features: Features
-    action: Hashable
-    action_labels: tuple[Any, ...]
-    option_counts: Mapping[int, int]
-    leaf_sizes: tuple[int, ...] = ()
-    term_means: FloatArray = field(default_factory=lambda: np.zeros(0))
-    term_stds: FloatArray = field(default_factory=lambda: np.zeros(0))
-
-    def format_option(self, code: int) -> str:
-        return (
-            "defer"
-            if code == DEFER
-            else f"{self.action} = {self.action_labels[code]!r}"
-        )
-
-    def format_frequency(self, count: int) -> str:
-        return f"{count:,} ({format_percent(count / sum(self.option_counts.values()))})"
-
-    def get_coefficients(self) -> pd.DataFrame:
-        """Return a linear rule's coefficients, shape (terms, options)."""
-        assert isinstance(self.rule, LinearRule)
-        terms = ["Intercept", *self.features.encoding.names]
-        return pd.DataFrame(self.rule.coefficients.T, terms, self.rule.options)
+def build_coefficient_table(step: StepRule, rule: LinearRule) -> pd.DataFrame:
+    """Return the coefficients of `rule`, shape (terms, options)."""
+    terms = ["Intercept", *step.features.encoding.names]
+    return pd.DataFrame(rule.coefficients.T, terms, rule.options)
 
 
-def build_step_rule(
-    rule: Rule,
-    features: Features,
-    values: FloatArray,
-    action: Hashable,
-    action_labels: tuple[Any, ...],
-) -> StepRule:
-    """Return a `StepRule` with statistics computed on the feature matrix `values`."""
-    frequencies = np.bincount(rule.predict_actions(values) - DEFER)
-    option_counts = {
-        int(i) + DEFER: int(frequencies[i]) for i in np.flatnonzero(frequencies)
-    }
-    step = StepRule(rule, features, action, action_labels, option_counts)
-    if isinstance(rule, TreeRule):
-        leaf_sizes = (
-            int(get_path_mask(path, values).sum()) for path, _ in list_leaves(rule.tree)
-        )
-        return replace(step, leaf_sizes=tuple(leaf_sizes))
-    if isinstance(rule, TableRule):
-        return step
-    terms = values[len(features.levels) :]
-    return replace(step, term_means=terms.mean(axis=1), term_stds=terms.std(axis=1))
-
-
-def build_deferring_rule(step: StepRule) -> StepRule:
-    """Return `step` with a single leaf that defers, whatever its method was."""
-    row_count = sum(step.option_counts.values())
-    return replace(
-        step,
-        rule=TreeRule(Leaf(DEFER)),
-        option_counts={DEFER: row_count},
-        leaf_sizes=(row_count,),
-    )
+def _format_frequency(step: StepRule, count: int) -> str:
+    return f"{count:,} ({format_percent(count / step.row_count)})"
 
 
 def format_split(split: Split, features: Features, is_left: bool = True) -> str:
@@ -169,7 +110,7 @@ def _describe_table(step: StepRule, rule: TableRule) -> Iterator[str]:
     (name,), levels = step.features.names, step.features.get_levels(0)
     for code in np.unique(rule.actions).tolist():
         chosen = ", ".join(map(repr, compress(levels, rule.actions == code)))
-        frequency = step.format_frequency(step.option_counts.get(code, 0))
+        frequency = _format_frequency(step, step.option_counts.get(code, 0))
         yield f"{step.format_option(code)}, n = {frequency}, if {name} is in [{chosen}]"
 
 
@@ -177,7 +118,7 @@ def _format_tree_lines(
     tree: Tree, step: StepRule, leaf_sizes: Iterator[int], indent: str
 ) -> Iterator[str]:
     if isinstance(tree, Leaf):
-        frequency = step.format_frequency(next(leaf_sizes))
+        frequency = _format_frequency(step, next(leaf_sizes))
         yield f"{indent}{step.format_option(tree.action)}  # n = {frequency}"
         return
     yield f"{indent}if {format_split(tree, step.features)}:"
@@ -198,7 +139,7 @@ def _build_linear_blocks(
         ],
         title,
     )
-    table = step.get_coefficients()
+    table = build_coefficient_table(step, rule)
     for chunk in make_chunks(len(rule.options), _OPTIONS_PER_TABLE):
         options, coefficients = rule.options[chunk], table.to_numpy()[:, chunk]
         rows = [
@@ -209,7 +150,7 @@ def _build_linear_blocks(
             [
                 "chosen in",
                 *(
-                    step.format_frequency(step.option_counts.get(option, 0))
+                    _format_frequency(step, step.option_counts.get(option, 0))
                     for option in options
                 ),
             ]
@@ -271,7 +212,7 @@ def _draw_subtree(
     if isinstance(tree, Leaf):
         x, size = next(leaves)
         option = wrap_label(step.format_option(tree.action), 20)
-        text = f"{option}\nn = {step.format_frequency(size)}"
+        text = f"{option}\nn = {_format_frequency(step, size)}"
         _draw_text_box(
             ax, x, depth, text, edgecolor=_get_option_colour(tree.action), linewidth=2.5
         )
@@ -321,18 +262,17 @@ _METHODS = {
 
 
 def describe_learner(
-    objective: Objective, learner: Learner, steps: Sequence[StepRule], return_name: str
+    objective: Objective, learner: Learner, rules: LearnedRules, return_name: str
 ) -> KeyValuePairs:
-    method = _METHODS.get(learner.method)
+    steps, method = rules._steps, _METHODS.get(rules._method)
     if method is None:
-        min_leaf = min(
-            learner.get_min_leaf(sum(step.option_counts.values())) for step in steps
-        )
+        min_leaf = min(learner.get_min_leaf(step.row_count) for step in steps)
         method = (
             f"a tree of depth {learner.depth} at most on doubly robust scores, with "
             f"{min_leaf:,} or more decisions in a leaf"
         )
-    method += "; one rule for all steps" * objective.is_stationary
+    if objective.is_stationary:
+        method += "; one rule for all steps"
     verb = "maximise" if objective.sign > 0 else "minimise"
     goal = f"{verb} {_format_target(objective, return_name)}"
     if objective.gamma > 1:

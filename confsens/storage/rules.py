@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from confsens.data.features import Features
+from confsens.learning.policy import StepRule
 from confsens.learning.rules import DEFER, LinearRule, TableRule, TreeRule
 from confsens.learning.tree import Leaf, Split, Tree
-from confsens.reporting.learning import StepRule
 from confsens.storage import schema
 from confsens.storage.features import Functions, decode_features, encode_features
 from confsens.storage.schema import (

@@ -9,7 +9,7 @@ import pytest
 import confsens as cs
 from benchmarks.learning import compute_null_intervals
 from confsens.data.fingerprints import UNKNOWN, compute_fingerprints
-from confsens.learning.backward import FOLDS, get_training_folds
+from confsens.learning.policy import FOLDS, get_training_folds
 from tests.expected_warnings import allow_warnings
 from tests.learning.helpers import (
     build_trial_model,
@@ -204,10 +204,10 @@ def test_outcome_does_not_affect_its_own_fold_rule(options):
         model = build_model(data.assign(y=data.y.mask(data.index == 299, y)), "y ~ x")
         policy = cs.learn_policy(model, "~ x", "q", n_boot=0, **options)
         policy = policy.rejected_candidate or policy
-        own_fold = policy._training_episode_folds[
+        own_fold = policy._training.episode_folds[
             model.context.history.timeline.rows[0] == 299
         ].item()
-        choices.append([rule.coefficients for rule in policy._fold_rules[0]])
+        choices.append([rule.coefficients for rule in policy._training.rules[0]])
     unchanged = [np.allclose(*pair, atol=1e-3) for pair in zip(*choices, strict=True)]
     assert (
         unchanged == list(~get_training_folds()[:FOLDS, own_fold])

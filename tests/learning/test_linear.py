@@ -71,14 +71,6 @@ def test_shifting_and_scaling_the_scores_changes_nothing(scale):
     assert_allclose(fit_linear_rule(features, transformed), expected, rtol=1e-7)
 
 
-def test_only_training_rows_are_used():
-    features, scores = simulate_scores()
-    expected = fit_linear_rule(features[:, :80], scores[:, :80])
-    scores[:, 80:] = np.nan
-    actual = fit_linear_rule(features, scores, np.arange(120) < 80)
-    assert_allclose(actual, expected, rtol=1e-9)
-
-
 def test_separation_with_aliased_and_constant_features_is_finite_and_right():
     x = np.linspace(-1, 1, 50)
     features = np.array([x, 2 * x + 1, np.full(50, 0.1), np.zeros(50)])

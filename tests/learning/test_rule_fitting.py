@@ -1,13 +1,13 @@
-"""`RuleFitter` and the price search, on scores without a model."""
+"""`Learner` and the price search, on scores without a model."""
 
 import numpy as np
 import pytest
 from scipy.optimize import linprog
 
-from confsens.learning.backward import get_training_folds
 from confsens.learning.budget import BudgetProblem, search_prices
-from confsens.learning.rule_fitting import RuleFitter
-from confsens.learning.rules import DEFER
+from confsens.learning.policy import get_training_folds
+from confsens.learning.rule_fitting import Decisions, Learner
+from confsens.learning.rules import DEFER, TableRule
 from confsens.learning.tree import get_path_mask, list_leaves
 
 
@@ -20,33 +20,20 @@ def test_each_fold_rule_meets_budget_on_its_training_rows(method):
     is_supported = np.ones((4, n), dtype=bool)
     is_supported[3] = features[1] < 0.8
     budget, options = {1: 0.25, 2: 0.1}, (DEFER, 0, 1, 2)
-    fitter = RuleFitter(
-        features,
-        np.zeros(2, bool),
-        weights,
-        row_folds,
-        options,
-        is_supported,
-        taken,
-        budget,
+    decisions = Decisions(
+        features, (), weights, row_folds, options, is_supported, taken
     )
+    learner = Learner(method, depth=2, min_leaf=20, solver="newton", sign=1.0)
     for folds in get_training_folds()[[0, -1]]:
         is_training = folds[row_folds]
         # Scores outside the training rows must have no influence.
         masked = np.where(is_training, scores, -50 * scores)
+        fits = [learner.fit_rules(decisions, s, folds[None]) for s in (scores, masked)]
+        rules = [fit.constrain_rule(budget, weights) for (fit,) in fits]
         if method == "tree":
-            rules = [
-                fitter.fit_trees(s, folds[None], 2, 20)[0] for s in (scores, masked)
-            ]
             for path, _ in list_leaves(rules[0].tree):
                 leaf_size = get_path_mask(path, features)[is_training].sum()
                 assert len(path) <= 2 and leaf_size >= 20 * folds.mean()
-        elif method == "linear":
-            rules = [
-                fitter.fit_linear_rule(s, folds, "newton") for s in (scores, masked)
-            ]
-        else:
-            rules = [fitter.fit_least_squares_rule(s, folds) for s in (scores, masked)]
         actions = rules[0].predict_actions(features)
         assert np.array_equal(actions, rules[1].predict_actions(features))
         assert is_supported[3, actions == 2].all()
@@ -60,15 +47,15 @@ def test_each_fold_rule_meets_budget_on_its_training_rows(method):
 def test_mixture_of_returned_rules_attains_linear_program_optimum():
     n = 300
     scores = np.random.default_rng(0).normal(size=(3, n)) + np.arange(3)[:, None]
+    levels = np.arange(n)[None]  # so a table has an action for each row
     problem = BudgetProblem(
-        {1: 0.3, 2: 0.1}, (0, 1, 2), scores, np.ones(n), np.zeros(n, int)
+        {1: 0.3, 2: 0.1}, (0, 1, 2), levels, scores, np.ones(n), np.zeros(n, int)
     )
-    rules = search_prices(
-        problem,
-        lambda prices: problem.compute_priced_scores(prices).argmax(axis=0),
-        lambda actions: actions,
-        scores.argmax(axis=0),
-    )
+
+    def fit_rule(priced_scores):
+        return TableRule(priced_scores.argmax(axis=0))
+
+    rules = [x.actions for x in search_prices(problem, fit_rule, fit_rule(scores))]
     gains = scores - scores[0]
     optimum = linprog(
         -gains[1:].ravel(),

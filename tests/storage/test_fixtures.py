@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 
-from confsens.api.load import load_policy
+from confsens.api.learn import load_policy
 from tests.storage.helpers import FIXTURE_DIRECTORY, FUNCTIONS, convert_columns
 
 INPUT = convert_columns(pd.read_csv(FIXTURE_DIRECTORY / "input.csv"))

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from confsens import ConfsensError
-from confsens.api.load import load_policy
+from confsens.api.learn import load_policy
 from tests.storage.helpers import FIXTURE_DIRECTORY, FUNCTIONS, simulate_data
 
 STEP = "policy.steps.0"

@@ -15,7 +15,7 @@ import pytest
 import scipy.special
 
 import confsens as cs
-from confsens.api.load import load_policy
+from confsens.api.learn import load_policy
 from confsens.data.features import build_decision_view
 from confsens.storage.values import decode_value, encode_value
 from tests.storage.helpers import FUNCTIONS, learn_test_policy, simulate_data

@@ -1,0 +1,307 @@
+"""From the arguments of `learn_policy` to learned rules, and the findings on them."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from confsens import validation
+from confsens.arrays import FloatArray, IntArray
+from confsens.data.declaration import expand_to_steps, list_entries
+from confsens.data.episodes import EpisodeData
+from confsens.data.features import Features, read_covariates, read_features
+from confsens.data.fingerprints import compute_fingerprints
+from confsens.data.preprocessing import FormulaContext
+from confsens.diagnostics.checks import Finding, build_finding
+from confsens.errors import ConfsensError, issue_warning
+from confsens.formula.columns import convert_to_floats
+from confsens.formula.parsing import Formula
+from confsens.learning.bins import BinnedFeatures, bin_features
+from confsens.learning.budget import Budget
+from confsens.learning.induction import learn_stationary_rule, learn_step_rules
+from confsens.learning.linear import check_rule_size
+from confsens.learning.objective import Costs, Objective
+from confsens.learning.occupancy import Occupancy
+from confsens.learning.policy import (
+    LearnedRules,
+    TrainingFolds,
+    build_step_rule,
+    get_training_folds,
+    make_evaluation_folds,
+)
+from confsens.learning.rule_fitting import Decisions, Learner
+from confsens.learning.rules import DEFER
+from confsens.policies.declarations import Observed
+
+_DEFAULT_DEPTH = 2  # the greatest at which the search is exact
+
+
+def parse_learner(
+    method: str, depth: int | None, min_leaf: int | None, solver: str, sign: float
+) -> Learner:
+    method = validation.validate_choice("method", method, ["tree", "linear", "q"])
+    if min_leaf is not None:
+        min_leaf = validation.validate_integer("min_leaf", min_leaf, 1)
+        if method != "tree":
+            raise ConfsensError("min_leaf applies to method='tree' only. Remove it.")
+    if depth is None:
+        return Learner(method, _DEFAULT_DEPTH, min_leaf, solver, sign)
+    depth = validation.validate_integer("depth", depth, 0)
+    if method != "tree":
+        issue_warning(
+            f"depth applies to method='tree' only, so method={method!r} ignores "
+            f"depth={depth}. Remove it."
+        )
+    return Learner(method, depth, min_leaf, solver, sign)
+
+
+def parse_costs(
+    cost: object, context: FormulaContext, data: EpisodeData, sign: float, defer: bool
+) -> Costs:
+    """Return the costs, with each column read at every step's decisions."""
+    labels = context.action_labels
+    codes: dict[Hashable, int] = {label: code for code, label in enumerate(labels)}
+    if defer:
+        codes[Observed()] = DEFER
+    declared = _encode_keys(
+        "cost",
+        cost,
+        codes,
+        "action to cost (a number in the outcome's units, or a column name), such as "
+        f"{{{labels[-1]!r}: 0.5}}",
+        f"{validation.format_items(labels)} (and observed(), with defer=True)",
+    )
+    taken = [step.actions for step in data.steps[: data.n_decision_steps]]
+    entries = {code: list_entries("A cost", each) for code, each in declared.items()}
+    by_action = {
+        code: [
+            _read_cost(entry, context, t)
+            for t, entry in enumerate(expand_to_steps("A cost", each, len(taken)))
+        ]
+        for code, each in entries.items()
+    }
+    return Costs(by_action, sign, context.settings.discount, taken, entries)
+
+
+def parse_budget(budget: object, labels: Sequence[Hashable]) -> Budget:
+    """Return the largest share of decisions for each budgeted action's code."""
+    declared = _encode_keys(
+        "budget",
+        budget,
+        {label: code for code, label in enumerate(labels)},
+        "action to the largest share of decisions that may get it, such as "
+        f"{{{labels[-1]!r}: 0.2}}",
+        validation.format_items(labels),
+    )
+    limits = {
+        code: validation.validate_number(
+            f"The budget for {labels[code]!r}, a share of decisions,", share, 0, 1
+        )
+        for code, share in sorted(declared.items())
+    }
+    total = sum(limits.values())
+    if len(limits) == len(labels) and total < 1 - 1e-12:
+        raise ConfsensError(
+            f"budget limits every action, and its shares sum to {total:g}, but every "
+            "decision needs an action. Raise the shares, or remove one action's limit."
+        )
+    return limits
+
+
+def _encode_keys(
+    name: str, declared: Any, codes: Mapping[Any, int], usage: str, choices: str
+) -> dict[int, Any]:
+    if declared is not None and not isinstance(declared, Mapping):
+        raise ConfsensError(f"{name} must be a dict of {usage}.")
+    for action in declared or {}:
+        if action not in codes:
+            raise ConfsensError(
+                f"{name} names {validation.unwrap_scalar(action)!r}, but the actions "
+                f"are {choices}."
+            )
+    return {codes[action]: value for action, value in (declared or {}).items()}
+
+
+def _read_cost(entry: Any, context: FormulaContext, step: int) -> FloatArray | float:
+    if not isinstance(entry, str):
+        if np.ndim(entry):
+            raise ConfsensError(
+                "A cost must be a number or a column name, not an array. Add the "
+                "values to the data as a column, and give its name."
+            )
+        return validation.validate_number("A cost", entry)
+    context.leakage_checker.check_references("cost", [(entry, step)], step)
+    values = context.history.build_view([step]).get_values(entry)
+    return convert_to_floats(values, entry, "cost column")
+
+
+def learn_rules(
+    context: FormulaContext,
+    formulas: Sequence[Formula],
+    objective: Objective,
+    learner: Learner,
+) -> tuple[LearnedRules, FloatArray]:
+    """Return the rules, and their (limits, rules) shares of the budgeted actions."""
+    groups, budget, labels = (
+        objective.step_groups,
+        objective.budget,
+        context.action_labels,
+    )
+    if objective.is_stationary:
+        learner = _choose_stationary_learner(context, formulas, learner, len(groups[0]))
+    folds = make_evaluation_folds(objective.fits.data, objective.fits.seed)
+    encodings, decisions = zip(
+        *_read_decisions(context, formulas, objective, learner, folds), strict=True
+    )
+    covariates = list(_bin_covariates(context, objective, decisions)) if budget else []
+    occupancies = (
+        Occupancy.from_episodes(objective.fits, covariates, mask)
+        for mask in get_training_folds()[:, folds]
+    )
+    if len(groups[0]) > 1 or learner.method == "table":
+        rules = [
+            learn_stationary_rule(objective, learner, decisions[0], mask, occupancy)
+            for mask, occupancy in zip(get_training_folds(), occupancies, strict=True)
+        ]
+        rules_by_group = [rules]
+    else:
+        rules_by_group = learn_step_rules(
+            objective, learner, decisions, folds, occupancies
+        )
+    steps, fold_rules, shares = [], [], []
+    for t, (*by_fold, final) in enumerate(rules_by_group):
+        shares.append(decisions[t].compute_shares(final.rule, budget, final.weights))
+        location = f" at step {t + 1}" if len(groups) > 1 else ""
+        decisions[t].check_budget(budget, shares[-1], final.weights, labels, location)
+        values, action = decisions[t].features, context.specs[t].action
+        steps.append(build_step_rule(final.rule, encodings[t], values, action, labels))
+        fold_rules.append(tuple(weighted.rule for weighted in by_fold))
+    fingerprints = compute_fingerprints(context, formulas)
+    training = TrainingFolds(fingerprints, folds, tuple(fold_rules))
+    learned = LearnedRules(
+        learner.method, tuple(steps), objective.is_stationary, training
+    )
+    learned._fold_cache[context] = folds
+    return learned, np.transpose(shares)
+
+
+def _choose_stationary_learner(
+    context: FormulaContext, formulas: Sequence[Formula], learner: Learner, n_steps: int
+) -> Learner:
+    """Replace a linear or Q rule on one categorical term by a table."""
+    formula = formulas[0]
+    if any(other.right_side != formula.right_side for other in formulas):
+        raise ConfsensError(
+            "A stationary policy has one rule, so give one formula as features."
+        )
+    if n_steps > 1 and not context.history.timeline.is_long:
+        raise ConfsensError(
+            "A stationary policy reads the same columns at every step, so it requires "
+            "long data. Pass episode= and time= to DecisionModel."
+        )
+    if learner.method == "tree" or [*map(len, formula.terms)] != [1]:
+        return learner
+    features, _ = read_features(context, formula, [0], use_dummies=False)
+    return replace(learner, method="table") if features.levels else learner
+
+
+def _read_decisions(
+    context: FormulaContext,
+    formulas: Sequence[Formula],
+    objective: Objective,
+    learner: Learner,
+    episode_folds: IntArray,
+) -> Iterator[tuple[Features, Decisions]]:
+    """Yield the feature encoding and the decisions of each rule."""
+    fits, use_dummies = objective.fits, learner.method in ("linear", "q")
+
+    def read_steps(
+        formula: Formula, steps: Sequence[int]
+    ) -> tuple[Features, FloatArray]:
+        def check_width(column_count: int) -> None:
+            if use_dummies:
+                check_rule_size(len(objective.get_options(steps[0])), column_count + 1)
+
+        return read_features(context, formula, steps, use_dummies, check_width)
+
+    stacked_by_text: dict[str, tuple[Features, FloatArray]] = {}
+    for steps in objective.step_groups:
+        t, transitions = steps[0], fits.data.transitions
+        formula, stacked = formulas[t], None
+        if transitions is None or not t:
+            encoding, values = read_steps(formula, steps)
+        else:
+            # A pooled outcome model applies this step's rule at every later decision.
+            if formula.text not in stacked_by_text:
+                later_steps = tuple(range(1, objective.costs.n_steps))
+                stacked_by_text[formula.text] = read_steps(formula, later_steps)
+            encoding, stacked = stacked_by_text[formula.text]
+            start, stop = transitions.starts[t : t + 2] - transitions.starts[1]
+            values = np.ascontiguousarray(stacked[:, start:stop])
+        data = [fits.steps[step] for step in steps]
+        decisions = Decisions(
+            values,
+            tuple(map(len, encoding.levels.values())),
+            np.concatenate([fits.weights[step.rows] for step in data]),
+            np.concatenate([episode_folds[step.rows] for step in data]),
+            objective.get_options(t),
+            np.hstack([objective.find_supported(step) for step in steps]),
+            np.concatenate([step.actions for step in data]),
+            stacked,
+        )
+        yield encoding, decisions
+
+
+def _bin_covariates(
+    context: FormulaContext, objective: Objective, decisions: Sequence[Decisions]
+) -> Iterator[BinnedFeatures]:
+    """Yield each step's distinct covariates and features, for `Occupancy`."""
+    for steps, group in zip(objective.step_groups, decisions, strict=True):
+        ends = np.cumsum([len(objective.fits.steps[t].actions) for t in steps])
+        by_step = np.split(group.features, ends[:-1], axis=1)
+        for t, features in zip(steps, by_step, strict=True):
+            encoding, covariates = read_covariates(context, t)
+            values = np.vstack([covariates, features])
+            is_categorical = np.append(encoding.is_categorical, group.is_categorical)
+            distinct = [*{row.tobytes(): i for i, row in enumerate(values)}.values()]
+            yield bin_features(values[distinct], is_categorical[distinct])
+
+
+def check_objective(context: FormulaContext, objective: Objective) -> Iterator[Finding]:
+    """Report where positivity restricted the rules, and what the objective includes."""
+    specs = context.specs[: objective.fits.data.n_decision_steps]
+    for steps in objective.step_groups:
+        by_step = [1 - objective.find_supported(t).mean(axis=1) for t in steps]
+        worst = int(np.argmax([fractions.max() for fractions in by_step]))
+        t, fractions = steps[worst], by_step[worst]
+        if fractions.any():
+            label = context.action_labels[
+                objective.get_options(t)[int(fractions.argmax())]
+            ]
+            yield build_finding(
+                "restricted_action",
+                step=t + 1,
+                column=specs[t].action,
+                label=label,
+                fraction=fractions.max(),
+            )
+    if objective.costs.by_action:
+        yield build_finding("costs_included")
+    first_step = min(objective.confounding.steps, default=len(specs))
+    if objective.gamma > 1 and first_step + 1 < len(specs):
+        yield build_finding("heuristic_robust_policy")
+
+
+def check_q_features(
+    context: FormulaContext, features: Sequence[Formula]
+) -> Iterator[Finding]:
+    """Q-learning can use only the columns that the outcome model reads."""
+    for t, (spec, formula) in enumerate(zip(context.specs, features, strict=False)):
+        outcome = context.restrict_formula(spec.outcome, t, may_read_action=True)
+        modelled = set(outcome.list_references(t))
+        columns = [ref[0] for ref in formula.list_references(t) if ref not in modelled]
+        if columns:
+            yield build_finding(
+                "unmodelled_feature", step=t + 1, columns=list(dict.fromkeys(columns))
+            )
