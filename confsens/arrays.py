@@ -48,9 +48,17 @@ def take_rows(values: Any, rows: RowIndex) -> Any:
     return values[..., rows] if isinstance(rows, slice) else values.take(rows, axis=-1)
 
 
-def sum_by_group(values: FloatArray, groups: IntArray) -> FloatArray:
-    """Sum each row of (batch, rows) `values` within `groups`."""
-    return np.array([np.bincount(groups, row) for row in values])
+def sum_by_group(values: FloatArray, groups: IntArray, count: int = 0) -> FloatArray:
+    """Sum each row of (batch, rows) `values` within `groups`, of at least `count`."""
+    return np.array([np.bincount(groups, row, count) for row in values], dtype=float)
+
+
+def compute_weighted_gram(columns: FloatArray, weights: FloatArray) -> FloatArray:
+    """Return Σ w x x' for (columns, rows) `columns`, without a copy of their size."""
+    gram = np.zeros((len(columns), len(columns)))
+    for rows in make_chunks(len(weights), 2048):
+        gram += (columns[:, rows] * weights[rows]) @ columns[:, rows].T
+    return gram
 
 
 def divide_or_zero(numerator: Any, denominator: Any) -> FloatArray:

@@ -30,7 +30,7 @@ from confsens.formula.matrices import DesignEncoding, build_design
 from confsens.formula.parsing import Formula
 from confsens.models.fits import NuisanceFits, encode_classes, read_responses
 from confsens.solvers.basis import OrthonormalBasis, build_basis
-from confsens.solvers.logistic import LogitFit, LogitHessian, find_warm_start, fit_logit
+from confsens.solvers.logistic import LogitFit, LogitHessian, fit_logit
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +189,7 @@ def fit_logistic(
     basis = build_basis(whitening.transform_design(design), rows, weights)
     class_codes = class_codes[basis.rows]
     targets = class_codes == np.arange(1, class_codes.max() + 1)[:, None]
-    fit = fit_logit(basis, targets, find_warm_start(basis, probabilities))
+    fit = fit_logit(basis, targets, probabilities)
     return LogisticModel(design, whitening, basis, class_codes, fit)
 
 

@@ -23,7 +23,7 @@ from confsens.errors import LimitError
 from confsens.formula.design import Design
 from confsens.models.sklearn_models import predict_class_probabilities
 from confsens.solvers.basis import OrthonormalBasis, build_basis
-from confsens.solvers.logistic import find_warm_start, fit_logit
+from confsens.solvers.logistic import fit_logit
 
 MAX_COEFFICIENTS = 4_000
 MAX_OPERATIONS = 2e13
@@ -89,7 +89,7 @@ def _fit_logistic_probabilities(
     _check_size(design, n_classes)
     basis = build_propensity_basis(design, weights)
     targets = class_codes[basis.rows] == np.arange(n_classes)[:, None]
-    fit = fit_logit(basis, targets[1:], find_warm_start(basis, warm_start))
+    fit = fit_logit(basis, targets[1:], warm_start)
     probabilities = fit.probabilities
     if fit.separation_mask is not None:
         probabilities[fit.separation_mask & ~targets] = 0

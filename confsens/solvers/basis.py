@@ -1,29 +1,35 @@
 """Weighted least squares in an orthonormal basis.
 
-Weighted least squares in an orthonormal basis.
-
 A coefficient vector has one entry for each group and then one for each dense column,
 and the Gram matrix is the identity. Methods are batched: targets have shape
 (batch, rows) and coefficients (batch, size).
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from confsens.arrays import (
-    ALL_ROWS,
     BoolArray,
     FloatArray,
     IntArray,
     RowIndex,
+    compute_weighted_gram,
     make_chunks,
     stack_batches,
+    sum_by_group,
     take_rows,
 )
-from confsens.formula.design import Design
+from confsens.formula.design import Design, compute_whitener
+
+# Designs are whitened on the whole sample, so this variance is relative.
+RANK_TOLERANCE = 1e-10
+# A row is outside the training rows' span beyond this many standard deviations.
+_SPAN_TOLERANCE = 1e-4
+# Up to this size, one product for the whole batch is faster than a loop over it.
+_MAX_PRODUCT_ENTRIES = 200_000
+_CHUNK_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,19 +50,18 @@ class LinearFit:
             table = np.repeat(self.mean_intercept, design.n_groups, axis=1)
             table[:, self.groups] = self.intercepts
             values = table.take(design.group_codes, axis=1)
-        if self.extra_slopes is not None:
-            assert self.extra_center is not None
+        if self.extra_slopes is not None and self.extra_center is not None:
             values = values - (self.extra_slopes @ self.extra_center)[:, 0]
         if self.slopes.size or design.group_codes is None:
             intercepts, values = values, design.multiply_columns(self.slopes)
             values += intercepts
         if self.extra_slopes is not None:
             assert extra is not None
-            values += combine_columns(self.extra_slopes[:, 0], extra)
+            values += _combine_columns(self.extra_slopes[:, 0], extra)
         return values
 
 
-def combine_columns(coefficients: FloatArray, columns: FloatArray) -> FloatArray:
+def _combine_columns(coefficients: FloatArray, columns: FloatArray) -> FloatArray:
     """Multiply (batch, k) `coefficients` by (batch or 1, k, rows) `columns`."""
     if len(columns) == 1:  # one matrix product is several times faster than a batch
         return coefficients @ columns[0]
@@ -129,11 +134,6 @@ class ArrowheadMatrix:
         return np.concatenate([head - tail @ scaled, tail], axis=2)
 
 
-# Designs are whitened on the whole sample, so this variance is relative.
-RANK_TOLERANCE = 1e-10
-_BLOCK_ROWS, _MAX_PRODUCT_ENTRIES = 8192, 200_000
-
-
 @dataclass(frozen=True, eq=False)
 class _ExtraColumns:
     """Appended regressors. The leading axis is the batch, or 1 if they are shared.
@@ -174,10 +174,6 @@ class OrthonormalBasis:
     def size(self) -> int:
         return self.n_groups + self.n_dense
 
-    @property
-    def has_shared_columns(self) -> bool:
-        return self.extra is None or len(self.extra.columns) == 1
-
     @cached_property
     def group_sizes(self) -> IntArray:
         return np.append(self.group_starts[1:], len(self.rows)) - self.group_starts
@@ -189,28 +185,28 @@ class OrthonormalBasis:
 
     def take_rows(self, rows: RowIndex) -> OrthonormalBasis:
         """Return the columns on increasing `rows`, where they are not orthonormal."""
-        if isinstance(rows, slice):
-            positions = range(len(self.rows))[rows]
-            starts = -((positions.start - self.group_starts) // positions.step)
-            starts = np.minimum(np.maximum(starts, 0), len(positions))
-        else:
-            starts = np.searchsorted(rows, self.group_starts)
+        index = (
+            np.arange(*rows.indices(len(self.rows)))
+            if isinstance(rows, slice)
+            else rows
+        )
         extra = self.extra
         return replace(
             self,
             rows=self.rows[rows],
             weights=take_rows(self.weights, rows),
-            group_starts=starts,
+            group_starts=np.searchsorted(index, self.group_starts),
             columns=take_rows(self.columns, rows),
             extra=extra and replace(extra, columns=take_rows(extra.columns, rows)),
         )
 
-    def split_rows(self) -> list[tuple[slice, OrthonormalBasis]]:
-        """Return blocks of rows that stay in the CPU cache between operations."""
-        chunks = make_chunks(len(self.rows), max(_BLOCK_ROWS, 4 * self.n_groups))
-        if not chunks[1:]:
-            return [(ALL_ROWS, self)]
-        return [(chunk, self.take_rows(chunk)) for chunk in chunks]
+    def take_members(self, members: slice) -> OrthonormalBasis:
+        """Return the basis of a part of the batch. It cannot `build_fit`."""
+        if self.extra is None or len(self.extra.columns) == 1:
+            return self
+        return replace(
+            self, extra=replace(self.extra, columns=self.extra.columns[members])
+        )
 
     def compute_moments(self, weighted: FloatArray) -> FloatArray:
         """Return X'v for each row v of `weighted`, where X is the basis matrix."""
@@ -246,21 +242,20 @@ class OrthonormalBasis:
             .solve_system(self.compute_moments(weights * targets))
         )
 
-    def compute_fitted(
-        self, coefficients: FloatArray, out: FloatArray | None = None
-    ) -> FloatArray:
+    def compute_fitted(self, coefficients: FloatArray) -> FloatArray:
         """Return the fitted values on the training rows."""
         end = self.n_groups + len(self.columns)
-        intercepts = coefficients[:, : self.n_groups] / self.group_norms
+        values = coefficients[:, : self.n_groups] / self.group_norms
         if self.n_groups > 1 or not len(self.columns):
-            intercepts = np.repeat(intercepts, self.group_sizes, axis=1)
+            values = np.repeat(values, self.group_sizes, axis=1)
         if len(self.columns):
-            values = np.matmul(coefficients[:, self.n_groups : end], self.columns, out)
+            intercepts, values = (
+                values,
+                coefficients[:, self.n_groups : end] @ self.columns,
+            )
             values += intercepts
-        else:
-            values = intercepts if out is None else np.positive(intercepts, out)
         if self.extra is not None:
-            values += combine_columns(coefficients[:, end:], self.extra.columns)
+            values += _combine_columns(coefficients[:, end:], self.extra.columns)
         return values
 
     def build_fit(self, coefficients: FloatArray) -> LinearFit:
@@ -286,9 +281,7 @@ class OrthonormalBasis:
         """Return X'w for any `design`: the transpose of `build_fit().predict`."""
         sums = weights.sum(axis=1, keepdims=True)
         if design.group_codes is not None:
-            by_group = np.array(
-                [np.bincount(design.group_codes, w, design.n_groups) for w in weights]
-            )
+            by_group = sum_by_group(weights, design.group_codes, design.n_groups)
             known = by_group[:, self.groups]
             sums = (
                 known + (sums - known.sum(axis=1, keepdims=True)) * self.group_norms**2
@@ -325,7 +318,7 @@ class OrthonormalBasis:
         )
         residuals = design.dense - self.group_means[:, groups]
         residuals -= directions.T @ (directions @ residuals)
-        return (groups >= 0) & (np.abs(residuals).max(axis=0) < 1e-4)
+        return (groups >= 0) & (np.abs(residuals).max(axis=0) < _SPAN_TOLERANCE)
 
     def append_regressors(
         self, regressors: FloatArray, explained: FloatArray | float = 0.0
@@ -335,40 +328,36 @@ class OrthonormalBasis:
         If they are residuals, `explained` has the variances that were removed.
         """
         center = np.matvec(regressors, self.weights)[..., None]
-        columns, blocks = np.subtract(regressors, center, order="C"), self.split_rows()
-        projection, gram = 0.0, 0.0
-        for rows, block in blocks:
-            weighted = columns[..., rows] * block.weights[..., None, :]
-            gram += weighted @ columns[..., rows].mT
-            projection += block.compute_moments(weighted.reshape(-1, len(block.rows)))
-        projection = np.reshape(projection, (*regressors.shape[:2], -1))
+        columns = np.subtract(regressors, center, order="C")
+        weighted = columns * self.weights[..., None, :]
+        gram = weighted @ columns.mT
+        projection = self.compute_moments(weighted.reshape(-1, len(self.rows)))
+        projection = projection.reshape(*regressors.shape[:2], self.size)
         variances = (np.diagonal(gram, axis1=1, axis2=2) + explained)[..., None]
         tolerance = (RANK_TOLERANCE * variances + 1e-22 * (1 + center**2)).max(axis=1)
         # This Schur complement includes any penalty, unlike the residuals' Gram matrix.
         schur = gram - projection @ projection.mT
-        eigenvalues, eigenvectors = np.linalg.eigh(schur)
-        scales = (eigenvalues > tolerance) / np.sqrt(np.maximum(eigenvalues, tolerance))
-        whitener = eigenvectors.mT * scales[..., None]
+        whitener, is_spanned = compute_whitener(schur, tolerance)
+        whitener *= is_spanned[..., None]
+        whitened = np.matmul(whitener, columns, out=weighted)
         absorbed = (whitener @ projection).reshape(-1, self.size)
-        for rows, block in blocks:
-            whitened = whitener @ columns[..., rows]
-            fitted = block.compute_fitted(absorbed).reshape(whitened.shape)
-            np.subtract(whitened, fitted, out=columns[..., rows])
-        extra = _ExtraColumns(columns, center, projection, whitener)
-        return replace(self, extra=extra)
+        whitened -= self.compute_fitted(absorbed).reshape(whitened.shape)
+        return replace(
+            self, extra=_ExtraColumns(whitened, center, projection, whitener)
+        )
 
-    def merge_columns(self) -> OrthonormalBasis:
-        """Return a faster basis for iteration, if the batch shares its extra columns.
+    def merge_columns(self, *appended: FloatArray) -> OrthonormalBasis:
+        """Return the columns in one array if the batch shares them, to iterate faster.
 
-        It has the same coefficients, but cannot `build_fit`.
+        They are followed by the (batch or 1, count, rows) `appended` ones, unchanged.
+        The result cannot `build_fit`.
         """
-        if self.extra is None or not self.has_shared_columns:
+        parts = appended if self.extra is None else (self.extra.columns, *appended)
+        if not parts:
             return self
-        return replace(self, columns=self.get_dense_columns(0, ALL_ROWS), extra=None)
-
-    def append_columns(self, columns: FloatArray) -> OrthonormalBasis:
-        """Append (batch or 1, count, rows) `columns` unchanged. `build_fit` is lost."""
-        parts = [columns] if self.extra is None else [self.extra.columns, columns]
+        if all(len(part) == 1 for part in parts):
+            columns = np.concatenate([self.columns, *(part[0] for part in parts)])
+            return replace(self, columns=columns, extra=None)
         unused = np.zeros(0)
         extra = _ExtraColumns(stack_batches(parts), unused, unused, unused)
         return replace(self, extra=extra)
@@ -376,15 +365,10 @@ class OrthonormalBasis:
     def compute_gram(self, row_weights: FloatArray) -> ArrowheadMatrix:
         """Return X' diag(w) X for each row w of `row_weights`."""
         if self.n_groups > 1 or row_weights.size * self.n_dense > _MAX_PRODUCT_ENTRIES:
-            indices = (np.flatnonzero(weights != 0) for weights in row_weights)
-            pairs = zip(indices, row_weights, strict=True)
-            return self.sum_outer_products(
-                [(r, w if len(r) == len(w) else w[r]) for r, w in pairs]
-            )
-        # On few rows, one product for the whole batch beats a loop over it.
+            return self.sum_outer_products(row_weights != 0, row_weights)
         columns, weights = self.columns[None], row_weights
-        if (extra := self.extra) is not None:
-            columns = np.hstack([columns.repeat(len(extra.columns), 0), extra.columns])
+        if self.extra is not None:
+            columns = stack_batches([columns, self.extra.columns])
         return ArrowheadMatrix(
             weights.sum(axis=1, keepdims=True) / self.group_norms**2,
             np.matvec(columns, weights)[..., None] / self.group_norms,
@@ -392,30 +376,32 @@ class OrthonormalBasis:
         )
 
     def sum_outer_products(
-        self, members: Sequence[tuple[IntArray, FloatArray]]
+        self, counts: IntArray | BoolArray, weights: FloatArray
     ) -> ArrowheadMatrix:
-        """Return Σ w x x' for each member's increasing rows, and their weights w."""
-        batch, width = len(members), self.n_dense
+        """Return Σ count · w x x', reading only the rows whose count is not 0.
+
+        `counts` has shape (batch, rows), and `weights` broadcasts to it.
+        """
+        batch, width = len(counts), self.n_dense
         diagonal = np.zeros((batch, self.n_groups))
         cross = np.zeros((batch, width, self.n_groups))
         dense = np.zeros((batch, width, width))
-        for member, (rows, weights) in enumerate(members):
-            for chunk in make_chunks(len(rows), _BLOCK_ROWS // 4):
+        for member, all_weights in enumerate(np.broadcast_to(weights, counts.shape)):
+            rows = np.flatnonzero(counts[member] != 0)
+            for chunk in make_chunks(len(rows), _CHUNK_ROWS):
                 index = chunk if len(rows) == len(self.rows) else rows[chunk]
+                factors = counts[member, index] * all_weights[index]
                 columns = self.get_dense_columns(member, index)
-                dense[member] += _sum_weighted_squares(columns, weights[chunk])
+                weighted = columns * factors
+                dense[member] += weighted @ columns.T
                 if self.n_groups == 1:
-                    diagonal[member] += weights[chunk].sum()
-                    cross[member, :, 0] += columns @ weights[chunk]
-                else:
-                    groups = self.row_groups[index]
-                    starts = np.flatnonzero(np.diff(groups, prepend=-1))
-                    diagonal[member, groups[starts]] += np.add.reduceat(
-                        weights[chunk], starts
-                    )
-                    cross[member][:, groups[starts]] += np.add.reduceat(
-                        columns * weights[chunk], starts, axis=1
-                    )
+                    diagonal[member] += factors.sum()
+                    cross[member, :, 0] += columns @ factors
+                    continue
+                groups = self.row_groups[index]
+                starts = np.flatnonzero(np.diff(groups, prepend=-1))
+                diagonal[member, groups[starts]] += np.add.reduceat(factors, starts)
+                cross[member][:, groups[starts]] += np.add.reduceat(weighted, starts, 1)
         return ArrowheadMatrix(
             diagonal / self.group_norms**2, cross / self.group_norms, dense
         )
@@ -425,13 +411,7 @@ class OrthonormalBasis:
         if self.extra is None:
             return take_rows(self.columns, rows)
         extra = self.extra.columns[member % len(self.extra.columns)]
-        if isinstance(rows, slice):
-            return np.concatenate([self.columns[:, rows], extra[:, rows]])
-        columns, count = np.empty((self.n_dense, len(rows))), len(self.columns)
-        # With the default mode, numpy would fill a buffer and then copy it to `out`.
-        self.columns.take(rows, axis=1, out=columns[:count], mode="clip")
-        extra.take(rows, axis=1, out=columns[count:], mode="clip")
-        return columns
+        return np.concatenate([take_rows(self.columns, rows), take_rows(extra, rows)])
 
     def _sum_groups(self, values: FloatArray) -> FloatArray:
         if self.n_groups == 1:
@@ -441,14 +421,6 @@ class OrthonormalBasis:
             values, self.group_starts[is_present], axis=1
         )
         return sums
-
-
-def _sum_weighted_squares(columns: FloatArray, weights: FloatArray) -> FloatArray:
-    if weights.min() < 0:
-        return (columns * weights) @ columns.T
-    # BLAS multiplies a matrix by its own transpose in half the operations.
-    scaled = columns * np.sqrt(weights)
-    return scaled @ scaled.T
 
 
 def build_basis(
@@ -468,28 +440,23 @@ def build_basis(
     weights = weights[rows]
     weights /= weights.sum()
     group_weights = np.add.reduceat(weights, starts)
-    columns, norms = design.dense.take(rows, axis=1), np.sqrt(group_weights)
-    chunks, gram = make_chunks(len(rows), 4096), np.zeros((len(columns), len(columns)))
+    columns = design.dense.take(rows, axis=1)
     if len(groups) == 1:
-        shift = means = (columns @ weights)[:, None]
+        means = (columns @ weights)[:, None]
+        columns -= means
     else:
         means = np.add.reduceat(columns * weights, starts, axis=1) / group_weights
         columns -= np.repeat(means, np.diff(starts, append=len(rows)), axis=1)
-        shift = np.zeros((len(columns), 1))
-    if not len(columns):
-        return OrthonormalBasis(
-            rows, weights, groups, starts, norms, means, gram, columns
+    whitener = np.zeros((0, 0))
+    if len(columns):
+        gram = compute_weighted_gram(columns, weights)
+        vectors, is_spanned = compute_whitener(
+            gram, RANK_TOLERANCE, RANK_TOLERANCE, penalty
         )
-    for chunk in chunks:
-        scaled = columns[:, chunk] - shift
-        scaled *= np.sqrt(weights[chunk])
-        gram += scaled @ scaled.T
-    eigenvalues, eigenvectors = np.linalg.eigh(gram)
-    is_kept = eigenvalues > RANK_TOLERANCE * max(eigenvalues[-1], 1.0)
-    whitener = eigenvectors.T[is_kept] / np.sqrt(eigenvalues[is_kept, None] + penalty)
-    whitened = columns[: len(whitener)]
-    for chunk in chunks:
-        np.matmul(whitener, columns[:, chunk] - shift, out=whitened[:, chunk])
+        whitener = vectors[is_spanned]
+        for chunk in make_chunks(len(rows), _CHUNK_ROWS):  # in place, to save memory
+            columns[: len(whitener), chunk] = whitener @ columns[:, chunk]
+    norms, whitened = np.sqrt(group_weights), columns[: len(whitener)]
     return OrthonormalBasis(
         rows, weights, groups, starts, norms, means, whitener, whitened
     )

@@ -10,19 +10,26 @@ from functools import cached_property
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero, make_chunks
-from confsens.solvers.newton import Iterate, run_newton
+from confsens.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    compute_weighted_gram,
+    divide_or_zero,
+)
+from confsens.errors import SolverError
+from confsens.solvers.newton import MAX_ITERATIONS, Iterate, search_line
 
 _DECREMENT_TOLERANCE = 1e-7  # the last step squares this error
 _BASELINE_TOLERANCE = 1e-10
 _MAX_BASELINE_ITERATIONS = 100
-_MAX_LOG_RISK = 150.0
-_CERTAIN_HAZARD = 30.0  # at a time that nobody survives
+_MAX_LOG_RISK = 150.0  # keeps products of two relative risks finite
+_CERTAIN_HAZARD = 30.0  # at a time that no row survives
 
 
 @dataclass(frozen=True, eq=False)
 class RiskSets:
-    """Who is at risk when. `ranks` are the rows' indices among the distinct times.
+    """The rows at risk at each time. `ranks` index the distinct times.
 
     `final_exposure` is the fraction of its own time that a row survives; 0 if it fails.
     """
@@ -85,7 +92,7 @@ class _CoxIterate(Iterate):
     """A batch of fits. `scores` and `curvatures` are the events' own terms."""
 
     risks: FloatArray  # times the row weights
-    increments: FloatArray  # of the baseline; 0 where nobody survives
+    increments: FloatArray  # of the baseline; 0 where no row survives
     expected: FloatArray  # each row's hazard over the times that it survives
     scores: FloatArray
     curvatures: FloatArray
@@ -132,18 +139,7 @@ class CoxProblem:
     ) -> tuple[FloatArray, FloatArray]:
         """Return the coefficients, and the baseline's increments by event time."""
         initial, sets = np.zeros((len(self.weights), len(self.design))), self.risk_sets
-        iterate = (
-            self._evaluate_loss(initial)
-            if not initial.size
-            else run_newton(
-                self._evaluate_loss,
-                self._compute_direction,
-                lambda step: step.decrement < _DECREMENT_TOLERANCE,
-                initial if start is None else initial + start,
-                "A Cox model did not converge. Simplify its formula, or rescale "
-                "extreme covariates or weights.",
-            ).current
-        )
+        iterate = self._minimize_loss(initial if start is None else initial + start)
         weights, risks = (
             sets.sum_events(x[:, sets.event_rows])
             for x in (self.weights, iterate.risks)
@@ -163,10 +159,8 @@ class CoxProblem:
         scores[:, events] += iterate.scores[0] * (
             self.design[:, events] - means[:, index]
         )
-        slopes, jumps = (
-            divide_or_zero(increments, iterate.information[:1]),
-            np.zeros(len(sets.ranks)),
-        )
+        slopes = divide_or_zero(increments, iterate.information[:1])
+        jumps = np.zeros(len(sets.ranks))
         jumps[events] = iterate.scores[0] * slopes[0, index]
         return CoxInfluence(
             np.linalg.inv(self._compute_hessian(iterate, 0)) @ scores,
@@ -178,12 +172,28 @@ class CoxProblem:
             -accumulate_from_zero(means * increments),
         )
 
+    def _minimize_loss(self, start: FloatArray) -> _CoxIterate:
+        iterate = self._evaluate_loss(start)
+        if not start.size:
+            return iterate
+        for _ in range(MAX_ITERATIONS):
+            hessians = [self._compute_hessian(iterate, m) for m in range(len(start))]
+            direction = -np.linalg.solve(hessians, iterate.gradient[..., None])[..., 0]
+            decrement = iterate.compute_decrements(direction).max()
+            iterate = search_line(self._evaluate_loss, iterate, direction)
+            if decrement < _DECREMENT_TOLERANCE:
+                return iterate
+        raise SolverError(
+            "A Cox model did not converge. Simplify its formula, or rescale extreme "
+            "covariates or weights."
+        )
+
     def _evaluate_loss(self, coefficients: FloatArray) -> _CoxIterate:
         sets, events = self.risk_sets, self.risk_sets.event_rows
         relative_risks = compute_relative_risks(coefficients, self.design)
         risks, event_risks = self.weights * relative_risks, relative_risks[:, events]
         survivors = sets.sum_survivors(risks)
-        # A time that nobody survives says nothing about β.
+        # A time that no row survives says nothing about β.
         weights = self.weights[:, events] * (survivors[:, sets.event_index] > 0)
         # Newton's method rises monotonically to each root from the life-table rate.
         increments = divide_or_zero(
@@ -234,20 +244,12 @@ class CoxProblem:
         return divide_or_zero(sums, iterate.information[member])
 
     def _compute_hessian(self, iterate: _CoxIterate, member: int) -> FloatArray:
-        means, weights = (
-            self._compute_means(iterate, member),
-            iterate.expected[member].copy(),
-        )
+        means = self._compute_means(iterate, member)
+        weights = iterate.expected[member].copy()
         weights[self.risk_sets.event_rows] += iterate.curvatures[member]
-        hessian = self.penalty * np.eye(len(means))
-        hessian -= (means * iterate.information[member]) @ means.T
-        for rows in make_chunks(len(weights)):
-            hessian += (self.design[:, rows] * weights[rows]) @ self.design[:, rows].T
-        return hessian
-
-    def _compute_direction(self, iterate: _CoxIterate) -> FloatArray:
-        hessians = [self._compute_hessian(iterate, m) for m in range(len(self.weights))]
-        return -np.linalg.solve(hessians, iterate.gradient[..., None])[..., 0]
+        hessian = compute_weighted_gram(self.design, weights)
+        hessian -= compute_weighted_gram(means, iterate.information[member])
+        return hessian + self.penalty * np.eye(len(means))
 
 
 def compute_relative_risks(coefficients: FloatArray, design: FloatArray) -> FloatArray:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -50,25 +49,12 @@ def list_design_entries(
     dense = np.array([basis.get_dense_columns(i, r).T for i, r in enumerate(rows)])
     variables = np.arange(len(rows) * basis.size).reshape(len(rows), -1)
     index = np.arange(rows.size).reshape(rows.shape)
+    intercepts = np.take_along_axis(variables, groups, axis=1)
+    slopes = variables[:, None, basis.n_groups :]
     return [
-        (
-            scales / basis.group_norms[groups],
-            index,
-            np.take_along_axis(variables, groups, 1),
-        ),
-        (
-            scales[:, :, None] * dense,
-            index[:, :, None],
-            variables[:, None, basis.n_groups :],
-        ),
+        (scales / basis.group_norms[groups], index, intercepts),
+        (scales[..., None] * dense, index[..., None], slopes),
     ]
-
-
-def build_dense_design(basis: OrthonormalBasis, rows: IntArray) -> FloatArray:
-    """Return the (batch, count, size) basis vectors at (batch, count) `rows`."""
-    is_member = basis.row_groups[rows][..., None] == np.arange(basis.n_groups)
-    dense = [basis.get_dense_columns(i, r).T for i, r in enumerate(rows)]
-    return np.concatenate([is_member / basis.group_norms, dense], axis=2)
 
 
 def build_sparse_matrix(
@@ -83,26 +69,7 @@ def minimize_with_cvxpy(
     objective: Any, constraints: list[Any], solvers: SolverOptions, description: str
 ) -> None:
     """Try `solvers` in order until one is optimal, which sets the variables' values."""
-    import cvxpy as cp
-
-    problem = _get_problem_class()(cp.Minimize(objective), constraints)
-    for solver, options in solvers.items():
-        try:
-            problem.solve(solver=solver, **options)
-        except cp.SolverError:
-            continue
-        if problem.status == cp.OPTIMAL:
-            return
-    raise SolverError(
-        f"cvxpy did not solve {description} (status: {problem.status}). Use a smaller "
-        "gamma, fewer terms, or solver='newton'."
-    )
-
-
-@cache
-def _get_problem_class() -> type:
-    """Defined on first use, because importing cvxpy takes most of a second."""
-    import cvxpy as cp
+    import cvxpy as cp  # which takes most of a second
 
     class CheckedProblem(cp.Problem):
         def unpack_results(self, solution: Any, chain: Any, inverse_data: Any) -> None:
@@ -114,4 +81,15 @@ def _get_problem_class() -> type:
                 raise cp.SolverError(result.status)
             self.unpack(result)
 
-    return CheckedProblem
+    problem = CheckedProblem(cp.Minimize(objective), constraints)
+    for solver, options in solvers.items():
+        try:
+            problem.solve(solver=solver, **options)
+        except cp.SolverError:
+            continue
+        if problem.status == cp.OPTIMAL:
+            return
+    raise SolverError(
+        f"cvxpy did not solve {description} (status: {problem.status}). Use a smaller "
+        "gamma, fewer terms, or solver='newton'."
+    )

@@ -1,22 +1,20 @@
 """The ℓ_Γ program: its loss, its presolve, its cvxpy form and its optimality check.
 
-The ℓ_Γ program: its loss, its optimality check, and its Newton solution.
-
 In an orthonormal basis, ½ Σ u [(g − xθ)² + (Γ − 1) k (y − xθ)₋²] is a constant plus
 
     ½ ‖θ − ols_coefficients‖² + ½ Σ hinge_weights · (y − xθ)₋²
 
 where `ols_coefficients` is the least-squares fit of g and hinge_weights = (Γ − 1) u k.
 
-The ℓ_Γ program as a quadratic program in cvxpy, with some rows aggregated.
-
 A row whose residual has a known sign contributes a quadratic term or nothing, so any
 number of such rows sum to one quadratic form. The other rows keep explicit hinges.
+Newton's method finds those signs, cvxpy solves the reduced program, and the gradient on
+all rows then checks its solution.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import chain, islice
 
 import numpy as np
@@ -25,29 +23,38 @@ from confsens.arrays import (
     BoolArray,
     FloatArray,
     IntArray,
-    divide_or_zero,
     find_smallest_entries,
     make_chunks,
 )
 from confsens.errors import SolverError
+from confsens.formula.design import compute_whitener
 from confsens.solvers.basis import ArrowheadMatrix, OrthonormalBasis
 from confsens.solvers.cvxpy_backend import (
     SolverOptions,
     SolverReport,
     SparseEntries,
-    build_dense_design,
     build_sparse_matrix,
     list_design_entries,
     minimize_with_cvxpy,
 )
-from confsens.solvers.newton import Iterate, NewtonStep, run_newton
+from confsens.solvers.newton import MAX_ITERATIONS, Iterate, search_line
 
 GRADIENT_TOLERANCE = 1e-8
 _ROUNDING_TOLERANCE = 1e-13
 # Up to this many multiplications, one product for all programs beats a loop over them.
 _MAX_SHARED_PRODUCTS, _PRODUCTS_PER_ROW = 270_000, 45
-_MAX_MERGED_ROWS = 2_000  # beyond which the copy costs more than it saves
 _START_ROWS, _START_ITERATIONS = 2_000, 3
+# Each attempt's explicit rows, and the relative gradient at which its presolve ends.
+_ATTEMPTS = ((8, 1e-5), (64, 1e-13), (1024, 1e-13))
+_MAX_POLISHED_GRADIENT = 2e-7
+# Limits on one batch of programs. Combining their Hessians is quadratic in its size.
+_MAX_HESSIAN_ENTRIES, _MAX_BATCH_SIZE = 4_000_000, 48
+# OSQP would replace the process's SIGINT handler, which is not thread-safe.
+_CLARABEL: SolverOptions = {
+    "CLARABEL": {"tol_gap_abs": 1e-13, "tol_gap_rel": 1e-13, "tol_feas": 1e-11}
+}
+
+type _Solutions = list[ExpectileIterate]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,12 +96,7 @@ class ExpectileProblem:
     @cached_property
     def augmented(self) -> OrthonormalBasis:
         """The columns z, which give the residuals at the coefficients (−θ, sign)."""
-        basis = self.basis.append_columns(self.response[:, None])
-        return basis.merge_columns() if len(basis.rows) <= _MAX_MERGED_ROWS else basis
-
-    @cached_property
-    def blocks(self) -> list[tuple[slice, OrthonormalBasis]]:
-        return self.augmented.split_rows()
+        return self.basis.merge_columns(self.response[:, None])
 
     @cached_property
     def curvature_scale(self) -> FloatArray:
@@ -128,9 +130,7 @@ class ExpectileProblem:
     ) -> ExpectileIterate:
         """Compute every residual, and update `known` by the rows that change side."""
         vector = np.concatenate([-coefficients, self.signs], axis=1)
-        residuals = np.empty(known.is_active.shape)
-        for rows, block in self.blocks:
-            block.compute_fitted(vector, out=residuals[:, rows])
+        residuals = self.augmented.compute_fitted(vector)
         is_active = residuals < 0
         # Increments, unlike the quadratic form itself, have no cancellation near θ.
         step = np.zeros(vector.shape)
@@ -169,17 +169,15 @@ class ExpectileProblem:
         # Neighbouring bounds have nearly the same rows, so one can build on another.
         # The largest Γ comes last, and has the fewest active rows.
         following: dict[float, int] = {}
-        members, totals = [], np.eye(len(changes))
+        counts, totals = changes.copy(), np.eye(len(changes))
         for member, sign in reversed(list(enumerate(self.signs[:, 0].tolist()))):
-            change, other = changes[member], following.get(sign)
-            if other is not None and basis.has_shared_columns:
-                difference = change - changes[other]
-                if np.count_nonzero(difference) < np.count_nonzero(change):
-                    change = difference
-                    totals[member] += totals[other]
-            changed, following[sign] = np.flatnonzero(change != 0), member
-            members.append((changed, change[changed] * weights[changed]))
-        return basis.sum_outer_products(members[::-1]).combine_members(totals)
+            if sign in following and basis.extra is None:
+                difference = changes[member] - changes[following[sign]]
+                if np.count_nonzero(difference) < np.count_nonzero(changes[member]):
+                    counts[member] = difference
+                    totals[member] += totals[following[sign]]
+            following[sign] = member
+        return basis.sum_outer_products(counts, weights).combine_members(totals)
 
     def build_hessian(self, gram: ArrowheadMatrix) -> ArrowheadMatrix:
         """Return the Hessian of the piece whose active rows have `gram`."""
@@ -190,16 +188,18 @@ class ExpectileProblem:
             np.eye(self.basis.n_dense) + strengths * gram.dense[:, :-1, :-1],
         )
 
+    def compute_direction(self, iterate: ExpectileIterate) -> FloatArray:
+        """Return the step to the minimum of the piece that `iterate` lies in."""
+        return -self.build_hessian(iterate.gram).solve_system(iterate.gradient)
+
     def take_members(self, members: slice) -> ExpectileProblem:
         """Return some programs of the batch. Their basis cannot `build_fit`."""
 
         def select_members(values: FloatArray) -> FloatArray:
             return values if len(values) == 1 else values[members]
 
-        extra = self.basis.extra
-        extra = extra and replace(extra, columns=select_members(extra.columns))
         return ExpectileProblem(
-            replace(self.basis, extra=extra),
+            self.basis.take_members(members),
             self.ols_coefficients[members],
             select_members(self.response),
             select_members(self.signs),
@@ -215,32 +215,22 @@ def minimize_by_newton(
 
     The loss is piecewise quadratic, so a full step within one piece is exact.
     """
-    latest = problem.build_empty_iterate()
-
-    def evaluate_loss(coefficients: FloatArray) -> ExpectileIterate:
-        nonlocal latest
-        latest = problem.evaluate_loss(coefficients, latest)
-        return latest
-
-    def compute_direction(iterate: ExpectileIterate) -> FloatArray:
-        return -problem.build_hessian(iterate.gram).solve_system(iterate.gradient)
-
-    def has_converged(step: NewtonStep[ExpectileIterate]) -> bool:
-        iterate = step.current
-        if iterate.relative_gradient <= tolerance:
-            return True
+    start = _shift_intercept(problem)
+    iterate = problem.evaluate_loss(start, problem.build_empty_iterate())
+    for _ in range(MAX_ITERATIONS):
+        previous_gradient = iterate.relative_gradient
+        evaluate = partial(problem.evaluate_loss, known=iterate)
+        iterate = search_line(evaluate, iterate, problem.compute_direction(iterate))
         # A residual that is 0 up to rounding can change sign in every iteration.
-        is_stalled = iterate.relative_gradient >= step.previous.relative_gradient
-        return iterate.is_optimal and is_stalled
-
-    return run_newton(
-        evaluate_loss,
-        compute_direction,
-        has_converged,
-        _shift_intercept(problem),
+        is_stalled = iterate.relative_gradient >= previous_gradient
+        if iterate.relative_gradient <= tolerance or (
+            is_stalled and iterate.is_optimal
+        ):
+            return iterate
+    raise SolverError(
         "Newton's method did not converge on the ℓ_Γ program. Use a smaller gamma, a "
-        "simpler basis or a penalty.",
-    ).current
+        "simpler basis or a penalty."
+    )
 
 
 def _shift_intercept(problem: ExpectileProblem) -> FloatArray:
@@ -294,7 +284,7 @@ def build_hinge_program(
     )
     linear = -problem.ols_coefficients - problem.signs * problem.strengths * moments
     if size > explicit_rows.shape[1]:
-        design = build_dense_design(basis, explicit_rows) * scales[..., None]
+        design = _build_dense_design(basis, explicit_rows) * scales[..., None]
         return _build_subspace_program(hessian, linear, design, scales * response)
     variables = np.arange(batch * size).reshape(batch, size)
     intercepts, slopes = variables[:, : basis.n_groups], variables[:, basis.n_groups :]
@@ -315,6 +305,13 @@ def build_hinge_program(
     )
 
 
+def _build_dense_design(basis: OrthonormalBasis, rows: IntArray) -> FloatArray:
+    """Return the (batch, count, size) basis vectors at (batch, count) `rows`."""
+    is_member = basis.row_groups[rows][..., None] == np.arange(basis.n_groups)
+    dense = [basis.get_dense_columns(i, r).T for i, r in enumerate(rows)]
+    return np.concatenate([is_member / basis.group_norms, dense], axis=2)
+
+
 def _build_subspace_program(
     hessian: ArrowheadMatrix,
     linear: FloatArray,
@@ -327,10 +324,9 @@ def _build_subspace_program(
     design·H⁻¹. cvxpy's time and memory then do not depend on the coefficients.
     """
     subspace = hessian.solve_systems(np.concatenate([-linear[:, None], design], axis=1))
-    eigenvalues, eigenvectors = np.linalg.eigh(subspace[:, 1:] @ design.mT)
-    is_kept = eigenvalues > 1e-14 * eigenvalues[:, -1:]  # hinges can be collinear
-    scales = divide_or_zero(1.0, np.sqrt(eigenvalues * is_kept))
-    subspace[:, 1:] = (eigenvectors * scales[:, None]).mT @ subspace[:, 1:]
+    # Hinges can be collinear.
+    whitener, is_spanned = compute_whitener(subspace[:, 1:] @ design.mT, relative=1e-14)
+    subspace[:, 1:] = (whitener * is_spanned[..., None]) @ subspace[:, 1:]
     fitted = design @ subspace.mT
     index = np.arange(response.size).reshape(response.shape)
     return HingeProgram(
@@ -375,19 +371,6 @@ def solve_hinge_programs(
         program.compute_coefficients(solution)
         for solution, program in zip(solutions, programs, strict=False)
     ]
-
-
-# Each attempt's explicit rows, and the relative gradient at which its presolve ends.
-_ATTEMPTS = ((8, 1e-5), (64, 1e-13), (1024, 1e-13))
-_MAX_POLISHED_GRADIENT = 2e-7
-# Limits on one batch of programs. Combining their Hessians is quadratic in its size.
-_MAX_HESSIAN_ENTRIES, _MAX_BATCH_SIZE = 4_000_000, 48
-# OSQP would replace the process's SIGINT handler, which is not thread-safe.
-_BACKENDS: SolverOptions = {
-    "CLARABEL": {"tol_gap_abs": 1e-13, "tol_gap_rel": 1e-13, "tol_feas": 1e-11}
-}
-
-type _Solutions = list[ExpectileIterate]
 
 
 @dataclass(frozen=True, eq=False)
@@ -440,7 +423,7 @@ def _split_problem(problem: ExpectileProblem) -> list[ExpectileProblem]:
     entry_count = problem.basis.size * (1 + problem.basis.n_dense)
     batch_size = min(max(_MAX_HESSIAN_ENTRIES // entry_count, 1), _MAX_BATCH_SIZE)
     chunks = make_chunks(len(problem.ols_coefficients), batch_size)
-    return list(map(problem.take_members, chunks)) if chunks[1:] else [problem]
+    return list(map(problem.take_members, chunks))
 
 
 def _solve_by_newton(problems: Sequence[ExpectileProblem]) -> _Solutions:
@@ -449,16 +432,17 @@ def _solve_by_newton(problems: Sequence[ExpectileProblem]) -> _Solutions:
 
 def _solve_reduced(problems: Sequence[ExpectileProblem]) -> _Solutions:
     """Newton's method selects the active set, and cvxpy solves for θ from it."""
-    solutions: dict[ExpectileProblem, ExpectileIterate] = {}
-    pending = list(problems)
+    solutions: dict[int, ExpectileIterate] = {}
+    pending = dict(enumerate(problems))
     for row_count, tolerance in _ATTEMPTS:
-        iterates = [minimize_by_newton(problem, tolerance) for problem in pending]
+        iterates = [minimize_by_newton(each, tolerance) for each in pending.values()]
         rows = [_find_nearest_rows(each.residuals, row_count) for each in iterates]
-        solved = _solve_programs(pending, iterates, rows)
+        solved = _solve_programs(list(pending.values()), iterates, rows)
         solutions.update(zip(pending, solved, strict=True))
-        if not (pending := [p for p in pending if not solutions[p].is_optimal]):
+        pending = {i: problems[i] for i in pending if not solutions[i].is_optimal}
+        if not pending:
             break
-    return [solutions[problem] for problem in problems]
+    return list(solutions.values())
 
 
 def _find_nearest_rows(residuals: FloatArray, count: int) -> IntArray:
@@ -479,7 +463,7 @@ def _solve_programs(
     explicit_rows: Sequence[IntArray],
 ) -> _Solutions:
     programs = map(build_hinge_program, problems, iterates, explicit_rows, strict=True)
-    coefficients = solve_hinge_programs(list(programs), _BACKENDS)
+    coefficients = solve_hinge_programs(list(programs), _CLARABEL)
     evaluate = ExpectileProblem.evaluate_loss
     solutions = map(evaluate, problems, coefficients, iterates, strict=True)
     return list(map(_polish_solution, problems, solutions, strict=True))
@@ -495,8 +479,8 @@ def _polish_solution(
     """
     if solution.is_optimal or not solution.relative_gradient < _MAX_POLISHED_GRADIENT:
         return solution
-    step = problem.build_hessian(solution.gram).solve_system(solution.gradient)
-    return problem.evaluate_loss(solution.coefficients - step, solution)
+    step = problem.compute_direction(solution)
+    return problem.evaluate_loss(solution.coefficients + step, solution)
 
 
 SOLVERS: dict[str, Callable[[Sequence[ExpectileProblem]], _Solutions]] = {

@@ -1,32 +1,217 @@
-"""Weighted binomial and multinomial logistic regression.
+"""Weighted binomial and multinomial logistic regression, with detection of separation.
 
-The Hessian of a multinomial logistic likelihood, and its linear systems.
-
-Probabilities have shape (classes, rows), and right sides (batch, logits, size).
+Coefficients are log odds against class 0. Probabilities have shape (classes, rows), and
+the right sides of the Hessian's systems (batch, logits, size).
 """
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import count
+from functools import cached_property, partial
 
 import numpy as np
 import scipy
 
-from confsens.arrays import BoolArray, FloatArray, IntArray, make_chunks
+from confsens.arrays import BoolArray, FloatArray, make_chunks
 from confsens.errors import SolverError
 from confsens.solvers.basis import OrthonormalBasis
-from confsens.solvers.newton import Iterate, NewtonStep, run_newton
+from confsens.solvers.newton import Iterate, search_line
 
 # Keeps the Hessian invertible where probabilities have reached 0 or 1.
 JITTER = 1e-14
+_MAX_ITERATIONS = 200
+_MAX_LOG_ODDS = 500  # their exponentials cannot overflow
+_DECREMENT_TOLERANCE = 1e-11
+_STALLED_TOLERANCE = 1e-7  # applies once rounding error stops the loss from falling
+# If the maximum is known to be finite, the last step squares this error.
+_WARM_START_TOLERANCE = 1e-6
+# Under separation, each step multiplies a vanishing probability by about 1/e.
+_MAX_VANISHING_RATIO = 0.7
+_MAX_FLAT_CURVATURE, _MIN_PROBABILITY = 10 * JITTER, 1e-12
+# A fit to a sample of this many rows per coefficient is the start on large data.
+_START_ROWS_PER_COEFFICIENT, _MIN_START_ROWS = 30, 10_000
+_MAX_START_ITERATIONS = 12  # a sample that needs more is probably separated
+_MIN_SAMPLING_RATIO = 4  # a larger fraction of the rows saves too little time
 _CHUNK_ENTRIES = 2**19
 # Forming the Hessian costs as much as one Hessian-vector product per this many slopes.
 _SLOPES_PER_PRODUCT = 8
 _MIN_PRODUCT_BUDGET = 25
 # A preconditioner's sample has this fraction of the rows, within limits per column.
 _SAMPLE_FRACTION, _SAMPLE_ROWS_PER_COLUMN = 0.03, (50, 400)
-_MIN_SAMPLING_RATIO = 4  # a larger fraction of the rows saves too little time
+
+
+@dataclass(frozen=True, eq=False)
+class LogitFit:
+    """The coefficients in a basis, and the probabilities on its rows.
+
+    `separation_mask` is None unless the data are separated. It then marks the
+    probabilities whose maximum-likelihood value is 0.
+    """
+
+    coefficients: FloatArray
+    probabilities: FloatArray
+    separation_mask: BoolArray | None
+
+
+def fit_logit(
+    basis: OrthonormalBasis,
+    targets: FloatArray | BoolArray,
+    earlier_probabilities: FloatArray | None = None,
+    max_iterations: int = _MAX_ITERATIONS,
+) -> LogitFit:
+    """Fit one model to `targets`, the proportion of each class but class 0.
+
+    `earlier_probabilities` are its fit under other weights, on all rows of the design.
+    Unless that was separated, it is the start, and the maximum is known to be finite.
+    """
+    if earlier_probabilities is not None and earlier_probabilities.min() > 0:
+        logs = np.log(earlier_probabilities.take(basis.rows, axis=1))
+        start, is_finite = basis.fit_least_squares(logs[1:] - logs[0]), True
+    else:
+        start, is_finite = _choose_start(basis, targets), False
+    sample = sample_preconditioner_rows(basis, len(targets) + 1)
+    fit = _maximize_likelihood(
+        basis, targets, start.reshape(1, -1), sample, is_finite, max_iterations
+    )
+    mask = None if fit.separation_mask is None else fit.separation_mask[:, 0]
+    return LogitFit(
+        fit.coefficients.reshape(start.shape), fit.probabilities[:, 0], mask
+    )
+
+
+def fit_binary_logits(basis: OrthonormalBasis, proportions: FloatArray) -> LogitFit:
+    """Fit each row of `proportions` separately. Probabilities are (2, batch, rows)."""
+    if np.minimum(proportions, 1 - proportions).min() > 1e-10:
+        # This is the solution if the proportions are another fit on the same terms.
+        start = basis.fit_least_squares(np.log(proportions / (1 - proportions)))
+    else:
+        start = _fit_intercepts(basis, (proportions * basis.weights)[:, None])[:, 0]
+    return _maximize_likelihood(basis, proportions, start)
+
+
+def _choose_start(
+    basis: OrthonormalBasis, targets: FloatArray | BoolArray
+) -> FloatArray:
+    """Return a sample's fit, or intercepts if the rows are few or it is separated."""
+    row_count = _START_ROWS_PER_COEFFICIENT * len(targets) * basis.size
+    if sample := sample_rows(basis, max(row_count, _MIN_START_ROWS)):
+        with suppress(SolverError):
+            fit = fit_logit(
+                sample, targets[:, sample.rows], None, _MAX_START_ITERATIONS
+            )
+            if fit.separation_mask is None:
+                return fit.coefficients
+    return _fit_intercepts(basis, targets * basis.weights)
+
+
+def _fit_intercepts(
+    basis: OrthonormalBasis, weighted_targets: FloatArray
+) -> FloatArray:
+    proportions = np.maximum(weighted_targets.sum(axis=-1, keepdims=True), 1e-12)
+    remainder = 1 - proportions.sum(axis=-2, keepdims=True)
+    log_odds = np.log(proportions / np.maximum(remainder, 1e-12))
+    coefficients = np.zeros((*log_odds.shape[:-1], basis.size))
+    coefficients[..., : basis.n_groups] = log_odds * basis.group_norms
+    return coefficients
+
+
+@dataclass(frozen=True, eq=False)
+class _LogitIterate(Iterate):
+    probabilities: FloatArray  # (classes, batch, rows)
+
+
+def _maximize_likelihood(
+    basis: OrthonormalBasis,
+    targets: FloatArray | BoolArray,
+    start: FloatArray,
+    sample: OrthonormalBasis | None = None,
+    is_finite: bool = False,
+    max_iterations: int = _MAX_ITERATIONS,
+) -> LogitFit:
+    """Run Newton's method. Unless the maximum `is_finite`, detect separation.
+
+    `start` is (batch, logits × size), for binary models or a single multinomial one.
+    Each member of the batch stops separately, so the others cannot affect its fit.
+    """
+    moments = basis.compute_moments(targets * basis.weights).reshape(start.shape)
+    evaluate = partial(_evaluate_loss, basis, moments)
+    current = evaluate(start)
+    is_done = np.zeros(len(start), dtype=bool)
+    is_vanishing = np.zeros(current.probabilities.shape, dtype=bool)
+    for iteration in range(1, max_iterations + 1):
+        direction = _compute_direction(basis, current, sample) * ~is_done[:, None]
+        previous, current = current, search_line(evaluate, current, direction)
+        decrements = previous.compute_decrements(direction)
+        is_stalled = current.loss >= previous.loss
+        tolerance = np.where(is_stalled, _STALLED_TOLERANCE, _DECREMENT_TOLERANCE)
+        is_last = decrements < (_WARM_START_TOLERANCE if is_finite else tolerance)
+        is_last &= ~is_done
+        if iteration == max_iterations and not is_finite:
+            # Separation by a tiny margin drives the curvature under the jitter, and the
+            # probabilities then vanish too slowly to be seen falling.
+            change = current.coefficients - previous.coefficients
+            is_flat = decrements < _MAX_FLAT_CURVATURE * np.vecdot(change, change)
+            is_zero = (current.probabilities < _MIN_PROBABILITY) & is_flat[:, None]
+            is_vanishing |= is_zero
+            is_last |= is_zero.any(axis=(0, 2))
+        if is_last.any() and not is_finite:
+            # Near a finite maximum the last step hardly changes the probabilities.
+            limits = _MAX_VANISHING_RATIO * previous.probabilities
+            is_vanishing |= (current.probabilities < limits) & is_last[:, None]
+        is_done |= is_last
+        if is_done.all():
+            break
+    else:
+        raise SolverError(
+            f"A logistic model did not converge in {max_iterations} iterations. "
+            "Simplify its formula, or rescale extreme covariates or weights."
+        )
+    if not is_vanishing.any():
+        return LogitFit(current.coefficients, current.probabilities, None)
+    is_separated = is_vanishing.any(axis=(0, 2), keepdims=True)
+    is_vanishing |= is_separated & (current.probabilities < _MIN_PROBABILITY)
+    return LogitFit(current.coefficients, current.probabilities, is_vanishing)
+
+
+def _evaluate_loss(
+    basis: OrthonormalBasis, moments: FloatArray, coefficients: FloatArray
+) -> _LogitIterate:
+    """Return the negative log-likelihood, given the targets' `moments`."""
+    log_odds = basis.compute_fitted(coefficients.reshape(-1, basis.size))
+    probabilities, log_normalizer = _apply_softmax(
+        log_odds.reshape(-1, len(coefficients), len(basis.rows))
+    )
+    loss = np.vecdot(log_normalizer, basis.weights) - np.vecdot(coefficients, moments)
+    weighted = (probabilities[1:] * basis.weights).reshape(log_odds.shape)
+    gradient = basis.compute_moments(weighted).reshape(moments.shape) - moments
+    return _LogitIterate(coefficients, loss, gradient, probabilities)
+
+
+def _apply_softmax(log_odds: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return the probabilities and their log normaliser from one exponentiation."""
+    probabilities = np.empty((len(log_odds) + 1, *log_odds.shape[1:]))
+    shift: FloatArray | float = 0.0
+    if log_odds.max() > _MAX_LOG_ODDS:
+        shift = np.maximum(log_odds.max(axis=0), 0)
+        log_odds = log_odds - shift
+    probabilities[0] = np.exp(-shift)
+    np.exp(log_odds, out=probabilities[1:])
+    total = probabilities.sum(axis=0)
+    probabilities /= total
+    return probabilities, np.add(shift, np.log(total, out=total), out=total)
+
+
+def _compute_direction(
+    basis: OrthonormalBasis, iterate: _LogitIterate, sample: OrthonormalBasis | None
+) -> FloatArray:
+    probabilities, gradient = iterate.probabilities, iterate.gradient
+    if len(probabilities) == 2 and sample is None:
+        curvature = (probabilities[0] * probabilities[1] + JITTER) * basis.weights
+        return -basis.compute_gram(curvature).add_ridge().solve_system(gradient)
+    solver = HessianSolver(basis, probabilities[:, 0], sample)
+    # A tolerance that falls with the gradient keeps the convergence superlinear.
+    tolerance = np.clip(np.linalg.norm(gradient), 1e-3, 0.2)
+    step = solver.solve_system(gradient.reshape(1, -1, basis.size), tolerance)
+    return -step.reshape(1, -1)
 
 
 class LogitHessian:
@@ -127,27 +312,18 @@ class HessianSolver:
     def _multiply_hessian(self, direction: FloatArray) -> FloatArray:
         self._product_budget -= 1
         product = JITTER * direction
-        for rows, part, groups in self._chunks:
-            probabilities = self._probabilities[1:, rows]
-            coordinates = np.r_[groups, self._basis.n_groups : self._basis.size]
-            changes = part.compute_fitted(direction[:, coordinates])
+        chunk_size = max(2**16 // len(direction), 256, self._basis.n_groups)
+        for rows in make_chunks(len(self._basis.rows), chunk_size):
+            part, probabilities = (
+                self._basis.take_rows(rows),
+                self._probabilities[1:, rows],
+            )
+            changes = part.compute_fitted(direction)
             changes -= np.einsum("ji,ji->i", changes, probabilities)
             changes *= probabilities
             changes *= part.weights
-            product[:, coordinates] += part.compute_moments(changes)
+            product += part.compute_moments(changes)
         return product
-
-    @cached_property
-    def _chunks(self) -> list[tuple[slice, OrthonormalBasis, IntArray]]:
-        """The rows in slices that fit the CPU cache, with their basis and groups."""
-        basis = self._basis
-        chunks = make_chunks(
-            len(basis.rows), max(2**16 // len(self._probabilities), 256)
-        )
-        return [
-            (rows, _restrict_basis(basis, rows), np.unique(basis.row_groups[rows]))
-            for rows in chunks
-        ]
 
 
 def sample_preconditioner_rows(
@@ -171,26 +347,9 @@ def sample_rows(basis: OrthonormalBasis, row_count: int) -> OrthonormalBasis | N
     rates = np.minimum(basis.compute_leverages() * (row_count / basis.size), 1)
     rates[basis.group_starts] = 1
     rows = np.flatnonzero(np.random.default_rng(0).random(len(rates)) < rates)
-    sample = _restrict_basis(basis, rows)
+    sample = basis.take_rows(rows)
     weights = sample.weights / rates[rows]
     return replace(sample, rows=rows, weights=weights / weights.sum())
-
-
-def _restrict_basis(
-    basis: OrthonormalBasis, rows: IntArray | slice
-) -> OrthonormalBasis:
-    """Return the same basis vectors on the sorted `rows`, for the groups that occur."""
-    groups, starts = np.unique(basis.row_groups[rows], return_index=True)
-    return replace(
-        basis,
-        rows=basis.rows[rows],
-        weights=basis.weights[rows],
-        groups=basis.groups[groups],
-        group_starts=starts,
-        group_norms=basis.group_norms[groups],
-        columns=basis.get_dense_columns(0, rows),
-        extra=None,
-    )
 
 
 def _count_affordable_products(basis: OrthonormalBasis, n_classes: int) -> int:
@@ -229,216 +388,3 @@ def _sum_class_products(
     mixed /= basis.group_norms[:, None, None, None]
     mixed[..., 0] /= basis.group_norms[:, None, None]
     return mixed, dense.reshape((n_logits, 1 + width) * 2)[:, 1:, :, 1:]
-
-
-_MAX_ITERATIONS = 200
-_MAX_LOG_ODDS = 500  # their exponentials cannot overflow
-_DECREMENT_TOLERANCE = 1e-11
-_STALLED_TOLERANCE = 1e-7  # applies once rounding error stops the loss from falling
-_MAX_FLAT_CURVATURE, _MIN_PROBABILITY = 10 * JITTER, 1e-12
-# If the maximum is known to be finite, the last step squares this error.
-_WARM_START_TOLERANCE = 1e-6
-# A fit to a sample of this many rows per coefficient is the start on large data.
-_START_ROWS_PER_COEFFICIENT, _MIN_START_ROWS = 30, 30_000
-_MAX_START_ITERATIONS = 12  # a sample that needs more is probably separated
-
-
-@dataclass(frozen=True, eq=False)
-class LogitFit:
-    """Log-odds coefficients against class 0, and (classes, rows) probabilities.
-
-    `separation_mask` is None unless the data are separated. It then marks the
-    probabilities whose maximum-likelihood value is 0.
-    """
-
-    coefficients: FloatArray
-    probabilities: FloatArray
-    separation_mask: BoolArray | None
-
-
-@dataclass(frozen=True, eq=False)
-class _LogitIterate(Iterate):
-    probabilities: FloatArray
-
-
-def fit_logit(
-    basis: OrthonormalBasis,
-    targets: FloatArray | BoolArray,
-    start: FloatArray | None = None,
-    max_iterations: int = _MAX_ITERATIONS,
-) -> LogitFit:
-    """Maximise the likelihood of `targets`, the proportion of each class but class 0.
-
-    Pass `start` only if the data are known not to be separated.
-    """
-    weighted_targets = targets * basis.weights
-    moments = basis.compute_moments(weighted_targets)
-    sample = sample_preconditioner_rows(basis, len(targets) + 1)
-
-    def evaluate_loss(flat: FloatArray) -> _LogitIterate:
-        coefficients = flat.reshape(moments.shape)
-        probabilities, log_normalizer = _apply_softmax(
-            basis.compute_fitted(coefficients)
-        )
-        loss = log_normalizer @ basis.weights - np.vdot(coefficients, moments)
-        gradient = basis.compute_moments(probabilities[1:] * basis.weights) - moments
-        return _LogitIterate(flat, loss[None], gradient.reshape(1, -1), probabilities)
-
-    def compute_direction(iterate: _LogitIterate) -> FloatArray:
-        solver = HessianSolver(basis, iterate.probabilities, sample)
-        gradient = iterate.gradient.reshape(1, *moments.shape)
-        # A tolerance that falls with the gradient keeps the convergence superlinear.
-        tolerance = np.clip(np.linalg.norm(gradient), 1e-3, 0.2)
-        return -solver.solve_system(gradient, tolerance).reshape(1, -1)
-
-    initial = _fit_sample(basis, targets) if start is None else start
-    if initial is None:
-        initial = _fit_intercepts(basis, weighted_targets)
-    fit = _maximize_likelihood(
-        evaluate_loss,
-        compute_direction,
-        initial.reshape(1, -1),
-        start is not None,
-        max_iterations,
-    )
-    return replace(fit, coefficients=fit.coefficients.reshape(moments.shape))
-
-
-def find_warm_start(
-    basis: OrthonormalBasis, probabilities: FloatArray | None
-) -> FloatArray | None:
-    """Return the `start` of an earlier fit on the design, unless that was separated."""
-    if probabilities is None or probabilities.min() <= 0:
-        return None
-    logs = np.log(probabilities.take(basis.rows, axis=1))
-    return basis.fit_least_squares(logs[1:] - logs[0])
-
-
-def fit_binary_logits(basis: OrthonormalBasis, proportions: FloatArray) -> LogitFit:
-    """Fit each row of `proportions` on its own. Probabilities gain a batch axis."""
-    moments = basis.compute_moments(proportions * basis.weights)
-
-    def evaluate_loss(coefficients: FloatArray) -> _LogitIterate:
-        probabilities, log_normalizer = _apply_softmax(
-            basis.compute_fitted(coefficients)[None]
-        )
-        loss = np.vecdot(log_normalizer, basis.weights) - np.vecdot(
-            coefficients, moments
-        )
-        gradient = basis.compute_moments(probabilities[1] * basis.weights) - moments
-        return _LogitIterate(coefficients, loss, gradient, probabilities)
-
-    def compute_direction(iterate: _LogitIterate) -> FloatArray:
-        first, second = iterate.probabilities
-        hessian = basis.compute_gram((first * second + JITTER) * basis.weights)
-        return -hessian.add_ridge().solve_system(iterate.gradient)
-
-    if np.minimum(proportions, 1 - proportions).min() > 1e-10:
-        # This is the solution if the proportions are another fit on the same terms.
-        initial = basis.fit_least_squares(np.log(proportions / (1 - proportions)))
-    else:
-        initial = _fit_intercepts(basis, (proportions * basis.weights)[:, None])[:, 0]
-    return _maximize_likelihood(evaluate_loss, compute_direction, initial, False)
-
-
-def _maximize_likelihood(
-    evaluate_loss: Callable[[FloatArray], _LogitIterate],
-    compute_direction: Callable[[_LogitIterate], FloatArray],
-    initial: FloatArray,
-    is_finite: bool,
-    max_iterations: int = _MAX_ITERATIONS,
-) -> LogitFit:
-    """Run Newton's method. Unless the maximum `is_finite`, detect separation.
-
-    Each member of the batch stops on its own, so the others cannot affect its fit.
-    """
-    is_done: BoolArray = np.zeros((len(initial), 1), dtype=bool)
-    is_vanishing: BoolArray = np.zeros((1, 1), dtype=bool)
-    iterations = count(1)
-
-    def has_converged(step: NewtonStep[_LogitIterate]) -> bool:
-        nonlocal is_done, is_vanishing
-        current, previous = step.current, step.previous
-        is_stalled = current.loss >= previous.loss
-        tolerance = np.where(is_stalled, _STALLED_TOLERANCE, _DECREMENT_TOLERANCE)
-        is_small = step.decrements < (_WARM_START_TOLERANCE if is_finite else tolerance)
-        is_last = is_small[:, None] & ~is_done
-        if next(iterations) == max_iterations and not is_finite:
-            is_zero = _find_flat_separation(step) & ~is_done
-            is_vanishing = is_vanishing | is_zero
-            is_last |= is_zero.any(axis=(0, -1)).reshape(-1, 1)
-        if is_last.any() and not is_finite:
-            # Near a finite maximum the last step hardly changes the probabilities.
-            is_falling = current.probabilities < 0.7 * previous.probabilities
-            is_vanishing = is_vanishing | (is_falling & is_last)
-        is_done = is_done | is_last
-        return bool(is_done.all())
-
-    last = run_newton(
-        evaluate_loss,
-        lambda iterate: compute_direction(iterate) * ~is_done,
-        has_converged,
-        initial,
-        f"A logistic model did not converge in {max_iterations} iterations. Simplify "
-        "its formula, or rescale extreme covariates or weights.",
-        max_iterations,
-    ).current
-    separation_mask = None
-    if is_vanishing.any():
-        axes = (0, -1)  # the classes and the rows
-        is_separated = is_vanishing.any(axis=axes, keepdims=True)
-        separation_mask = is_vanishing | (
-            is_separated & (last.probabilities < _MIN_PROBABILITY)
-        )
-    return LogitFit(last.coefficients, last.probabilities, separation_mask)
-
-
-def _find_flat_separation(step: NewtonStep[_LogitIterate]) -> BoolArray:
-    """Mark the vanished probabilities of the members whose step had no curvature.
-
-    Separation by a tiny margin drives the curvature under the Hessian's jitter, and the
-    probabilities then vanish too slowly to be seen falling.
-    """
-    change = step.current.coefficients - step.previous.coefficients
-    is_flat = step.decrements < _MAX_FLAT_CURVATURE * np.vecdot(change, change)
-    return (step.current.probabilities < _MIN_PROBABILITY) & is_flat[:, None]
-
-
-def _fit_sample(
-    basis: OrthonormalBasis, targets: FloatArray | BoolArray
-) -> FloatArray | None:
-    """Return a sample's coefficients, unless the rows are few or it is separated."""
-    row_count = _START_ROWS_PER_COEFFICIENT * len(targets) * basis.size
-    sample = sample_rows(basis, max(row_count, _MIN_START_ROWS))
-    if sample is None:
-        return None
-    try:
-        fit = fit_logit(sample, targets[:, sample.rows], None, _MAX_START_ITERATIONS)
-    except SolverError:
-        return None
-    return fit.coefficients if fit.separation_mask is None else None
-
-
-def _fit_intercepts(
-    basis: OrthonormalBasis, weighted_targets: FloatArray
-) -> FloatArray:
-    proportions = np.maximum(weighted_targets.sum(axis=-1, keepdims=True), 1e-12)
-    remainder = 1 - proportions.sum(axis=-2, keepdims=True)
-    log_odds = np.log(proportions / np.maximum(remainder, 1e-12))
-    coefficients = np.zeros((*log_odds.shape[:-1], basis.size))
-    coefficients[..., : basis.n_groups] = log_odds * basis.group_norms
-    return coefficients
-
-
-def _apply_softmax(log_odds: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return the probabilities and their log normaliser from one exponentiation."""
-    probabilities = np.empty((len(log_odds) + 1, *log_odds.shape[1:]))
-    shift: FloatArray | float = 0.0
-    if log_odds.max() > _MAX_LOG_ODDS:
-        shift = np.maximum(log_odds.max(axis=0), 0)
-        log_odds = log_odds - shift
-    probabilities[0] = np.exp(-shift)
-    np.exp(log_odds, out=probabilities[1:])
-    total = probabilities.sum(axis=0)
-    probabilities /= total
-    return probabilities, np.add(shift, np.log(total, out=total), out=total)

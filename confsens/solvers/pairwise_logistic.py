@@ -8,9 +8,9 @@ import numpy as np
 from confsens.arrays import FloatArray, make_chunks
 from confsens.errors import SolverError
 from confsens.solvers.cvxpy_backend import minimize_with_cvxpy
-from confsens.solvers.newton import Iterate, run_newton
+from confsens.solvers.newton import MAX_ITERATIONS, Iterate, search_line
 
-RIDGE = 1e-6
+RIDGE = 1e-6  # makes the minimiser unique, and finite if the best actions are separable
 BLOCK_ROWS = 8_192
 _PRESOLVE_TOLERANCE = 1e-6
 _GRADIENT_TOLERANCE = 1e-10
@@ -100,14 +100,16 @@ def solve_pairwise_logistic(
 def _minimize_by_newton(
     problem: PairwiseLogisticProblem, tolerance: float
 ) -> _SurrogateIterate:
-    return run_newton(
-        problem.evaluate_loss,
-        lambda iterate: -np.linalg.solve(iterate.hessian, iterate.gradient[0])[None],
-        lambda step: step.current.max_gradient <= tolerance,
-        np.zeros((1, np.prod(problem.shape))),
+    iterate = problem.evaluate_loss(np.zeros((1, np.prod(problem.shape))))
+    for _ in range(MAX_ITERATIONS):
+        direction = -np.linalg.solve(iterate.hessian, iterate.gradient[0])
+        iterate = search_line(problem.evaluate_loss, iterate, direction[None])
+        if iterate.max_gradient <= tolerance:
+            return iterate
+    raise SolverError(
         "Newton's method did not converge on the linear rule. Check the features and "
-        "weights for extreme values, or use method='tree'.",
-    ).current
+        "weights for extreme values, or use method='tree'."
+    )
 
 
 def _solve_reduced(problem: PairwiseLogisticProblem) -> _SurrogateIterate:

@@ -1,25 +1,18 @@
 """Weighted quantile regression, solved exactly from few explicit rows.
 
-Weighted quantile regression, and its optimality check.
-
 The program minimises Σ w·max(τ r, (τ − 1) r) over θ, where r = y − xθ. Its dual
 maximises Σ w·d·y over d in [τ − 1, τ], subject to Σ w·d·x = 0.
 
-An approximate quantile regression, by Newton's method on a smoothed loss.
-
-The loss is convolved with a uniform kernel, so that only the rows within its bandwidth
-enter the Hessian. The result is a starting point, and need not have converged.
-
-A quantile program with most rows aggregated (Portnoy and Koenker, 1997).
-
-In each group, the rows below an approximate fit are summed into one row, and so are
-those above it. The reduced loss never exceeds the full loss, and equals it where no
-aggregated residual changes sign. A minimiser with that property is therefore exact.
+1. Newton's method on a smoothed loss gives an approximate fit.
+2. In each group, the rows well below that fit are summed into one row, and so are those
+   well above it (Portnoy and Koenker, 1997). The reduced loss never exceeds the full
+   loss, and equals it where no aggregated residual changes sign.
+3. An interior-point method solves the reduced program, which grows until no sign does.
+4. The duality gap on all rows checks the solution.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Protocol
 
@@ -67,18 +60,6 @@ class QuantileProblem:
     weights: FloatArray
     level: FloatArray
 
-    @cached_property
-    def blocks(self) -> list[tuple[slice, QuantileProblem]]:
-        """Views of the programs on blocks of rows that fit in the CPU cache."""
-        response, weights = self.response, self.weights
-        return [
-            (
-                rows,
-                QuantileProblem(basis, response[:, rows], weights[:, rows], self.level),
-            )
-            for rows, basis in self.basis.split_rows()
-        ]
-
     def take_members(self, members: IntArray) -> QuantileProblem:
         """Return the programs at the sorted indices `members` of the batch."""
         if len(members) == len(self.level):
@@ -94,14 +75,12 @@ class QuantileProblem:
 
     def compute_gap(self, solution: QuantileSolution) -> float:
         """Return the largest duality gap or dual infeasibility, per row."""
-        gaps, moments = np.zeros(len(self.level)), np.zeros_like(solution.coefficients)
-        for rows, block in self.blocks:
-            residuals = block.compute_residuals(solution.coefficients)
-            weighted_duals = block.weights * solution.duals[:, rows]
-            moments += block.basis.compute_moments(weighted_duals)
-            gaps += self.level[:, 0] * np.vecdot(block.weights, residuals)
-            gaps -= np.vecdot(weighted_duals, residuals)
-            gaps -= np.vecdot(block.weights, np.minimum(residuals, 0, out=residuals))
+        residuals = self.compute_residuals(solution.coefficients)
+        weighted_duals = self.weights * solution.duals
+        moments = self.basis.compute_moments(weighted_duals)
+        gaps = self.level[:, 0] * np.vecdot(self.weights, residuals)
+        gaps -= np.vecdot(weighted_duals, residuals)
+        gaps -= np.vecdot(self.weights, np.minimum(residuals, 0, out=residuals))
         return float(np.max([gaps.max(), np.abs(moments).max()])) / len(self.basis.rows)
 
 
@@ -122,7 +101,7 @@ class DesignMatrix(Protocol):
 
 
 @dataclass(eq=False)
-class Iterate:
+class _InteriorPoint:
     """A point in the interior, for a batch of programs.
 
     `primal` holds the distances of w·d from its lower and upper limit, and `slack` the
@@ -138,7 +117,10 @@ class Iterate:
 
 
 def follow_central_path(
-    design: DesignMatrix, upper_limits: FloatArray, point: Iterate, max_iterations: int
+    design: DesignMatrix,
+    upper_limits: FloatArray,
+    point: _InteriorPoint,
+    max_iterations: int,
 ) -> BoolArray:
     """Update `point` in place by Mehrotra's predictor-corrector steps.
 
@@ -228,15 +210,10 @@ def minimize_smoothed_loss(
     basis, level = problem.basis, problem.level
     batch, row_count = problem.response.shape
     stride = max(1, row_count // kernel_row_count)
-    sample_basis = basis.take_rows(slice(0, None, stride))
-    sample_basis = replace(sample_basis, columns=sample_basis.columns.copy())
+    sample_basis = basis.take_rows(np.arange(0, row_count, stride))
     sample_response = problem.response[:, ::stride].copy()
     fraction = np.minimum(kernel_row_count / row_count, np.minimum(level, 1 - level))
-    coefficients = np.zeros((batch, basis.size))
-    for _, block in problem.blocks:
-        coefficients += block.basis.compute_moments(
-            block.response * block.basis.weights
-        )
+    coefficients = basis.compute_moments(problem.response * basis.weights)
     residuals = sample_response - sample_basis.compute_fitted(coefficients)
     shift = _compute_quantiles(residuals, level)
     coefficients[:, : basis.n_groups] += shift * basis.group_norms
@@ -263,12 +240,7 @@ def minimize_smoothed_loss(
             curvature[:, ::stride] * bandwidth / np.maximum(distances, bandwidth)
         )
         hessian = ridge + sample_basis.compute_gram(damping * stride * majorizer)
-        hessian += basis.sum_outer_products(
-            [
-                (rows, curvature[member % len(curvature), rows])
-                for member, rows in enumerate(map(np.flatnonzero, is_inside))
-            ]
-        )
+        hessian += basis.sum_outer_products(is_inside, curvature)
         # After an overshoot, backtrack by half of the previous step.
         step = np.where(is_overshoot, step / 2, hessian.solve_system(moments))
         coefficients += np.where(is_overshoot, -step, step)
@@ -286,17 +258,13 @@ def _evaluate_smoothed_loss(
     bandwidth: FloatArray,
 ) -> tuple[FloatArray, BoolArray]:
     """Return the gradient times −2 × `bandwidth`, and a mask of the kernel's rows."""
-    moments = np.zeros_like(coefficients)
-    is_inside = np.empty(problem.response.shape, dtype=bool)
-    for rows, block in problem.blocks:
-        residuals = block.compute_residuals(coefficients)
-        residuals *= row_scales[rows]
-        slopes = residuals.clip(-bandwidth, bandwidth)
-        np.equal(slopes, residuals, out=is_inside[:, rows])
-        slopes += (2 * problem.level - 1) * bandwidth
-        slopes *= block.weights
-        moments += block.basis.compute_moments(slopes)
-    return moments, is_inside
+    residuals = problem.compute_residuals(coefficients)
+    residuals *= row_scales
+    is_inside = (residuals >= -bandwidth) & (residuals <= bandwidth)
+    slopes = residuals.clip(-bandwidth, bandwidth, out=residuals)
+    slopes += (2 * problem.level - 1) * bandwidth
+    slopes *= problem.weights
+    return problem.basis.compute_moments(slopes), is_inside
 
 
 def _compute_quantiles(values: FloatArray, levels: FloatArray) -> FloatArray:
@@ -365,7 +333,7 @@ def solve_reduced_problem(
     half = np.abs(residuals) / 2
     margin = barrier + barrier**2 / (np.hypot(barrier, half) + half)
     slack = np.maximum([-residuals, residuals], 0) + margin
-    point = Iterate(start.copy(), barrier / slack, slack, 1.0)
+    point = _InteriorPoint(start.copy(), barrier / slack, slack, 1.0)
     is_converged = follow_central_path(design, problem.level, point, _MAX_REDUCTIONS)
     duals = problem.level - is_below
     explicit_duals = problem.level - np.take_along_axis(point.primal[1], positions, 1)
@@ -442,17 +410,12 @@ def presolve_problem(problem: QuantileProblem) -> QuantileSolution:
     # The error of a row's fitted value is proportional to the root of its leverage.
     row_scales = np.sqrt(basis.size * basis.weights / basis.compute_leverages())
     start, bandwidth = minimize_smoothed_loss(problem, row_scales, kernel_row_count)
-    # Single precision is enough to rank the rows.
-    distances = np.empty(problem.response.shape, dtype=np.float32)
-    is_below = np.empty(distances.shape, dtype=bool)
-    for chunk, block in problem.blocks:
-        residuals = block.compute_residuals(start)
-        is_below[:, chunk] = residuals < 0
-        distances[:, chunk] = np.abs(residuals, out=residuals) * row_scales[chunk]
+    distances = problem.compute_residuals(start)
+    is_below = distances < 0
+    np.abs(distances, out=distances)
+    distances *= row_scales
     # Far more rows than intended lie within the bandwidth if many are tied on the fit.
-    near_counts = np.array(
-        list(map(np.count_nonzero, distances < bandwidth.astype(np.float32)))
-    )
+    near_counts = np.array(list(map(np.count_nonzero, distances < bandwidth)))
     counts = (
         np.where(near_counts > 2 * kernel_row_count, near_counts, 0) + explicit_count
     )
@@ -492,11 +455,9 @@ def _find_violations(
     explicit_rows: IntArray,
 ) -> list[IntArray]:
     """Return each program's aggregated rows that are not strictly on their side."""
-    is_violated = np.empty_like(is_below)
-    for rows, block in problem.blocks:
-        residuals = block.compute_residuals(solution.coefficients)
-        is_violated[:, rows] = (residuals < _TIE_TOLERANCE) & ~is_below[:, rows]
-        is_violated[:, rows] |= (residuals > -_TIE_TOLERANCE) & is_below[:, rows]
+    residuals = problem.compute_residuals(solution.coefficients)
+    is_violated = (residuals < _TIE_TOLERANCE) & ~is_below
+    is_violated |= (residuals > -_TIE_TOLERANCE) & is_below
     np.put_along_axis(is_violated, explicit_rows, False, axis=1)
     return list(map(np.flatnonzero, is_violated))
 
@@ -522,7 +483,7 @@ def _solve_from_least_squares(problem: QuantileProblem) -> QuantileSolution:
     shift = spread * scipy.special.ndtri(level)
     coefficients[:, : basis.n_groups] += shift * basis.group_norms
     residuals -= shift
-    point = Iterate(
+    point = _InteriorPoint(
         coefficients,
         np.array([(1 - level) * weights, level * weights]),
         np.maximum([-residuals, residuals], 0) + (0.3 * spread + 1e-3) / weights,

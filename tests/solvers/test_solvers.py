@@ -146,7 +146,7 @@ def test_reported_bound_comes_from_cvxpy(monkeypatch):
 
 def test_full_program_does_not_use_newton(monkeypatch):
     expected = solve_with(simulate_data(), TERMS, 3, "newton")
-    monkeypatch.delattr(expectile, "run_newton")
+    monkeypatch.delattr(expectile, "minimize_by_newton")
     assert solve_with(simulate_data(), TERMS, 3, "cvxpy-full") == pytest.approx(
         expected, abs=1e-7
     )
