@@ -67,19 +67,28 @@ class EffectTarget:
     ) -> Diagnostics:
         """Diagnose the policies with their probabilities weighted by the population."""
         evaluated, mask = self.evaluated, self.arm_mask
-        if self.population is not None:
-            weights = self.population.compute_weights(self.fits)
-            if mask is not None:  # the mask's own mean normalises the weights
-                mask, weights = mask & (weights > 0), 1.0 * (weights > 0)
-            evaluated = {n: _weight_policy(p, weights) for n, p in evaluated.items()}
+        weights = self.population and self.population.compute_weights(self.fits)
         balance = None
         if self.fits.data.propensity_designs:
             terms = BalanceTerms(model.context)
             balance = measure_balance(
-                self.fits, terms, evaluated, mask, is_contrast=True, subgroups=subgroups
+                self.fits,
+                terms,
+                evaluated,
+                mask,
+                is_contrast=True,
+                subgroups=subgroups,
+                population=weights,
             )
         return pipeline.diagnose_overlap(
-            model, self.named, evaluated, self.fits, mask, estimators, balance=balance
+            model,
+            self.named,
+            evaluated,
+            self.fits,
+            mask,
+            estimators,
+            balance=balance,
+            population=weights,
         )
 
 
@@ -159,8 +168,3 @@ def _restrict_to_arm(
     }
     named = {**everyone.named, arm: Observed()}
     return EffectTarget(fits, named, evaluated, actions == own)
-
-
-def _weight_policy(policy: EvaluatedPolicy, weights: FloatArray) -> EvaluatedPolicy:
-    weighted = {a: p * weights for a, p in policy[0].action_probabilities.items()}
-    return (replace(policy[0], action_probabilities=weighted), *policy[1:])

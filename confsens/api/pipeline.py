@@ -13,7 +13,7 @@ from confsens.api.diagnostics import Diagnostics
 from confsens.api.exports import EpisodeIndex, build_episode_index
 from confsens.api.model import DecisionModel
 from confsens.api.settings import freeze_value, list_settings
-from confsens.arrays import BoolArray
+from confsens.arrays import BoolArray, FloatArray
 from confsens.data.covariates import BalanceTerms
 from confsens.data.episodes import MAX_UNSUPPORTED, EvaluatedPolicy
 from confsens.diagnostics.balance import (
@@ -29,21 +29,13 @@ from confsens.diagnostics.checks import (
     check_action_memory,
     check_data,
     check_estimates,
-    check_policy,
     check_variance_shares,
     find_unexplained_actions,
     find_wide_margins,
     measure_clipping,
     measure_variance_shares,
 )
-from confsens.diagnostics.overlap import (
-    MIN_ESS_FOR_VERDICT,
-    check_overlap,
-    check_weights,
-    measure_overlap,
-    take_worse_support,
-)
-from confsens.diagnostics.pooled_checks import check_pooled_model
+from confsens.diagnostics.overlap import MIN_ESS_FOR_VERDICT, diagnose_policy
 from confsens.errors import (
     ConfsensError,
     DataError,
@@ -133,32 +125,19 @@ def diagnose_overlap(
     *,
     balance: pd.DataFrame | None = None,
     skip_balance: bool = False,
+    population: FloatArray | None = None,
 ) -> Diagnostics:
     """Return the diagnostics of overlap, weights and balance, for the `estimators`.
 
     `balance` replaces the result of `measure_balance` on the model's own terms.
     """
-    fold = None if all(e.uses_propensities for e in estimators) else FoldContext(fits)
     findings, rows = list(check_data(model.context, fits)), []
     for name, policy in evaluated.items():
-        is_pooled = model.outcome.is_pooled
-        steps = measure_overlap(fits, policy, is_treated, None if is_pooled else fold)
-        if fold is not None and is_pooled:
-            pooled, found = check_pooled_model(name, fold, model.outcome, policy, steps)
-            is_weighted = any(e.uses_propensities for e in estimators)
-            steps = (
-                [*map(take_worse_support, steps, pooled, strict=True)]
-                if is_weighted
-                else pooled
-            )
-            findings += found
+        steps, found = diagnose_policy(
+            name, fits, model.outcome, policy, estimators, is_treated, population
+        )
         rows += [{"policy": name, **asdict(step)} for step in steps]
-        findings += [
-            *check_overlap(name, steps, fits.extrapolate),
-            *(() if fits.data.is_point_treatment else check_policy(name, policy, fits)),
-        ]
-        if np.isfinite([step.max_weight for step in steps]).all():
-            findings += check_weights(name, fits, model.outcome, policy, estimators)
+        findings += found
         n_steps = fits.data.n_decision_steps
         for nested in list_nested_policies(policies[name]):
             if isinstance(nested, LearnedRules):

@@ -1,45 +1,167 @@
 """Balance between arms: standardised mean differences (SMD) and propensities.
 
-Moments of covariates among a policy's followers and in its risk set.
-
 The risk set of a step is the episodes that followed the policy until that step. If the
 step's propensities and censoring model are right, the weighted followers have the risk
 set's distribution of the history, whatever the earlier actions did to it.
 """
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex
+from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex, take_rows
 from confsens.data.covariates import BalanceTerms, TermColumns
 from confsens.data.episodes import EvaluatedPolicy, StepPolicy
 from confsens.data.modifiers import Subgroup
 from confsens.diagnostics.checks import Finding, build_finding
-from confsens.diagnostics.overlap import MIN_ESS, compute_population_scale
+from confsens.diagnostics.overlap import TargetWeights
 from confsens.estimators.support import get_propensity_ceiling
-from confsens.estimators.weights import (
-    compute_importance_ratio,
-    iterate_weights,
-    select_taken,
-)
+from confsens.estimators.weights import MIN_ESS, Weights, select_taken
 from confsens.models.fits import NuisanceFits
 
-# The rows of `StepWeights.matrix`. The first four are normalised to sum to 1.
-FOLLOWERS_BEFORE, RISK_SET_BEFORE, FOLLOWERS, RISK_SET = range(4)
-_NOISE = slice(4, 6)
+# The conventional limit of an acceptable SMD.
+MAX_SMD = 0.1
+# Over all rows of a balance table.
+_FALSE_ALARM_RATE = 0.01
 _VARIANCE_TOLERANCE = 1e-11
+
+# The rows of `_Arm.matrix`. "Before" is without the importance weights.
+_FOLLOWERS_BEFORE, _RISK_SET_BEFORE, _FOLLOWERS, _RISK_SET = range(4)
+_NOISE = slice(4, 6)
+
+_LABEL_TYPES = {
+    "policy": object,
+    "within": object,
+    "step": int,
+    "term": str,
+    "ess": float,
+    "missing_count": int,
+}
+_STATISTICS = [
+    "mean_treated",
+    "mean_control",
+    "smd_before",
+    "smd_after",
+    "variance_ratio",
+    "risk_set_difference",
+    "std_error",
+]
+
+# These limit the size of a result and of its plot, whatever the size of the data.
+MAX_DISTRIBUTIONS = 18
+_BIN_COUNT = 40
+_FINE_BIN_COUNT = 50 * _BIN_COUNT
+_AXIS_LIMITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+
+
+@dataclass(frozen=True)
+class WorstBalance:
+    """The largest absolute SMD after weighting. `policy` is None for a contrast.
+
+    `is_imbalanced` is set if any SMD exceeds both `MAX_SMD` and its sampling error.
+    """
+
+    smd: float
+    term: str
+    step: int
+    policy: Hashable | None
+    is_imbalanced: bool
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.is_imbalanced
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Whether the difference is large, but within its sampling error."""
+        return bool(self.smd > MAX_SMD and not self.is_imbalanced)
+
+
+@np.errstate(all="ignore")  # a policy without followers has NaN moments
+def measure_balance(
+    fits: NuisanceFits,
+    terms: BalanceTerms,
+    policies: Mapping[Hashable, EvaluatedPolicy],
+    is_treated: BoolArray | None = None,
+    *,
+    population: FloatArray | BoolArray | None = None,
+    is_contrast: bool = False,
+    subgroups: Sequence[Subgroup] = (),
+    include_unweighted: bool = False,
+) -> pd.DataFrame:
+    """Return a row for each comparison, step and term.
+
+    With `is_contrast`, the first of two policies is compared with the second. Otherwise
+    each is compared with its risk set, which then serves as the control arm. A step
+    that changes no weight is included only with `include_unweighted`. `is_treated` and
+    `population` define the target, as for `diagnose_policy`.
+
+    Within `subgroups`, an SMD above `MAX_SMD` is often sampling error, so only the
+    imbalanced terms get a row. Its column "within" has the subgroup's name.
+    """
+    groups = [(name, [policy]) for name, policy in policies.items()]
+    if is_contrast:
+        groups = [(None, list(policies.values()))]
+    comparisons = [
+        _iterate_comparisons(fits, name, group, is_treated, population)
+        for name, group in groups
+    ]
+    labels, blocks = [], [np.empty((len(_STATISTICS), 0))]
+    for t, by_group in enumerate(zip(*comparisons, strict=False)):
+        is_always_shown = t in fits.censoring_weights or (
+            include_unweighted and t < fits.data.n_decision_steps
+        )
+        shown = [each for each in by_group if is_always_shown or each.sets_action]
+        shown += [
+            comparison.select_subgroup(subgroup, fits.steps[t].rows)
+            for comparison in shown
+            for subgroup in subgroups
+        ]
+        # Only one term's columns are held at a time.
+        by_term = [
+            [comparison.measure_term(columns) for comparison in shown]
+            for columns in (terms.iterate_columns(t) if shown else ())
+        ]
+        for term_labels, block in chain.from_iterable(zip(*by_term, strict=True)):
+            labels += term_labels
+            blocks.append(block)
+    table = pd.DataFrame(labels, columns=list(_LABEL_TYPES), dtype=object)
+    table = table.astype(_LABEL_TYPES)
+    table[_STATISTICS] = np.hstack(blocks).T
+    z = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / 2 / max(len(table), 1))
+    limits = np.maximum(z * table.std_error, MAX_SMD)
+    table["is_imbalanced"] = (table.smd_after.abs() > limits) & (table.ess >= MIN_ESS)
+    return table[table.is_imbalanced | table.within.isna()]
+
+
+def find_worst_balance(table: pd.DataFrame) -> WorstBalance | None:
+    if table.smd_after.isna().all():
+        return None
+    row = table.iloc[table.smd_after.abs().argmax()]
+    return WorstBalance(
+        abs(float(row.smd_after)),
+        row.term if row.within is None else f"{row.term} where {row.within}",
+        int(row.step),
+        row.policy,
+        bool(table.is_imbalanced.any()),
+    )
+
+
+def check_imbalance(table: pd.DataFrame) -> Iterator[Finding]:
+    """Report the largest SMD that sampling error does not explain."""
+    if worst := find_worst_balance(table[table.is_imbalanced]):
+        yield build_finding(
+            "imbalance", term=worst.term, step=worst.step, smd=worst.smd
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Moments:
-    """Means and variances as (4, columns), in the row order of `StepWeights.matrix`.
+class _Moments:
+    """Means and variances as (4, columns), in the row order of `_Arm.matrix`.
 
     `std_errors` are those of the followers' mean minus the risk set's, after weighting.
     """
@@ -49,67 +171,52 @@ class Moments:
     std_errors: FloatArray
 
 
-@dataclass(frozen=True, eq=False)
-class StepWeights:
-    """One policy's weights at one step, before and after importance weighting.
+class _Arm:
+    """One policy's followers and risk set at one step, as weights on its decisions.
 
-    The last two rows of `matrix` are the observed variance of each decision's weight,
+    The constructor normalises the first four rows of the (6, decisions) `matrix` in
+    place. It fills the last two with the observed variance of each decision's weight,
     and the variance that the propensities imply, which `ratio_variances` holds for ρ.
     """
 
-    matrix: FloatArray
-    ratio_variances: FloatArray
-    clusters: IntArray | None
-
-    def __post_init__(self) -> None:
-        """Normalise the first four rows of `matrix`, and fill in the last two."""
-        matrix = self.matrix
+    def __init__(
+        self, matrix: FloatArray, ratio_variances: FloatArray, clusters: IntArray | None
+    ) -> None:
         matrix[:4] /= matrix[:4].sum(axis=1, keepdims=True)  # NaN without followers
-        matrix[_NOISE] = (
-            (matrix[FOLLOWERS] - matrix[RISK_SET]) ** 2,
-            matrix[RISK_SET] ** 2 * self.ratio_variances,
-        )
+        observed, implied = matrix[_NOISE]
+        np.square(matrix[_FOLLOWERS] - matrix[_RISK_SET], out=observed)
+        np.multiply(matrix[_RISK_SET] ** 2, ratio_variances, out=implied)
+        self.matrix, self.clusters = matrix, clusters
+        self._ratio_variances = ratio_variances
+        self._noise_totals = matrix[_NOISE].sum(axis=1, keepdims=True)
+        self.effective_sizes = 1 / np.vecdot(matrix[:4], matrix[:4])
 
-    @cached_property
-    def sizes(self) -> FloatArray:
-        """The effective sample sizes of the first four rows of `matrix`."""
-        return 1 / np.vecdot(self.matrix[:4], self.matrix[:4])
+    def select_rows(self, rows: IntArray) -> _Arm:
+        clusters = None if self.clusters is None else self.clusters[rows]
+        matrix = self.matrix.take(rows, axis=1)
+        return _Arm(matrix, self._ratio_variances[rows], clusters)
 
-    def select_rows(self, rows: IntArray) -> StepWeights:
-        return StepWeights(
-            self.matrix.take(rows, axis=1),
-            self.ratio_variances[rows],
-            None if self.clusters is None else self.clusters[rows],
-        )
-
-    @cached_property
-    def _noise_totals(self) -> FloatArray:
-        return self.matrix[_NOISE].sum(axis=1, keepdims=True)
-
-    def compute_moments(self, columns: TermColumns) -> Moments:
+    def compute_moments(self, columns: TermColumns) -> _Moments:
         sums, squares = columns.sum_powers(self.matrix)
-        means, center = sums[:4], sums[RISK_SET]
+        means, center, sizes = sums[:4], sums[_RISK_SET], self.effective_sizes
         variances = squares[:4] - means**2
         variances[variances <= _VARIANCE_TOLERANCE * squares[:4]] = 0
         if not columns.is_binary:
-            variances /= np.where(self.sizes > 1, 1 - 1 / self.sizes, 1)[:, None]
-        noise = (
-            squares[_NOISE] - 2 * center * sums[_NOISE] + center**2 * self._noise_totals
-        )
+            variances /= np.where(sizes > 1, 1 - 1 / sizes, 1)[:, None]
+        noise = squares[_NOISE] - 2 * center * sums[_NOISE]
+        noise += center**2 * self._noise_totals
         if self.clusters is not None:
             noise = np.vstack([noise, self._compute_cluster_variance(columns, center)])
         std_errors = np.sqrt(noise.max(axis=0).clip(0))
-        return Moments(means + columns.offset, variances, std_errors)
+        return _Moments(means + columns.offset, variances, std_errors)
 
     def _compute_cluster_variance(
         self, columns: TermColumns, center: FloatArray
     ) -> FloatArray:
         """Expand the sum over clusters of (Σ difference · (column − center))²."""
         assert self.clusters is not None
-        difference, cells = (
-            self.matrix[FOLLOWERS] - self.matrix[RISK_SET],
-            self.clusters,
-        )
+        difference = self.matrix[_FOLLOWERS] - self.matrix[_RISK_SET]
+        cells = self.clusters
         if columns.codes is not None:
             keys = cells.astype(np.int64) * len(columns.names) + columns.codes
             cells = pd.factorize(keys)[0]
@@ -120,37 +227,92 @@ class StepWeights:
         return square - 2 * center * cross + center**2 * (totals @ totals)
 
 
-def iterate_step_weights(
-    fits: NuisanceFits, policy: EvaluatedPolicy, is_treated: BoolArray | None
-) -> Iterator[StepWeights]:
-    """Yield each step's weights. Pass `is_treated` for an effect on the treated."""
-    cumulative_weights = iterate_weights(fits, policy)
-    after, before = next(cumulative_weights) * fits.weights, fits.data.weights.copy()
-    scale = fits.weights * compute_population_scale(fits, policy, is_treated)
-    if is_treated is not None:
-        after *= is_treated
-    for t, step in enumerate(fits.steps):
-        matrix = np.empty((6, len(step.actions)))
-        matrix[RISK_SET_BEFORE], matrix[RISK_SET] = before[step.rows], after[step.rows]
-        following = select_taken(fits, t, policy[t].action_probabilities)
-        if t or is_treated is None:
-            following += policy[t].observed_probability
-        elif not policy[0].action_probabilities:
-            following += is_treated
-        if t in fits.censoring_weights:
-            following *= fits.censoring_weights[t] > 0
-        before[step.rows] *= following
-        after = next(cumulative_weights) * scale
-        matrix[FOLLOWERS_BEFORE], matrix[FOLLOWERS] = (
-            before[step.rows],
-            after[step.rows],
-        )
-        clusters = fits.data.clusters
-        yield StepWeights(
-            matrix,
-            _compute_ratio_variance(fits, t, policy[t]),
-            None if clusters is None else clusters[step.rows],
-        )
+@dataclass(frozen=True, eq=False)
+class _Comparison:
+    """One or two `arms` at the one-based `step`; in a `subgroup`, on its `rows`.
+
+    `focal_index` is the arm whose variance standardises the differences, if not both.
+    """
+
+    policy: Hashable | None
+    step: int
+    arms: Sequence[_Arm]
+    sets_action: bool
+    focal_index: int | None
+    subgroup: str | None = None
+    rows: IntArray | None = None
+
+    def select_subgroup(self, subgroup: Subgroup, episodes: RowIndex) -> _Comparison:
+        rows = np.flatnonzero(subgroup.members[episodes])
+        arms = [arm.select_rows(rows) for arm in self.arms]
+        return replace(self, arms=arms, subgroup=subgroup.name, rows=rows)
+
+    def measure_term(
+        self, columns: TermColumns
+    ) -> tuple[list[tuple[Hashable, ...]], FloatArray]:
+        """Return the `_LABEL_TYPES` and the `_STATISTICS` of each of `columns`."""
+        arms, missing_count = self.arms, 0
+        if self.rows is not None:
+            columns = columns.select_rows(self.rows)
+        if columns.is_missing is not None:
+            missing_count = int(columns.is_missing.sum())
+            rows = np.flatnonzero(~columns.is_missing)
+            arms = [arm.select_rows(rows) for arm in arms]
+            columns = columns.select_rows(rows)
+        size = float(np.min([arm.effective_sizes[_FOLLOWERS] for arm in arms]))
+        labels: list[tuple[Hashable, ...]] = [
+            (self.policy, self.subgroup, self.step, name, size, missing_count)
+            for name in columns.names
+        ]
+        moments = [arm.compute_moments(columns) for arm in arms]
+        return labels, _compare_moments(moments, self.focal_index)
+
+
+def _iterate_comparisons(
+    fits: NuisanceFits,
+    name: Hashable | None,
+    policies: Sequence[EvaluatedPolicy],
+    is_treated: BoolArray | None,
+    population: FloatArray | BoolArray | None,
+) -> Iterator[_Comparison]:
+    """Yield the comparison of one or two `policies` at each step."""
+    # An arm that is left as observed is the treated themselves.
+    observed = [i for i, p in enumerate(policies) if not p[0].action_probabilities]
+    focal_index = observed[0] if observed and is_treated is not None else None
+    by_policy = [
+        _iterate_arms(TargetWeights(fits, policy, is_treated=is_treated), population)
+        for policy in policies
+    ]
+    for t, arms in enumerate(zip(*by_policy, strict=False)):
+        sets_action = any(policy[t].action_probabilities for policy in policies)
+        yield _Comparison(name, t + 1, arms, sets_action, focal_index)
+
+
+def _iterate_arms(
+    weights: TargetWeights, population: FloatArray | BoolArray | None
+) -> Iterator[_Arm]:
+    """Yield the policy's arm at each step."""
+    fits, clusters = weights.fits, weights.fits.data.clusters
+    # The first step's risk set is the target, without the untreated who represent it.
+    members = 1.0 if weights.is_treated is None else weights.is_treated
+    unweighted = fits.data.weights.copy()
+    for t, policy in enumerate(weights.policy):
+        rows = fits.steps[t].rows
+        scale, is_member = take_rows(weights.scale, rows), take_rows(members, rows)
+        following = select_taken(fits, t, policy.action_probabilities)
+        following += policy.observed_probability * (1.0 if t else is_member)
+        following *= np.greater(fits.censoring_weights.get(t, 1.0), 0)
+        matrix = np.empty((6, len(following)))
+        matrix[_RISK_SET_BEFORE] = unweighted[rows]
+        unweighted[rows] *= following
+        matrix[_FOLLOWERS_BEFORE] = unweighted[rows]
+        matrix[_RISK_SET] = weights.before[t] * (scale if t else is_member)
+        matrix[_FOLLOWERS] = weights.after[t] * scale
+        matrix[_FOLLOWERS : _RISK_SET + 1] *= fits.weights[rows]
+        if population is not None:
+            matrix[:4] *= population[rows]
+        variances = _compute_ratio_variance(fits, t, policy)
+        yield _Arm(matrix, variances, None if clusters is None else clusters[rows])
 
 
 def _compute_ratio_variance(
@@ -164,164 +326,8 @@ def _compute_ratio_variance(
     return np.maximum(second_moment - (1 - policy.observed_probability) ** 2, 0)
 
 
-MAX_SMD = 0.1
-_FALSE_ALARM_RATE = 0.01
-_LABEL_TYPES = {
-    "step": int,
-    "term": str,
-    "ess": float,
-    "missing_count": int,
-    "is_subgroup": bool,
-}
-_COLUMNS = [
-    "mean_treated",
-    "mean_control",
-    "smd_before",
-    "smd_after",
-    "variance_ratio",
-    "risk_set_difference",
-    "std_error",
-]
-
-
-@dataclass(frozen=True)
-class WorstBalance:
-    """The largest absolute SMD after weighting. `policy` is None for a contrast.
-
-    `is_doubtful` is set if any SMD exceeds both `MAX_SMD` and its sampling error.
-    """
-
-    smd: float
-    term: str
-    step: int
-    policy: Hashable | None
-    is_doubtful: bool
-
-    @property
-    def is_inconclusive(self) -> bool:
-        """Whether the difference is large, but within its sampling error."""
-        return bool(self.smd > MAX_SMD and not self.is_doubtful)
-
-
-@dataclass(frozen=True, eq=False)
-class _Comparison:
-    """One step's weights of one or two arms; in a `subgroup`, those of its `rows`."""
-
-    policy: Hashable | None
-    arms: Sequence[StepWeights]
-    subgroup: Subgroup | None = None
-    rows: IntArray | None = None
-
-    def select_subgroup(self, subgroup: Subgroup, episodes: RowIndex) -> _Comparison:
-        rows = np.flatnonzero(subgroup.members[episodes])
-        arms = [arm.select_rows(rows) for arm in self.arms]
-        return _Comparison(self.policy, arms, subgroup, rows)
-
-    def measure_term(
-        self, columns: TermColumns, step: int, focal_index: int | None
-    ) -> tuple[list[tuple[Hashable, ...]], FloatArray]:
-        """Return the policy and the `_LABEL_TYPES` by column, and the `_COLUMNS`."""
-        arms, missing_count = self.arms, 0
-        if self.rows is not None:
-            columns = columns.select_rows(self.rows)
-        if columns.is_missing is not None:
-            missing_count = int(columns.is_missing.sum())
-            rows = np.flatnonzero(~columns.is_missing)
-            arms = [arm.select_rows(rows) for arm in arms]
-            columns = columns.select_rows(rows)
-        size = float(np.min([arm.sizes[FOLLOWERS] for arm in arms]))
-        suffix = f" where {self.subgroup.name}" if self.subgroup else ""
-        labels: list[tuple[Hashable, ...]] = [
-            (self.policy, step, name + suffix, size, missing_count, bool(self.subgroup))
-            for name in columns.names
-        ]
-        moments = [arm.compute_moments(columns) for arm in arms]
-        return labels, _compare_moments(moments, focal_index)
-
-
-@np.errstate(all="ignore")  # a policy without followers has NaN moments
-def measure_balance(
-    fits: NuisanceFits,
-    terms: BalanceTerms,
-    policies: Mapping[Hashable, EvaluatedPolicy],
-    is_treated: BoolArray | None = None,
-    *,
-    is_contrast: bool = False,
-    subgroups: Sequence[Subgroup] = (),
-    include_unweighted: bool = False,
-) -> pd.DataFrame:
-    """Return a row for each comparison, step and term.
-
-    With `is_contrast`, the first of two policies is compared with the second. Otherwise
-    each is compared with its risk set, which then serves as the control arm. A step
-    that changes no weight is included only with `include_unweighted`.
-
-    Within `subgroups`, an SMD above `MAX_SMD` is often sampling error, so only the
-    imbalanced terms get a row.
-    """
-    groups = [list(policies)] if is_contrast else [[name] for name in policies]
-    iterators = {
-        n: iterate_step_weights(fits, p, is_treated) for n, p in policies.items()
-    }
-    # The treated population is the arm that is left as observed.
-    focal_index = None
-    if is_contrast and is_treated is not None:
-        focal_index = int(bool(policies[groups[0][0]][0].action_probabilities))
-    labels: list[tuple[Hashable, ...]] = []
-    blocks: list[FloatArray] = [np.empty((len(_COLUMNS), 0))]
-    for t in range(min(map(len, policies.values()))):
-        by_group = [(group, [next(iterators[n]) for n in group]) for group in groups]
-        is_always_shown = t in fits.censoring_weights or (
-            include_unweighted and t < fits.data.n_decision_steps
-        )
-        comparisons = [
-            _Comparison(None if is_contrast else group[0], arms)
-            for group, arms in by_group
-            if is_always_shown
-            or any(policies[n][t].action_probabilities for n in group)
-        ]
-        comparisons += [
-            comparison.select_subgroup(subgroup, fits.steps[t].rows)
-            for comparison in comparisons
-            for subgroup in subgroups
-        ]
-        # Only one term's columns are held at a time.
-        by_term = [
-            [each.measure_term(columns, t + 1, focal_index) for each in comparisons]
-            for columns in (terms.iterate_columns(t) if comparisons else ())
-        ]
-        for term_labels, block in chain.from_iterable(zip(*by_term, strict=True)):
-            labels += term_labels
-            blocks.append(block)
-    table = pd.DataFrame(labels, columns=["policy", *_LABEL_TYPES], dtype=object)
-    table = table.astype(_LABEL_TYPES)
-    table[_COLUMNS] = np.hstack(blocks).T
-    z = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / 2 / max(len(table), 1))
-    limits = np.maximum(z * table.std_error, MAX_SMD)
-    table["is_imbalanced"] = (table.smd_after.abs() > limits) & (table.ess >= MIN_ESS)
-    return table[table.is_imbalanced | ~table.is_subgroup]
-
-
-def find_worst_balance(table: pd.DataFrame) -> WorstBalance | None:
-    if table.smd_after.isna().all():
-        return None
-    row = table.loc[table.smd_after.abs().idxmax()]
-    is_doubtful = bool(table.is_imbalanced.any())
-    return WorstBalance(
-        abs(float(row.smd_after)), row.term, int(row.step), row.policy, is_doubtful
-    )
-
-
-def check_imbalance(table: pd.DataFrame) -> Iterator[Finding]:
-    """Report the largest SMD that sampling error does not explain."""
-    if worst := find_worst_balance(table[table.is_imbalanced]):
-        yield build_finding(
-            "imbalance", term=worst.term, step=worst.step, smd=worst.smd
-        )
-
-
-def _compare_moments(arms: Sequence[Moments], focal_index: int | None) -> FloatArray:
-    """Return the `_COLUMNS` of one or two arms.
+def _compare_moments(arms: Sequence[_Moments], focal_index: int | None) -> FloatArray:
+    """Return the `_STATISTICS` of one or two arms.
 
     Each arm is measured from its own risk set, which removes the effect of the earlier
     actions on the covariates. At step 1 the risk sets are equal, and cancel.
@@ -329,41 +335,31 @@ def _compare_moments(arms: Sequence[Moments], focal_index: int | None) -> FloatA
     means = np.array([arm.means for arm in arms])
     variances = np.array([arm.variances for arm in arms])
     signs = np.array([1.0, -1.0])[: len(arms)]
-    before = signs @ (means[:, FOLLOWERS_BEFORE] - means[:, RISK_SET_BEFORE])
-    after = signs @ (means[:, FOLLOWERS] - means[:, RISK_SET])
-    variance = variances[:, RISK_SET_BEFORE].mean(axis=0)
+    before = signs @ (means[:, _FOLLOWERS_BEFORE] - means[:, _RISK_SET_BEFORE])
+    after = signs @ (means[:, _FOLLOWERS] - means[:, _RISK_SET])
+    variance = variances[:, _RISK_SET_BEFORE].mean(axis=0)
     # Equal variances have a ratio of 1, also where both are 0.
-    ratios = np.where(
-        variances[:, FOLLOWERS] == variances[:, RISK_SET],
-        1.0,
-        variances[:, FOLLOWERS] / variances[:, RISK_SET],
-    )
-    control_mean, variance_ratio = means[0, RISK_SET], ratios[0]
+    followers, risk_set = variances[:, _FOLLOWERS], variances[:, _RISK_SET]
+    ratios = np.where(followers == risk_set, 1.0, followers / risk_set)
+    control_mean, variance_ratio = means[0, _RISK_SET], ratios[0]
     if len(arms) == 2:
-        control_mean, variance_ratio = means[1, FOLLOWERS], ratios[0] / ratios[1]
-        within = variances[:, FOLLOWERS_BEFORE]
+        control_mean, variance_ratio = means[1, _FOLLOWERS], ratios[0] / ratios[1]
+        within = variances[:, _FOLLOWERS_BEFORE]
         within = within.mean(axis=0) if focal_index is None else within[focal_index]
         variance = np.where(within > 0, within, variance)
     inverse_std = np.where(variance == 0, 0.0, 1 / np.sqrt(variance))
     return np.array(
         [
-            means[0, FOLLOWERS],
+            means[0, _FOLLOWERS],
             control_mean,
             before * inverse_std,
             after * inverse_std,
             variance_ratio,
-            signs @ means[:, RISK_SET],
+            signs @ means[:, _RISK_SET],
             # The sum is an upper bound for any correlation between the arms.
             sum(arm.std_errors for arm in arms) * inverse_std,
         ]
     )
-
-
-# These limit the size of a result and of its plot, whatever the size of the data.
-MAX_DISTRIBUTIONS = 18
-_BIN_COUNT = 40
-_FINE_BIN_COUNT = 50 * _BIN_COUNT
-_AXIS_LIMITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -384,11 +380,19 @@ class PropensityDistribution:
     """
 
     step: int
-    action: Any
-    other_action: Any
+    action: Hashable
+    other_action: Hashable
     limit: float
-    takers: ArmDistribution | None
-    others: ArmDistribution | None
+    with_action: ArmDistribution | None
+    without_action: ArmDistribution | None
+
+    @property
+    def takers(self) -> ArmDistribution | None:
+        return self.with_action
+
+    @property
+    def others(self) -> ArmDistribution | None:
+        return self.without_action
 
 
 @dataclass(frozen=True, eq=False)
@@ -400,7 +404,9 @@ class PropensityDistributions:
 
 
 def measure_propensity_distributions(
-    fits: NuisanceFits, policies: Collection[EvaluatedPolicy], labels: Sequence[Any]
+    fits: NuisanceFits,
+    policies: Collection[EvaluatedPolicy],
+    labels: Sequence[Hashable],
 ) -> PropensityDistributions:
     """Summarise the decisions that some policy reaches, with the sampling weights."""
     fits, masks = fits.unconditional or fits, _find_shown_decisions(fits, policies)
@@ -412,30 +418,11 @@ def measure_propensity_distributions(
     ]
     # Evenly spaced indices include the first step and the last.
     count = min(len(pairs), MAX_DISTRIBUTIONS)
-    entries = []
-    for index in np.linspace(0, len(pairs) - 1, count).round().astype(int):
-        t, action = pairs[index]
-        step, mask = fits.steps[t], masks[t]
-        others = [a for a in fits.observed_actions[t] if a != action]
-        if fits.propensities[t].by_action is None and len(others) > 1:
-            mask = mask & (step.actions == action)
-        values = get_propensity_ceiling(fits, t, action)[mask]
-        weights, is_taken = (
-            fits.data.weights[step.rows][mask],
-            step.actions[mask] == action,
-        )
-        limit = next((x for x in _AXIS_LIMITS if x >= values.max(initial=0)), 1.0)
-        limit = 1.0 if len(others) == 1 and limit > 0.2 else limit
-        entries.append(
-            PropensityDistribution(
-                t + 1,
-                labels[action],
-                labels[others[0]] if len(others) == 1 else None,
-                limit,
-                _summarize_arm(values[is_taken], weights[is_taken], limit),
-                _summarize_arm(values[~is_taken], weights[~is_taken], limit),
-            )
-        )
+    indices = np.linspace(0, len(pairs) - 1, count).round().astype(int)
+    entries = [
+        _measure_distribution(fits, t, action, masks[t], labels)
+        for t, action in (pairs[index] for index in indices)
+    ]
     return PropensityDistributions(tuple(entries), len(pairs))
 
 
@@ -443,14 +430,11 @@ def _find_shown_decisions(
     fits: NuisanceFits, policies: Collection[EvaluatedPolicy]
 ) -> list[BoolArray]:
     """Mark reached decisions, except later ones that follow a policy with certainty."""
-    masks = [np.zeros(len(step.actions), dtype=bool) for step in fits.steps]
-    for policy in policies:
-        is_reached = np.ones(fits.n_episodes, dtype=bool)
-        for t, step in enumerate(fits.steps[: len(policy)]):
-            is_following = compute_importance_ratio(fits, policy, t) > 0
-            is_open = fits.has_alternative[t] | ~is_following | (t == 0)
-            masks[t] |= is_reached[step.rows] & is_open
-            is_reached[step.rows] &= is_following
+    masks = [np.full(len(step.actions), t == 0) for t, step in enumerate(fits.steps)]
+    for weights in (Weights(fits, policy) for policy in policies):
+        for t in weights.steps[1:]:
+            is_open = fits.has_alternative[t] | (weights.ratios[t] == 0)
+            masks[t] |= (weights.before[t] > 0) & is_open
     return masks
 
 
@@ -462,6 +446,33 @@ def _list_shown_actions(
         return actions[1:]  # the other action's propensity is its complement
     used = {a for policy in policies for a in policy[step].action_probabilities}
     return [action for action in actions if action in used] or actions
+
+
+def _measure_distribution(
+    fits: NuisanceFits,
+    step: int,
+    action: int,
+    is_shown: BoolArray,
+    labels: Sequence[Hashable],
+) -> PropensityDistribution:
+    others = [labels[a] for a in fits.observed_actions[step] if a != action]
+    is_taken = fits.steps[step].actions == action
+    if fits.propensities[step].by_action is None and len(others) > 1:
+        is_shown = is_shown & is_taken
+    values = get_propensity_ceiling(fits, step, action)
+    weights = fits.data.weights[fits.steps[step].rows]
+    largest = (values * is_shown).max()
+    limit = next((x for x in _AXIS_LIMITS if x >= largest), 1.0)
+    if len(others) == 1 and limit > 0.2:
+        limit = 1.0
+    with_action, without_action = (
+        _summarize_arm(values[rows], weights[rows], limit)
+        for rows in map(np.flatnonzero, (is_shown & is_taken, is_shown & ~is_taken))
+    )
+    other_action = others[0] if len(others) == 1 else None
+    return PropensityDistribution(
+        step + 1, labels[action], other_action, limit, with_action, without_action
+    )
 
 
 def _summarize_arm(

@@ -11,14 +11,17 @@ import scipy
 from confsens.arrays import FloatArray, IntArray, sum_by_group
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.estimators.scores import ResidualTrace
-from confsens.formula.design import Design
+from confsens.formula.design import Design, compute_whitener
 from confsens.models.fits import NuisanceFits
 from confsens.sensitivity.model import Sensitivity
 from confsens.solvers.basis import build_basis
 
+# A misfit is reported if it is this significant, and explains this much variance.
 BASIS_P_VALUE = 0.001
-MIN_SHORTFALL_ESS = 10
 _MIN_EXPLAINED = 0.01
+# With fewer effective episodes in the tail, a worst-case fit is mostly noise.
+MIN_SHORTFALL_ESS = 10
+# These limit the time of the test, and keep its chi-squared approximation accurate.
 _MAX_ROWS = 10_000
 _MAX_TEST_REGRESSORS = 20
 _ROWS_PER_TEST_REGRESSOR = 20
@@ -80,24 +83,24 @@ def list_basis_findings(
     name: Hashable, checks: Sequence[BasisCheck], gamma: float, has_wide_margin: bool
 ) -> Iterator[Finding]:
     """`has_wide_margin` is whether the tail allowance dominates at `gamma`."""
-
-    def build_step_finding(
-        code: str, failed: Sequence[BasisCheck], **values: float
-    ) -> Finding:
-        steps = [check.step - 1 for check in failed]
-        return build_finding(code, name=name, steps=steps, gamma=gamma, **values)
-
-    if failed := [
-        check
-        for check in checks
-        if check.shortfall_ess < MIN_SHORTFALL_ESS and has_wide_margin
-    ]:
-        count = round(min(check.shortfall_ess for check in failed))
-        yield build_step_finding("few_tail_episodes", failed, count=count)
-    if failed := [check for check in checks if check.misfits]:
-        worst = max(failed, key=attrgetter("explained"))
-        yield build_step_finding(
-            "basis_misfit", failed, explained=worst.explained, p_value=worst.p_value
+    sparse = [check for check in checks if check.shortfall_ess < MIN_SHORTFALL_ESS]
+    if sparse and has_wide_margin:
+        yield build_finding(
+            "few_tail_episodes",
+            name=name,
+            steps=[check.step - 1 for check in sparse],
+            gamma=gamma,
+            count=round(min(check.shortfall_ess for check in sparse)),
+        )
+    if misfits := [check for check in checks if check.misfits]:
+        worst = max(misfits, key=attrgetter("explained"))
+        yield build_finding(
+            "basis_misfit",
+            name=name,
+            steps=[check.step - 1 for check in misfits],
+            gamma=gamma,
+            explained=worst.explained,
+            p_value=worst.p_value,
         )
 
 
@@ -161,15 +164,12 @@ def _run_score_test(
     `gram` is the regressors' covariance matrix, and `variance` is the residual's.
     `products` has each independent unit's term of their `covariances`.
     """
-    eigenvalues, eigenvectors = np.linalg.eigh(gram)
-    is_kept = eigenvalues > 1e-8
-    if not is_kept.any() or variance < 1e-16:
+    whitener, is_spanned = compute_whitener(gram, absolute=1e-8)
+    if not is_spanned.any() or variance < 1e-16:
         return 1.0, 0.0
-    whitener = eigenvectors.T[is_kept] / np.sqrt(eigenvalues[is_kept, None])
-    total, noise = (
-        whitener @ covariances,
-        whitener @ (products @ products.T) @ whitener.T,
-    )
+    whitener = whitener[is_spanned]
+    total = whitener @ covariances
+    noise = whitener @ (products @ products.T) @ whitener.T
     statistic = total @ np.linalg.pinv(noise, 1e-10, hermitian=True) @ total
     p_value = scipy.special.chdtrc(len(whitener), statistic)
     return float(p_value), float(total @ total / variance)

@@ -12,13 +12,11 @@ from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.preprocessing import FormulaContext
 from confsens.estimators.horizons import measure_unobservable
 from confsens.estimators.scores import BoundGrid, Scores
-from confsens.estimators.weights import MIN_ESS, compute_effective_size, iterate_weights
-from confsens.formula.parsing import Formula
+from confsens.estimators.weights import MIN_ESS, compute_effective_size
 from confsens.inference.contrast_weights import count_following_clusters
 from confsens.inference.estimand import Estimand
 from confsens.inference.intervals import compute_t_quantile
 from confsens.inference.result import EstimationResult
-from confsens.learning.objective import Objective
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext
 from confsens.policies.declarations import (
@@ -27,6 +25,22 @@ from confsens.policies.declarations import (
     Policy,
     list_nested_policies,
 )
+
+# Below these effective counts, cluster-robust limits are unreliable.
+_MIN_CLUSTERS = 15
+_MIN_FOLLOWING_CLUSTERS = 10
+# A warning is issued beyond each of these.
+_MAX_DROPPED_FRACTION = 0.05
+MAX_VARIANCE_SHARE = 0.4  # of a single episode
+_MIN_ROWS_PER_COEFFICIENT = 10  # for an outcome model that is not cross-fitted
+_MAX_MARGIN_RATIO = 2  # to Student's margin
+
+# The test of an opaque policy's inputs can refuse it, so a false alarm must be rare.
+_MAX_Z = 5
+# Of a variance or a covariance. A tree leaves some of any function unexplained.
+_MAX_UNEXPLAINED_SHARE = 0.05
+_MIN_LEAF_ROWS = 5
+_MAX_ROWS = 5_000  # limits the time of that test's trees
 
 
 @dataclass(frozen=True)
@@ -42,10 +56,6 @@ class Finding:
 
 def build_finding(code: str, **values: Any) -> Finding:
     return Finding(code, values)
-
-
-_MIN_CLUSTERS = 15
-_MAX_DROPPED_FRACTION = 0.05
 
 
 def check_clusters(fits: NuisanceFits) -> Iterator[Finding]:
@@ -73,28 +83,6 @@ def check_data(context: FormulaContext, fits: NuisanceFits) -> Iterator[Finding]
     follow_up = fits.data.follow_up
     if fits.censoring_weights or (follow_up and follow_up.censoring_designs):
         yield build_finding("censoring_assumed_ignorable")
-
-
-def check_policy(
-    name: Hashable, policy: EvaluatedPolicy, fits: NuisanceFits
-) -> Iterator[Finding]:
-    """Detect a follower with an `observed()` choice after a decision that was set."""
-    was_set = np.zeros(fits.n_episodes, dtype=bool)
-    for t, weights in zip(
-        range(len(policy)), iterate_weights(fits, policy), strict=False
-    ):
-        rows, observed = fits.steps[t].rows, policy[t].observed_probability
-        has_choice = (weights[rows] > 0) & fits.has_alternative[t]
-        if np.any(was_set[rows] & has_choice & (observed > 0)):
-            yield build_finding("observed_after_intervention", name=name)
-            return
-        was_set[rows] |= has_choice & (observed < 1)
-
-
-MAX_VARIANCE_SHARE = 0.4
-_MIN_FOLLOWING_CLUSTERS = 10
-_MIN_ROWS_PER_COEFFICIENT = 10
-_MAX_MARGIN_RATIO = 2  # to Student's margin
 
 
 def check_estimates(
@@ -222,64 +210,6 @@ def find_wide_margins(result: EstimationResult, index: int) -> BoolArray:
     return (margins[..., index] > limits).any(axis=0)
 
 
-def check_objective(context: FormulaContext, objective: Objective) -> Iterator[Finding]:
-    """Report where positivity restricted the rules, and what the objective includes."""
-    specs = context.specs[: objective.fits.data.n_decision_steps]
-    for steps in objective.step_groups:
-        by_step = [1 - objective.find_supported(t).mean(axis=1) for t in steps]
-        worst = int(np.argmax([fractions.max() for fractions in by_step]))
-        t, fractions = steps[worst], by_step[worst]
-        if fractions.any():
-            label = context.action_labels[
-                objective.get_options(t)[int(fractions.argmax())]
-            ]
-            yield build_finding(
-                "restricted_action",
-                step=t + 1,
-                column=specs[t].action,
-                label=label,
-                fraction=fractions.max(),
-            )
-    if objective.costs.by_action:
-        yield build_finding("costs_included")
-    first_step = min(objective.confounding.steps, default=len(specs))
-    if objective.gamma > 1 and first_step + 1 < len(specs):
-        yield build_finding("heuristic_robust_policy")
-
-
-def check_gain(
-    objective: Objective, has_limits: bool, is_rejected: bool, is_unconfirmed: bool
-) -> Iterator[Finding]:
-    """Report what the limits on the gain cover, and whether it selected the rule."""
-    if has_limits:
-        yield build_finding("limits_cover_final_rule")
-    if is_unconfirmed:
-        yield build_finding("unconfirmed_budget_rule")
-    if objective.requires_gain and objective.is_practice_feasible and not is_rejected:
-        yield build_finding("selected_on_gain")
-
-
-def check_q_features(
-    context: FormulaContext, features: Sequence[Formula]
-) -> Iterator[Finding]:
-    """Q-learning can use only the columns that the outcome model reads."""
-    for t, (spec, formula) in enumerate(zip(context.specs, features, strict=False)):
-        outcome = context.restrict_formula(spec.outcome, t, may_read_action=True)
-        modelled = set(outcome.list_references(t))
-        columns = [ref[0] for ref in formula.list_references(t) if ref not in modelled]
-        if columns:
-            yield build_finding(
-                "unmodelled_feature", step=t + 1, columns=list(dict.fromkeys(columns))
-            )
-
-
-_MAX_Z = 5
-# Of a variance or a covariance. A tree leaves some of any function unexplained.
-_MAX_UNEXPLAINED_SHARE = 0.05
-_MIN_LEAF_ROWS = 5
-_MAX_ROWS = 5_000
-
-
 def find_unexplained_actions(
     policy: Policy, evaluated: EvaluatedPolicy, fold: FoldContext
 ) -> dict[int, FloatArray]:
@@ -338,7 +268,8 @@ def _encode_varying_actions(
     encoded = {}
     for t, (policy, step) in enumerate(zip(evaluated, fold.fits.steps, strict=True)):
         codes = (np.cos(a) * p for a, p in policy.action_probabilities.items())
-        if np.ptp(values := np.round(sum(codes, np.zeros(len(step.actions))), 12)):
+        values: FloatArray = np.zeros(len(step.actions)) + sum(codes)
+        if np.ptp(values := values.round(12)):
             encoded[t] = values
     return encoded
 

@@ -365,13 +365,18 @@ def _compute_margin(
     would include the absent weights themselves, and so hide them.
     """
     rounding = 1e-9 * len(terms)
-    if (clusters := fits.data.clusters) is not None:
-        terms = np.bincount(clusters[rows], terms)
+    terms = sum_by_cluster(fits, terms, rows)
     variance, largest = float(terms @ terms), float(np.abs(terms).max())
     if is_normal:
         return rounding - NormalDist().inv_cdf(false_alarm_rate) * variance**0.5
     rate = false_alarm_rate / len(fits.steps)
     return rounding + compute_bernstein_margin(variance, largest, rate)
+
+
+def sum_by_cluster(fits: NuisanceFits, terms: FloatArray, rows: RowIndex) -> FloatArray:
+    """Sum `terms`, which belong to the episodes `rows`, within any clusters."""
+    clusters = fits.data.clusters
+    return terms if clusters is None else np.bincount(clusters[rows], terms)
 
 
 def compute_bernstein_margin(variance: float, largest: float, rate: float) -> float:

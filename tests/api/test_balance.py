@@ -84,7 +84,7 @@ def test_effects_of_earlier_actions_are_not_imbalance():
     marker = table[table.term == "L"]
     assert (marker.mean_treated - marker.mean_control).iloc[1:].max() < -0.4
     assert marker.smd_before.min() > 0.1
-    assert not result.diagnostics.balance.is_doubtful
+    assert not result.diagnostics.balance.is_imbalanced
     assert not table[table.term != "L"].smd_after.any()
     assert "net of it" in normalize_whitespace(result.summary())
 
@@ -120,7 +120,7 @@ def test_sampling_error_is_not_reported_as_imbalance():
     ]:
         balance = check_balance(model, 1, 0, covariates=covariates).diagnostics.balance
         assert balance.smd > 0.15
-        assert not balance.is_doubtful
+        assert not balance.is_imbalanced
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_propensities_of_many_actions_are_stored_as_quartiles():
     entry = diagnostics.propensities.entries[-1]
     values = model.get_propensities()[entry.action][DATA.site != entry.action]
     expected = values.quantile([0, 0.25, 0.5, 0.75, 1])
-    np.testing.assert_allclose(entry.others.quantiles, expected, atol=1e-4)
+    np.testing.assert_allclose(entry.without_action.quantiles, expected, atol=1e-4)
     assert len(pickle.dumps(diagnostics.propensities)) < 20_000
     ax = diagnostics.plot(Figure().subplots(), show="propensities")
     assert "18 of 60" in ax.get_xlabel()

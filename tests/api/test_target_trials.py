@@ -59,7 +59,7 @@ def test_strategies_match_the_simulated_risks(cohort, true_risks, propensity):
     assert (abs(table.estimate - true_risks) < 3.5 * table.std_error).all()
     assert table.std_error.max() < 0.012
     assert not result.diagnostics.overlap.unsupported.any()
-    assert not result.diagnostics.balance.is_doubtful
+    assert not result.diagnostics.balance.is_imbalanced
     assert [
         finding.values["name"]
         for finding in result.diagnostics.findings

@@ -87,7 +87,7 @@ def assert_no_effect(model, null_value=0, **options):
     result = cs.treatment_effect(model, 1, 0, subgroups="level", n_boot=0, **options)
     table = result.tidy()
     assert ((table.estimate - null_value).abs() < 3.5 * table.std_error_lower).all()
-    assert not result.diagnostics.balance.is_doubtful
+    assert not result.diagnostics.balance.is_imbalanced
 
 
 ESTIMATORS = {"estimator": ["dr", "wis", "regression"]}
@@ -177,7 +177,7 @@ def test_imbalance_within_a_level_is_reported():
     model = cs.DecisionModel(data, "a ~ 1", "y ~ x", folds=1)
     assert cs.treatment_effect(model, 1, 0, n_boot=0).diagnostics.balance.smd < 0.1
     result = cs.treatment_effect(model, 1, 0, subgroups="level", n_boot=0)
-    assert result.diagnostics.balance.is_doubtful
+    assert result.diagnostics.balance.is_imbalanced
     assert "x where level = " in normalize_whitespace(result.summary())
 
 
@@ -187,7 +187,7 @@ def test_sampling_error_within_levels_is_not_imbalance():
     model = cs.DecisionModel(data, "a ~ 1", "y ~ x", folds=1)
     result = cs.treatment_effect(model, 1, 0, subgroups="level", n_boot=0)
     assert result.diagnostics.balance.term == "x"
-    assert not result.diagnostics.balance.is_doubtful
+    assert not result.diagnostics.balance.is_imbalanced
 
 
 def run_crossed_trial(cluster_count, level_count):
