@@ -1,6 +1,6 @@
 """Per-episode and per-decision arrays as data frames in the user's row order."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,23 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import FloatArray, IntArray
-from confsens.data.episodes import EvaluatedPolicy
+from confsens.data.episodes import EvaluatedPolicy, Stage
+from confsens.data.outcome import Outcome
 from confsens.data.preprocessing import FormulaContext
-from confsens.estimators.weights import iterate_weights
+from confsens.estimators.backward_pass import (
+    PassOptions,
+    PassState,
+    StepInputs,
+    run_backward_pass,
+)
+from confsens.estimators.base import ScoringTask
+from confsens.estimators.horizons import get_horizon_time
+from confsens.estimators.support import mark_unsupported
+from confsens.estimators.weights import continue_absorbing_actions, iterate_weights
 from confsens.models.fits import NuisanceFits
+from confsens.models.folds import FoldContext, FoldSet, RowSelection
+from confsens.models.regressions import OutcomeRegression
+from confsens.models.risk_model import predict_risks
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,29 +52,91 @@ def build_episode_index(context: FormulaContext) -> EpisodeIndex:
 
 
 def build_propensity_frame(context: FormulaContext, fits: NuisanceFits) -> pd.DataFrame:
-    frame, timeline, labels = (
-        context.history.frame,
-        context.history.timeline,
-        context.action_labels,
-    )
+    def build_table(step: int) -> FloatArray:
+        fitted, actions = fits.propensities[step], fits.steps[step].actions
+        table = np.full((len(context.action_labels), len(actions)), np.nan)
+        if fitted.by_action is not None:
+            for action, column in enumerate(table):
+                column[:] = fitted.by_action.get(action, 0.0)
+        table[actions, np.arange(len(actions))] = fitted.taken
+        return table
+
+    return _build_action_frame(context, map(build_table, range(len(fits.steps))))
+
+
+def build_prediction_frame(
+    context: FormulaContext,
+    fits: NuisanceFits,
+    outcome: Outcome,
+    policy: EvaluatedPolicy,
+) -> pd.DataFrame:
+    folds, action_count = FoldSet(fits, fits.splits), len(context.action_labels)
+    policy = continue_absorbing_actions(fits, policy)
+    if fits.data.has_durations:
+        time = get_horizon_time(outcome)
+        risks = [predict_risks(folds, action, time) for action in range(action_count)]
+        return _build_action_frame(context, [np.array(risks)])
+    task = ScoringTask(folds, [policy], outcome)
+    return _build_action_frame(context, _predict_returns(task, action_count))
+
+
+def _predict_returns(task: ScoringTask, action_count: int) -> list[FloatArray]:
+    """Return by step the (actions, rows) predictions of the pass of "dr"."""
+    fits, (policy,) = task.fits, task.policies
+    if not fits.extrapolate:
+        policy = mark_unsupported(fits, policy)
+    tables = [np.zeros((action_count, len(step.actions))) for step in fits.steps]
+    options = PassOptions(use_hinges=task.allows_hinges)
+    for fold in task.folds.folds:
+        is_test = np.zeros(fits.n_episodes, dtype=bool)
+        is_test[fold.test_episodes] = True
+        for regression in _list_regressions(fold, policy, task.outcome, options):
+            step, table = fits.steps[regression.step], tables[regression.step]
+            index = np.flatnonzero(is_test[step.rows])
+            rows = RowSelection(index, step.actions[index])
+            for action, column in enumerate(table):
+                column[index] += regression.predict(action, rows)[0]
+        fold.trim_cache(len(task.folds.folds))
+    in_sample = FoldContext(fits)
+    for t, table in enumerate(tables):
+        table /= len(fits.splits) or 1
+        for action, column in enumerate(table):
+            is_needed = policy[t].action_probabilities.get(action, 0.0) > 0
+            is_known = in_sample.find_estimable_rows(t, action, Stage.BEFORE_OUTCOME)
+            is_known &= task.outcome.is_pooled or action in fits.observed_actions[t]
+            column[~(is_needed | is_known)] = np.nan
+    return tables
+
+
+def _list_regressions(
+    fold: FoldContext, policy: EvaluatedPolicy, outcome: Outcome, options: PassOptions
+) -> list[OutcomeRegression]:
+    regressions = []
+
+    def record_step(
+        inputs: list[StepInputs], states: list[PassState]
+    ) -> list[PassState]:
+        regressions.append(inputs[0].copy_arrays().regression)
+        return states
+
+    run_backward_pass([fold], policy, outcome, record_step, options)
+    return regressions
+
+
+def _build_action_frame(
+    context: FormulaContext, by_step: Iterable[FloatArray]
+) -> pd.DataFrame:
+    """Arrange each step's (actions, rows) values under the index of the data."""
+    frame, timeline = context.history.frame, context.history.timeline
+    columns = pd.Index(context.action_labels, name="action")
     is_wide = not timeline.is_long and timeline.n_steps > 1
-    table = np.full(
-        (timeline.n_steps if is_wide else 1, len(labels), len(frame)), np.nan
-    )
-    for t, step in enumerate(fits.steps):
-        rows, propensities, part = (
-            timeline.get_decision_rows(t),
-            fits.propensities[t],
-            table[t * is_wide],
-        )
-        if propensities.by_action is not None:
-            for action, column in enumerate(part):
-                column[rows] = propensities.by_action.get(action, 0.0)
-        part[step.actions, rows] = propensities.taken
-    columns = pd.Index(labels, name="action")
+    step_count = timeline.n_steps if is_wide else 1
+    table = np.full((step_count, len(columns), len(frame)), np.nan)
+    for t, values in enumerate(by_step):
+        table[t if is_wide else 0][:, timeline.get_decision_rows(t)] = values
     if is_wide:
         columns = pd.MultiIndex.from_product(
-            [range(1, len(table) + 1), columns], names=["step", "action"]
+            [range(1, step_count + 1), columns], names=["step", "action"]
         )
     return pd.DataFrame(table.reshape(-1, len(frame)).T, frame.index, columns)
 

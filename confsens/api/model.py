@@ -12,7 +12,7 @@ from confsens import validation
 from confsens.api import exports
 from confsens.data.assembly import assemble_outcome
 from confsens.data.declaration import Settings
-from confsens.data.episodes import OBSERVED_STEP, EvaluatedPolicy
+from confsens.data.episodes import OBSERVED_STEP, EpisodeData, EvaluatedPolicy
 from confsens.data.outcome import Outcome
 from confsens.data.preprocessing import FormulaContext, preprocess_data
 from confsens.errors import ConfsensError, DataError, LimitError
@@ -21,8 +21,13 @@ from confsens.estimators.weights import truncate_weights
 from confsens.formula.columns import coerce_frame, get_raw_column
 from confsens.models.coefficients import fit_with_statsmodels
 from confsens.models.fits import NuisanceFits, fit_nuisance_models
-from confsens.models.folds import choose_repeat_count, make_splits
-from confsens.policies.declarations import ByStep, Policy, coerce_policy
+from confsens.models.folds import (
+    DEFAULT_FOLDS,
+    choose_fold_count,
+    choose_repeat_count,
+    make_splits,
+)
+from confsens.policies.declarations import ByStep, Policy, PolicyLike, coerce_policy
 from confsens.policies.evaluation import attach_stacked_rules, evaluate_policy
 from confsens.reporting.model_summary import build_model_summary
 from confsens.reporting.summary import Summary
@@ -35,7 +40,9 @@ class DecisionModel:
     """Recorded decisions, with their propensity and outcome models.
 
     It validates the data, builds the designs and fits the propensities, once. It is
-    immutable, and does not modify `data`.
+    immutable, and does not modify `data`. Its analyses share their fits of the outcome
+    and censoring models, of which it keeps the most recently used 256 MB. Fits in
+    worker processes are not kept.
 
     Parameters
     ----------
@@ -92,8 +99,11 @@ class DecisionModel:
         max(1000, n). With "raise", such decisions get the lowest and the highest return
         in the bounds and limits, and over 1% of them at a step is an error. With
         "extrapolate", the outcome model predicts them.
-    folds : int, default 5
-        For cross-fitting; 1 fits in sample.
+    folds : int, optional
+        For cross-fitting; 1 fits in sample. By default 5, or 2 if every model is a
+        formula and each action at each step has 1,000 rows for each coefficient of its
+        outcome model. Only uncensored rows count, a cluster counts once, and a binary
+        outcome counts by its rarer value.
     repeats : int, optional
         Splits to average over: by default 5 up to 2,000 episodes, falling to 1 above
         5,000.
@@ -115,6 +125,7 @@ class DecisionModel:
     higher_is_better: bool
     _direction: bool | None  # higher_is_better, if it was passed or an event implies it
     on_no_overlap: str
+    declared_folds: int | None
 
     def __init__(
         self,
@@ -140,7 +151,7 @@ class DecisionModel:
         min_propensity: float | None = None,
         max_weight: float | None = None,
         on_no_overlap: str = "raise",
-        folds: int = 5,
+        folds: int | None = None,
         repeats: int | None = None,
         seed: int = 0,
     ) -> None:
@@ -171,7 +182,8 @@ class DecisionModel:
         weight_limit = np.inf
         if max_weight is not None:
             weight_limit = validation.validate_number("max_weight", max_weight, 1)
-        folds = validation.validate_integer("folds", folds, 1)
+        if folds is not None:
+            folds = validation.validate_integer("folds", folds, 1)
         seed = validation.validate_integer("seed", seed, 0)
         if repeats is not None:
             repeats = validation.validate_integer("repeats", repeats, 1)
@@ -180,12 +192,13 @@ class DecisionModel:
                     "folds=1 fits in sample, so there is no split to repeat. Remove "
                     "repeats=, or raise folds=."
                 )
-        if folds * (repeats or 1) > MAX_FITS:
+        if (folds or DEFAULT_FOLDS) * (repeats or 1) > MAX_FITS:
             raise LimitError(
                 f"folds × repeats may be at most {MAX_FITS:,}, since each fits every "
                 "outcome model again. 5 folds and the default repeats are enough."
             )
         vars(self).update(
+            declared_folds=folds,
             on_no_overlap=validation.validate_choice(
                 "on_no_overlap", on_no_overlap, ("raise", "extrapolate")
             ),
@@ -201,6 +214,9 @@ class DecisionModel:
         returns_outcome = assemble_outcome(context)
         episodes = returns_outcome.data
         repeats = repeats or choose_repeat_count(episodes.n_episodes)
+        folds = folds or choose_fold_count(
+            returns_outcome, _read_horizon(context, episodes)
+        )
         splits = make_splits(episodes, folds, repeats, seed)
         fits = replace(
             fit_nuisance_models(episodes, episodes.weights, splits, seed),
@@ -213,11 +229,7 @@ class DecisionModel:
     def _store_fits(
         self, context: FormulaContext, fits: NuisanceFits, outcome: Outcome
     ) -> None:
-        if (
-            fits.data.has_durations
-            and (horizon := context.settings.horizon) is not None
-        ):
-            (time,) = validate_times("horizon", [horizon], fits.data)
+        if (time := _read_horizon(context, fits.data)) is not None:
             fits, outcome = truncate_follow_up(fits, outcome, time)
         vars(self).update(context=context, fits=fits, outcome=outcome)
 
@@ -292,6 +304,36 @@ class DecisionModel:
         evaluated = self.evaluate_policy(coerce_policy(policy))
         return exports.build_weight_series(self.context, self.fits, evaluated)
 
+    def get_outcome_predictions(self, policy: PolicyLike) -> pd.DataFrame:
+        """Return each action's predicted return, under the index of the data.
+
+        These are the out-of-fold predictions that "dr" uses, averaged over the splits.
+        A row's entry is the expected return from its step on, discounted to the first
+        step, if that action is taken and `policy` is followed afterwards. With `Surv`,
+        it is the risk by the horizon. The columns are those of `get_propensities`.
+
+        An entry is NaN if its row was not analysed, or if the outcome model cannot
+        identify it and "dr" does not need it. Overlap is not checked: see `diagnose`.
+
+        Parameters
+        ----------
+        policy : policy or action label
+            It matters only at the steps after the first.
+
+        Examples
+        --------
+        >>> trial = pd.DataFrame({"arm": ["a", "b"] * 10, "score": range(20)})
+        >>> model = DecisionModel(trial, "arm ~ 1", "score ~ 1", folds=1)
+        >>> model.get_outcome_predictions("a").head(2)
+        action    a     b
+        0       9.0  10.0
+        1       9.0  10.0
+        """
+        evaluated = self.evaluate_policy(coerce_policy(policy))
+        return exports.build_prediction_frame(
+            self.context, self.fits, self.outcome, evaluated
+        )
+
     def evaluate_policy(self, policy: Policy) -> EvaluatedPolicy:
         """Return the probabilities of `policy` at every decision in the data."""
         evaluated = evaluate_policy(policy, self.context)
@@ -333,6 +375,13 @@ class DecisionModel:
         return (
             f"DecisionModel({self.n_episodes:,} episodes, {steps}, actions {actions})"
         )
+
+
+def _read_horizon(context: FormulaContext, data: EpisodeData) -> float | None:
+    """Return the validated `horizon` of a `Surv` outcome, if there is one."""
+    if not data.has_durations or context.settings.horizon is None:
+        return None
+    return validate_times("horizon", [context.settings.horizon], data)[0]
 
 
 def _validate_optional_choice(

@@ -46,7 +46,7 @@ def list_settings(model: DecisionModel, options: AnalysisOptions) -> dict[str, A
         "min_propensity": fits.min_propensity,
         "max_weight": fits.max_weight,
         "on_no_overlap": model.on_no_overlap,
-        "folds": max((int(split.max()) + 1 for split in fits.splits), default=1),
+        "folds": model.declared_folds,
         "sensitivity_model": options.scale.name,
         "gamma": list(options.gammas),
         "confounded or gamma_power": {

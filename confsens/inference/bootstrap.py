@@ -15,6 +15,7 @@ from confsens.arrays import (
     sum_by_group,
 )
 from confsens.parallel import ParallelConfig
+from confsens.randomness import Stream, make_generator
 
 MAX_BLOCKS = 1_000
 MANY_STATISTICS = 256
@@ -56,7 +57,8 @@ class SamplingUnits:
         if self.count <= MAX_BLOCKS:
             return np.arange(self.count)
         return (
-            np.random.default_rng([self.seed, 1]).permutation(self.count) % MAX_BLOCKS
+            make_generator(self.seed, Stream.REPLICATE_BLOCKS).permutation(self.count)
+            % MAX_BLOCKS
         )
 
     def sum_by_unit(self, values: FloatArray) -> FloatArray:
@@ -77,7 +79,7 @@ class SamplingUnits:
 
     def draw_multipliers(self, replicate: int) -> FloatArray:
         """Return each episode's multiplier, which depends only on `replicate`."""
-        rng = np.random.default_rng([self.seed, 3, replicate])
+        rng = make_generator(self.seed, Stream.REFIT_WEIGHTS, replicate)
         multipliers = rng.exponential(size=self.count)
         return multipliers if self.clusters is None else multipliers[self.clusters]
 
@@ -99,7 +101,7 @@ def run_score_bootstrap(
 @lru_cache(maxsize=16)  # the default n_boot, which every estimate of a model reuses
 def _draw_with_powers(seed: int, batch: int, n_blocks: int) -> FloatArray:
     """Return (2, replicates, blocks) multipliers, then their `_VARIANCE_POWER`."""
-    rng = np.random.default_rng([seed, 2, batch])
+    rng = make_generator(seed, Stream.MULTIPLIERS, batch)
     multipliers = rng.exponential(size=(_REPLICATES_PER_BATCH, n_blocks))
     multipliers /= multipliers.mean(axis=1, keepdims=True)
     draws = np.array([multipliers, multipliers * np.sqrt(np.sqrt(multipliers))])
@@ -147,7 +149,7 @@ def merge_blocks(influence: FloatArray, seed: int) -> FloatArray:
     """Sum the blocks at random into `_MERGED_BLOCKS`, and restore each row's norm."""
     if (n_blocks := influence.shape[-1]) <= _MERGED_BLOCKS:
         return influence
-    order = np.random.default_rng([seed, 4]).permutation(n_blocks)
+    order = make_generator(seed, Stream.BLOCK_ORDER).permutation(n_blocks)
     merged = sum_by_group(influence.reshape(-1, n_blocks), order % _MERGED_BLOCKS)
     merged = merged.reshape(*influence.shape[:-1], -1)
     norms = [np.linalg.norm(x, axis=-1, keepdims=True) for x in (influence, merged)]

@@ -324,8 +324,7 @@ class Estimand:
     def refit_models(self, multipliers: FloatArray) -> Estimand:
         if self.estimator.uses_propensities or any(p.actions for p in self.populations):
             return self.replace_fits(self.fits.refit_models(multipliers))
-        weights = self.fits.weights * multipliers
-        return self.replace_fits(replace(self.fits, weights=weights))
+        return self.replace_fits(self.fits.reweight(multipliers))
 
     def replace_fits(self, fits: NuisanceFits) -> Estimand:
         """Return the estimand under other `fits`, with the same support."""

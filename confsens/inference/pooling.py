@@ -13,6 +13,7 @@ from confsens.inference.ratios import (
     convert_to_additive,
     convert_to_ratio,
 )
+from confsens.randomness import Stream, make_generator
 
 
 def pool_estimates(estimates: Sequence[Estimate]) -> Estimate:
@@ -106,7 +107,7 @@ def pool_errors(
     mixed = np.empty_like(errors[0])
     for index, part in enumerate(errors):
         mixed[..., index::count] = part[..., index::count]
-    draws = np.random.default_rng([seed, 15]).normal(size=(count, replicate_count))
+    draws = make_generator(seed, Stream.POOLING).normal(size=(count, replicate_count))
     return mixed + np.tensordot(_scale_deviations(pooled.imputations), draws, (0, 0))
 
 

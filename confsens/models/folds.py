@@ -11,6 +11,7 @@ import pandas as pd
 from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IntArray, RowIndex
 from confsens.cache import Cache, compute_digest
 from confsens.data.episodes import EpisodeData, Stage
+from confsens.data.outcome import Outcome
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
 from confsens.formula.matrices import CounterfactualDesign
@@ -19,8 +20,59 @@ from confsens.models.propensity_influence import PropensityInfluence
 from confsens.randomness import Stream, make_generator
 from confsens.solvers.basis import OrthonormalBasis, build_basis
 
+# The default number of folds, and that for formulas with many rows per coefficient.
+DEFAULT_FOLDS, LARGE_SAMPLE_FOLDS = 5, 2
+# With this many training rows per coefficient, an estimate from two folds differs from
+# that from five by about 0.1 of a standard error or less.
+_MIN_ROWS_PER_COEFFICIENT = 500
+# The most hinge terms that join a formula's own coefficients.
+MAX_HINGES = 4
 # The most array entries that all folds of one analysis keep between passes (80 MB).
 _MAX_CACHED_ENTRIES = 10_000_000
+
+
+def choose_fold_count(outcome: Outcome, horizon: float | None) -> int:
+    """Return the default `folds`: 2 if half of the data would fit every formula well.
+
+    That is judged by the rarest action of any step. The error of a scikit-learn
+    estimator is not known from its size, so it always gets 5.
+    """
+    data = outcome.data
+    probability_models = (*data.propensity_designs, *data.censoring_designs)
+    if data.has_outcome_estimator or any(
+        model.estimator is not None for model in probability_models
+    ):
+        return DEFAULT_FOLDS
+    for t, step in enumerate(data.steps):
+        design, values = step.regressors.design, outcome.get_return_to_go(t).values[0]
+        is_known = data.is_complete[step.rows]
+        if (follow_up := data.follow_up) is not None and follow_up.regressors:
+            design, values = follow_up.regressors.design, follow_up.durations
+            is_known = follow_up.is_event & (values <= (horizon or np.inf))
+        coefficient_count = design.n_columns + design.n_groups + MAX_HINGES
+        for action in np.flatnonzero(np.bincount(step.actions)):
+            is_used = is_known & (step.actions == action)
+            episodes = np.arange(data.n_episodes)[step.rows][is_used]
+            row_count = _count_informative_rows(data, episodes, values[is_used])
+            if row_count / 2 < _MIN_ROWS_PER_COEFFICIENT * coefficient_count:
+                return DEFAULT_FOLDS
+    return LARGE_SAMPLE_FOLDS
+
+
+def _count_informative_rows(
+    data: EpisodeData, episodes: IntArray, values: FloatArray
+) -> float:
+    """Return the effective number of independent `episodes` that inform a fit.
+
+    Rows at the median of `values` do not count, so a rare event counts by its events.
+    A cluster counts once, and unequal weights lower the count, as in Kish's formula.
+    """
+    if len(episodes):
+        episodes = episodes[values != np.quantile(values, 0.5, method="lower")]
+    weights = data.weights[episodes]
+    if data.clusters is not None:
+        weights = np.bincount(data.clusters[episodes], weights)
+    return float(weights.sum() ** 2 / (weights @ weights or 1))
 
 
 def choose_repeat_count(n_episodes: int) -> int:

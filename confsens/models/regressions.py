@@ -26,12 +26,11 @@ from confsens.data.outcome import Outcome
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
 from confsens.models import sklearn_models
-from confsens.models.folds import FoldContext, RowSelection
+from confsens.models.folds import MAX_HINGES, FoldContext, RowSelection
 from confsens.solvers.basis import LinearFit, OrthonormalBasis, build_basis
 from confsens.solvers.logistic import fit_binary_logits
 
-# Hinges at the quintiles let a linear formula bend, as far as the rows allow.
-MAX_KNOTS = 4
+# A hinge term needs this many rows beyond those of the formula's coefficients.
 _ROWS_PER_KNOT = 10
 # The knots are quantiles of a subsample of at most this size.
 _MAX_QUANTILE_ROWS = 20_000
@@ -62,7 +61,7 @@ def find_knots(
     residual_rows = (
         1 / np.maximum(smallest, 1e-9) + 1e-6 - (basis.size if sizes is None else sizes)
     )
-    counts = np.clip(residual_rows // _ROWS_PER_KNOT, 0, MAX_KNOTS)[:, None]
+    counts = np.clip(residual_rows // _ROWS_PER_KNOT, 0, MAX_HINGES)[:, None]
     ranks, members = np.arange(1, counts.max() + 1), np.arange(len(index))[:, None]
     stride = len(basis.rows) // _MAX_QUANTILE_ROWS + 1
     index, weights = index[:, ::stride], weights[:, ::stride]
@@ -527,7 +526,7 @@ class FormulaRegression(OutcomeRegression):
     def _model_bytes(self) -> int:
         """An upper bound on the arrays of a model and its hinge index."""
         design, modifiers = self.regressors.design, self.outcome.modifiers
-        size = design.n_columns + design.n_groups + MAX_KNOTS
+        size = design.n_columns + design.n_groups + MAX_HINGES
         return (
             32
             * len(self.target)

@@ -75,6 +75,15 @@ class RiskCurves:
         return hazard, remaining
 
 
+def predict_risks(folds: FoldSet, action: int, time: float) -> FloatArray:
+    """Return every episode's out-of-fold risk by `time` under `action`."""
+    curves, follow_up = RiskCurves(folds, action), folds.fits.data.follow_up
+    assert follow_up is not None
+    for start, stop, _ in follow_up.list_intervals([time]):
+        curves.advance_time(start, stop)
+    return curves.risk
+
+
 class CauseInfluence:
     """The influence, through one Cox model, on the sums `adjoints @ curves.risk`.
 
