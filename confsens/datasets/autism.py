@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import FloatArray
+from confsens.arrays import FloatArray, IntArray
 from confsens.datasets.simulation import Simulation, compute_tilted_probability
 from confsens.policies.declarations import by_step, rule
 from confsens.validation import validate_integer, validate_number
@@ -86,9 +86,7 @@ def autism(
     (38.73, 40.93)
     """
     n = validate_integer("n", n, 1)
-    tilted_probability = compute_tilted_probability(
-        validate_number("confounding", confounding, 1)
-    )
+    tilted_probability = compute_tilted_probability(confounding)
     effect = validate_number("effect", effect)
     rng = np.random.default_rng(validate_integer("seed", seed, 0))
 
@@ -127,22 +125,16 @@ def autism(
 
 def _draw_covariates(n: int, rng: np.random.Generator) -> pd.DataFrame:
     group = np.searchsorted(np.cumsum(list(GROUP_PROPORTIONS.values())), rng.random(n))
-    return pd.DataFrame(
-        {
-            "age": rng.normal(scale=AGE_SD, size=n),
-            "male": (rng.random(n) < MALE_PROPORTION).astype(int),
-            **{
-                name: (group == i).astype(int)
-                for i, name in enumerate(GROUP_PROPORTIONS)
-            },
-        }
-    )
+    age = rng.normal(scale=AGE_SD, size=n)
+    indicators = {"male": rng.random(n) < MALE_PROPORTION}
+    indicators |= {name: group == i for i, name in enumerate(GROUP_PROPORTIONS)}
+    return pd.DataFrame({"age": age, **pd.DataFrame(indicators, dtype=int)})
 
 
 def _compute_outcomes(
     design: FloatArray,
-    a1: np.ndarray,
-    a2: np.ndarray,
+    a1: IntArray,
+    a2: IntArray,
     device_effect: FloatArray | float,
     noise: FloatArray,
 ) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from confsens.datasets.simulation import Simulation, compute_tilted_probability
 from confsens.policies.declarations import always
-from confsens.validation import validate_integer, validate_number
+from confsens.validation import validate_integer
 
 
 def compounding(n: int, steps: int, confounding: float, seed: int = 0) -> Simulation:
@@ -49,9 +49,7 @@ def compounding(n: int, steps: int, confounding: float, seed: int = 0) -> Simula
     """
     n = validate_integer("n", n, 1)
     steps = validate_integer("steps", steps, 1)
-    tilted_probability = compute_tilted_probability(
-        validate_number("confounding", confounding, 1)
-    )
+    tilted_probability = compute_tilted_probability(confounding)
     rng = np.random.default_rng(validate_integer("seed", seed, 0))
 
     confounder = rng.integers(2, size=n)

@@ -1,4 +1,4 @@
-"""The result type of the simulators, and their shared confounded propensity."""
+"""The result type of the simulators, and the sampling helpers that they share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from confsens.api.learn import LearnedPolicy
 from confsens.api.model import DecisionModel
 from confsens.arrays import FloatArray, IntArray
 from confsens.errors import ConfsensError
-from confsens.policies.declarations import Policy
+from confsens.policies.declarations import Policy, from_table
+from confsens.validation import validate_number
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,8 +69,8 @@ class Simulation:
         -------
         DecisionModel
         """
-        arguments = {"data": self.data, **self._model_arguments, **overrides}
-        return DecisionModel(**arguments)
+        arguments: dict[str, Any] = {"data": self.data, **self._model_arguments}
+        return DecisionModel(**arguments | overrides)
 
     def __repr__(self) -> str:
         return f"Simulation({len(self.data):,} rows, policies={list(self.policies)})"
@@ -86,5 +87,13 @@ def draw_categories(
 
 
 def compute_tilted_probability(confounding: float) -> float:
-    """Return √Γ/(1 + √Γ), whose odds are Γ times those of its complement."""
-    return 1 / (1 + confounding**-0.5)
+    """Validate Γ and return √Γ/(1 + √Γ), whose odds are Γ times its complement's."""
+    return 1 / (1 + validate_number("confounding", confounding, 1) ** -0.5)
+
+
+def build_table_policy(table: FloatArray) -> Policy:
+    """Return the policy with the probabilities `table`, of shape (states, actions)."""
+    states, actions = np.nonzero(table)
+    frame = pd.DataFrame({"state": states, "action": actions})
+    frame["probability"] = table[states, actions]
+    return from_table(frame, "action", "probability", on="state")

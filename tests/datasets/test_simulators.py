@@ -9,16 +9,16 @@ import pytest
 
 from confsens.datasets import autism, compounding, sepsis
 from confsens.datasets.sepsis import (
+    COMPONENTS,
+    IS_NONTERMINAL,
     LEVEL_COUNTS,
     N_ACTIONS,
     N_STATES,
     NORMAL_LEVELS,
+    REWARDS,
     build_transitions,
     compute_initial_distribution,
     compute_optimal_action_values,
-    get_components,
-    get_nonterminal_mask,
-    get_rewards,
 )
 from confsens.errors import ConfsensError
 
@@ -102,16 +102,31 @@ def sepsis_data():
     return sepsis(100_000).data
 
 
+@pytest.fixture(scope="module")
+def unconfounded_sepsis():
+    return sepsis(100_000, confounding=1)
+
+
+@pytest.fixture(scope="module")
+def transitions():
+    return build_transitions()
+
+
+@pytest.fixture(scope="module")
+def action_values():
+    return compute_optimal_action_values()
+
+
 def get_state_index(**levels):
     """Return the index of the state with `levels`, otherwise normal and untreated."""
     levels = dict.fromkeys(LEVEL_COUNTS, 0) | NORMAL_LEVELS | levels
     return np.ravel_multi_index(list(levels.values()), list(LEVEL_COUNTS.values()))
 
 
-def build_sepsis_policy(name, step):
+def build_sepsis_policy(action_values, name, step):
     """Return action probabilities by state, independently of the simulator's code."""
     table = np.full((N_STATES, 8), 0.05 / 7)
-    table[np.arange(len(table)), compute_optimal_action_values().argmax(axis=1)] = 0.95
+    table[np.arange(len(table)), action_values.argmax(axis=1)] = 0.95
     if step > 1 or name == "optimal":
         return table
     merged, zeros = table[:, :4] + table[:, 4:], np.zeros((len(table), 4))
@@ -122,10 +137,9 @@ def test_sepsis_has_74_initial_states():
     assert np.count_nonzero(compute_initial_distribution()) == 74
 
 
-def test_sepsis_transitions_are_distributions():
-    table = build_transitions()
-    assert table.min() >= 0
-    np.testing.assert_allclose(table.sum(axis=2), 1)
+def test_sepsis_transitions_are_distributions(transitions):
+    assert transitions.min() >= 0
+    np.testing.assert_allclose(transitions.sum(axis=2), 1)
 
 
 @pytest.mark.parametrize(
@@ -144,25 +158,21 @@ def test_sepsis_transitions_are_distributions():
     ],
 )
 def test_sepsis_transitions_match_published_probabilities(
-    levels, action, vital, expected
+    transitions, levels, action, vital, expected
 ):
-    probabilities = build_transitions()[get_state_index(**levels), action]
-    next_level = get_components()[vital][::N_ACTIONS]
+    probabilities = transitions[get_state_index(**levels), action]
+    next_level = COMPONENTS[vital][::N_ACTIONS]
     np.testing.assert_allclose(
         np.bincount(next_level, probabilities), expected, atol=1e-12
     )
 
 
-def test_sepsis_optimal_values_solve_the_bellman_equation():
-    action_values, nonterminal = (
-        compute_optimal_action_values(),
-        get_nonterminal_mask(),
-    )
-    next_values = get_rewards() + 0.99 * action_values.max(axis=1)
-    backup = np.einsum("sac,ca->sa", build_transitions(), next_values.reshape(-1, 8))
+def test_sepsis_optimal_values_solve_the_bellman_equation(transitions, action_values):
+    next_values = REWARDS + 0.99 * action_values.max(axis=1)
+    backup = np.einsum("sac,ca->sa", transitions, next_values.reshape(-1, 8))
     # The values are rounded to nine decimals, on both sides of the equation.
     np.testing.assert_allclose(
-        action_values[nonterminal], backup[nonterminal], rtol=0, atol=1e-9
+        action_values[IS_NONTERMINAL], backup[IS_NONTERMINAL], rtol=0, atol=1e-9
     )
 
 
@@ -174,31 +184,33 @@ def test_sepsis_true_values_match_the_reference():
 
 
 @pytest.mark.parametrize("name", SEPSIS_POLICIES)
-def test_sepsis_rollouts_agree_with_the_true_value(name):
+def test_sepsis_rollouts_agree_with_the_true_value(transitions, action_values, name):
     n, rng = 40_000, np.random.default_rng(0)
-    transitions, rewards = build_transitions(), get_rewards()
-    state_values = rewards + compute_optimal_action_values().max(axis=1)
+    state_values = REWARDS + action_values.max(axis=1)
     ranked = np.argsort(state_values.reshape(-1, 8).T, kind="stable")
     cumulative = np.take_along_axis(transitions, ranked[None], axis=2).cumsum(axis=2)
 
     state = rng.choice(N_STATES, n, p=compute_initial_distribution())
     u, returns = rng.random((n, 1)), np.zeros(n)
     for step in range(1, 6):
-        probabilities = build_sepsis_policy(name, step)[state]
+        probabilities = build_sepsis_policy(action_values, name, step)[state]
         action = (probabilities.cumsum(axis=1) > rng.random((n, 1))).argmax(axis=1)
         rank = (cumulative[state, action] > u).argmax(axis=1)
         state = ranked[action, rank] * 8 + action
-        returns = np.where(returns == 0, 0.99 ** (step - 1) * rewards[state], returns)
+        returns = np.where(returns == 0, 0.99 ** (step - 1) * REWARDS[state], returns)
     assert_mean_close(returns, sepsis(1).true_value(name))
 
 
 @pytest.mark.parametrize("name", SEPSIS_POLICIES)
-def test_sepsis_importance_sampling_is_unbiased_without_confounding(name):
-    study = sepsis(100_000, confounding=1)
+def test_sepsis_importance_sampling_is_unbiased_without_confounding(
+    unconfounded_sepsis, action_values, name
+):
+    study = unconfounded_sepsis
     data = study.data
     propensity = data.filter(like="probability_").to_numpy()[data.index, data.action]
     first, later = (
-        build_sepsis_policy(name, t)[data.state, data.action] for t in (1, 2)
+        build_sepsis_policy(action_values, name, t)[data.state, data.action]
+        for t in (1, 2)
     )
     ratio = pd.Series(np.where(data.step == 1, first, later) / propensity)
     returns = (data.reward * 0.99 ** (data.step - 1)).groupby(data.patient).sum()
