@@ -49,7 +49,11 @@ class ParallelConfig:
         if sys.stderr is None:
             return False
         if self.progress is None:
-            return sys.stderr.isatty() or type(sys.stderr).__name__ == "OutStream"
+            # tqdm.auto detects notebooks too, but warns in those without ipywidgets.
+            iostream = sys.modules.get("ipykernel.iostream")
+            if iostream and isinstance(sys.stderr, iostream.OutStream):
+                return True
+            return sys.stderr.isatty()
         return self.progress
 
 
@@ -69,10 +73,9 @@ def _run_job[Job, Result](
     function: Callable[[Job], Result], job: Job, sklearn_config: dict[str, Any] | None
 ) -> Result:
     with ExitStack() as stack:
-        if sklearn_config is not None:
-            from sklearn import config_context
-
-            stack.enter_context(config_context(**sklearn_config))
+        # A job that uses scikit-learn has imported it, at the latest when unpickled.
+        if sklearn_config and (sklearn := sys.modules.get("sklearn")):
+            stack.enter_context(sklearn.config_context(**sklearn_config))
         # BLAS partitions sums by thread, so the thread count changes rounding errors.
         # The limit is process-wide: a job that set it again would later restore a 1.
         with _BLAS_LOCK:

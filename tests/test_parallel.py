@@ -3,6 +3,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -42,12 +43,16 @@ def run_analyses():
     return run_with_jobs
 
 
-def test_results_are_independent_of_n_jobs(run_analyses):
-    pd.testing.assert_frame_equal(run_analyses(1), run_analyses(2), check_exact=True)
+@pytest.fixture(scope="module")
+def serial(run_analyses):
+    return run_analyses(1)
 
 
-def test_dask_backend_uses_all_workers_and_matches_serial(run_analyses):
-    serial = run_analyses(1)
+def test_results_are_independent_of_n_jobs(run_analyses, serial):
+    pd.testing.assert_frame_equal(serial, run_analyses(2), check_exact=True)
+
+
+def test_dask_backend_uses_all_workers_and_matches_serial(run_analyses, serial):
     with (
         LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
@@ -163,6 +168,8 @@ def test_default_progress_bar_shows_in_a_notebook(monkeypatch):
         """Like ipykernel's stream, it is not a terminal."""
 
     monkeypatch.setattr(parallel, "_PROGRESS_DELAY_SECONDS", 0)
+    iostream = SimpleNamespace(OutStream=OutStream)
+    monkeypatch.setitem(sys.modules, "ipykernel.iostream", iostream)
     monkeypatch.setattr(sys, "stderr", stream := OutStream())
     list(parallel.ParallelConfig(progress=None).map_jobs(abs, range(5), "jobs"))
     assert "jobs" in stream.getvalue()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from confsens.api.learned import LearnedPolicy
+from confsens.api.learn import LearnedPolicy
 from confsens.arrays import FloatArray, IntArray
 from confsens.data.declaration import logged, pooled
 from confsens.datasets.simulation import Simulation, build_table_policy, draw_categories

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from string import Formatter
 from typing import Any
 
+import pandas as pd
+
 from confsens.diagnostics.checks import Finding
 from confsens.reporting.summary import format_count, format_percent, format_steps
 from confsens.validation import Scale, format_items
@@ -258,7 +260,7 @@ NOTES = {
         "whose bounds allow for omitting the covariate, if the outcome is linear in "
         "the log of that ratio."
     ),
-    "largest_pair": ("Each odds ratio is the largest over pairs of competing actions."),
+    "largest_pair": "Each odds ratio is the largest over pairs of competing actions.",
     "interacting_covariate": (
         "Through interactions, the odds ratio of {names:items} differs between "
         "episodes. The table gives its 90th percentile."
@@ -284,9 +286,12 @@ ERRORS = {
         "the action taken."
     ),
 }
+_TEMPLATES = WARNINGS | NOTES | ERRORS
 
 
-def format_overlap_error(overlap: Any, is_logged: bool, has_censoring: bool) -> str:
+def format_overlap_error(
+    overlap: pd.Series, is_logged: bool, has_censoring: bool
+) -> str:
     """Explain a row of the overlap table that has too many unsupported decisions."""
     text = (
         f"At step {overlap.step}, {format_percent(overlap.unsupported)} of the episodes"
@@ -338,13 +343,11 @@ def format_findings(
     findings: Iterable[Finding], templates: Mapping[str, str], scale: Scale
 ) -> tuple[str, ...]:
     """Return the distinct messages of the `findings` that are in `templates`."""
-    all_templates = WARNINGS | NOTES | ERRORS
-    messages = {
-        _MessageFormatter().vformat(
-            all_templates[finding.code],
-            (),
-            {"parameter": scale.parameter, **finding.values},
-        ): finding.code
-        for finding in findings
-    }
-    return tuple(message for message, code in messages.items() if code in templates)
+    messages = []
+    for finding in findings:
+        # A code without any template raises, so that no finding is lost silently.
+        template = _TEMPLATES[finding.code]
+        if finding.code in templates:
+            values = {"parameter": scale.parameter, **finding.values}
+            messages.append(_MessageFormatter().vformat(template, (), values))
+    return tuple(dict.fromkeys(messages))

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 import scipy
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import FloatArray
 from confsens.data.assembly import list_censoring_specs, list_propensity_specs
 from confsens.data.declaration import PropensitySpec
 from confsens.data.episodes import Stage
@@ -35,7 +35,6 @@ from confsens.reporting.summary import (
     Summary,
     Table,
     TextBlock,
-    blank_repeats,
     format_count,
     format_steps,
 )
@@ -77,14 +76,8 @@ def _describe_omitted_terms(context: FormulaContext) -> KeyValuePairs:
     def list_omitted_terms(step: int) -> list[str]:
         names = []
         for formula in context.specs[step].formulas:
-            available_terms = context.restrict_formula(
-                formula, step, may_read_action=True
-            ).terms
-            names += [
-                format_term(term)
-                for term in formula.terms
-                if term not in available_terms
-            ]
+            defined = context.restrict_formula(formula, step, may_read_action=True)
+            names += [format_term(x) for x in formula.terms if x not in defined.terms]
         return list(dict.fromkeys(names))
 
     lines = [
@@ -102,165 +95,112 @@ def _build_fit_blocks(
     spec: PropensitySpec,
     steps: Sequence[int],
 ) -> list[Block]:
-    title = _TITLES[stage] + f", {format_steps(steps)}" * (len(context.specs) > 1)
-    if (estimator := spec.estimator) is not None:
-        return [
-            TextBlock(
-                [
-                    f"Fitted by {type(estimator).__name__}; coefficients are not "
-                    "reported."
-                ],
-                title,
-            )
-        ]
-    response = _TITLES[stage].lower() if spec.column is None else str(spec.column)
-    data = build_propensity_data(
-        context,
-        fits,
-        resolve_propensity_formula(context, spec, steps),
-        steps,
-        stage,
-    )
-    labels = [
+    """Return the coefficients and notes of the model that `steps` share."""
+    title = _TITLES[stage]
+    response = title.lower() if spec.column is None else str(spec.column)
+    if len(context.specs) > 1:
+        title += f", {format_steps(steps)}"
+    if spec.estimator is not None:
+        name = type(spec.estimator).__name__
+        return [TextBlock([f"Fitted by {name}; coefficients are not reported."], title)]
+    formula = resolve_propensity_formula(context, spec, steps)
+    data = build_propensity_data(context, fits, formula, steps, stage)
+    reference, *classes = (
         unwrap_scalar(context.action_labels[code] if stage is None else code)
         for code in data.classes
-    ]
+    )
     decisions = format_count(len(data.class_codes), "decision")
-    if len(labels) == 1:
-        return [
-            TextBlock(
-                [
-                    f"{response} is {labels[0]!r} in all {decisions}, so no model "
-                    "is fitted."
-                ],
-                title,
-            )
-        ]
-    notes = list(_describe_fixed_effects(data))
+    if not classes:
+        text = f"{response} is {reference!r} in all {decisions}, so no model is fitted."
+        return [TextBlock([text], title)]
     if data.encoding.group_term and not data.encoding.names:
-        return [TextBlock(notes, title)]
-    robust_to = _describe_robust_covariance(context, data)
-    units = data.units if robust_to else None
+        return [TextBlock(_describe_fixed_effects(data), title)]
+
+    modelled = repr(classes[0]) if len(classes) == 1 else "each value"
+    odds = f"{response} = {modelled} against {reference!r}"
+    notes, units = [f"Log odds of {odds}, from {decisions}."], None
+    if robust_to := _describe_robust_covariance(context, data):
+        notes.append(f"Standard errors are robust to {robust_to}.")
+        units = data.units
+    notes += _describe_fixed_effects(data)
+    names = [] if data.encoding.group_term else ["Intercept"]
+    is_kept = [True] * len(names)
     if data.encoding.names:
         fitted = stack_probabilities(fits.get_probabilities(stage), steps)
         model = fit_logistic(data.design, data.class_codes, data.weights, fitted)
         coefficients, std_errors = model.coefficients, model.compute_std_errors(units)
-        is_kept = model.whitening.is_kept
+        names += data.encoding.names
+        is_kept += model.whitening.is_kept.tolist()
         notes += _describe_degenerate_terms(
-            data, is_kept, model.n_separated, std_errors
+            names, is_kept, model.n_separated, std_errors
         )
     else:
         coefficients, std_errors = fit_intercepts(data.class_codes, data.weights, units)
-        is_kept = np.ones(0, dtype=bool)
-    modelled_class = f"{labels[1]!r}" if len(labels) == 2 else "each value"
-    covariance_note = f" Standard errors are robust to {robust_to}." * bool(robust_to)
-    notes.insert(
-        0,
-        f"Log odds of {response} = {modelled_class} against {labels[0]!r}, "
-        f"from {decisions}.{covariance_note}",
-    )
-    table = _build_coefficient_table(
-        data,
-        is_kept,
-        coefficients,
-        std_errors,
-        [response, *map(str, labels[1:])],
-        title,
-    )
+
+    rows = []
+    for index, label in enumerate(classes):
+        cells = _format_terms(names, is_kept, coefficients[index], std_errors[index])
+        rows += [["" if i else str(label), *row] for i, row in enumerate(cells)]
+    header = [response, "term", "coefficient", "std. error", "z", "p"]
+    table = Table(header, rows, 2, title)
+    if len(classes) == 1:
+        table = Table(header[1:], [row[1:] for row in rows], 1, title)
     return [table, TextBlock([" ".join(notes)])]
 
 
 def _describe_robust_covariance(context: FormulaContext, data: PropensityData) -> str:
-    reasons = ["the weights"] * bool(np.ptp(data.weights) > 0)
+    reasons = ["the weights"] if np.ptp(data.weights) > 0 else []
     if context.settings.cluster is not None:
         reasons.append(f"clustering by {context.settings.cluster}")
     return " and ".join(reasons)
 
 
-def _build_coefficient_table(
-    data: PropensityData,
-    is_column_kept: BoolArray,
-    coefficients: FloatArray,
-    std_errors: FloatArray,
-    labels: list[str],
-    title: str,
-) -> Table:
-    """`labels` holds the response name, followed by the non-reference classes."""
-    intercept = ["Intercept"] * (not data.encoding.group_term)
-    names = [*intercept, *data.encoding.names]
-    kept_mask = [*map(bool, intercept), *is_column_kept]
-    rows = [
-        [
-            label,
-            name,
-            *(
-                _format_coefficient(estimate, std_error)
-                if is_kept
-                else ["aliased", "", "", ""]
-            ),
-        ]
-        for label, estimates, class_std_errors in zip(
-            labels[1:],
-            coefficients[:, -len(names) :],
-            std_errors,
-            strict=True,
-        )
-        for name, is_kept, estimate, std_error in zip(
-            names, kept_mask, estimates, class_std_errors, strict=True
-        )
-    ]
-    header = [labels[0], "term", "coefficient", "std. error", "z", "p"]
-    if len(labels) == 2:
-        return Table(header[1:], [row[1:] for row in rows], 1, title)
-    return Table(header, blank_repeats(rows, 1), 2, title)
+def _format_terms(
+    names: list[str], is_kept: list[bool], estimates: FloatArray, std_errors: FloatArray
+) -> Iterator[list[str]]:
+    """Yield a row per term. `estimates` starts with any fixed effects."""
+    terms = zip(names, is_kept, estimates[-len(names) :], std_errors, strict=True)
+    for name, is_term_kept, estimate, error in terms:
+        cells = _format_coefficient(estimate, error) if is_term_kept else ["aliased"]
+        yield [name, *cells] + [""] * (4 - len(cells))
 
 
 def _format_coefficient(estimate: float, std_error: float) -> list[str]:
     if np.isinf(std_error):
-        return ["separated", "", "", ""]
-    use_fixed_point = 1e-3 <= std_error < 1e5
-    cells = [
-        f"{x:z.4f}" if use_fixed_point else f"{x:z.3e}" for x in (estimate, std_error)
-    ]
+        return ["separated"]
+    number_format = "z.4f" if 1e-3 <= std_error < 1e5 else "z.3e"
+    cells = [format(estimate, number_format), format(std_error, number_format)]
     if std_error == 0:
-        return [*cells, "", ""]
-    p_value = 2 * scipy.special.ndtr(-abs(estimate / std_error))
-    return [
-        *cells,
-        f"{estimate / std_error:z.2f}",
-        f"{p_value:.3f}" if p_value >= 0.001 else "<0.001",
-    ]
+        return cells
+    z = estimate / std_error
+    p_value = 2 * scipy.special.ndtr(-abs(z))
+    return [*cells, f"{z:z.2f}", f"{p_value:.3f}" if p_value >= 0.001 else "<0.001"]
 
 
-def _describe_fixed_effects(data: PropensityData) -> Iterator[str]:
-    if data.design.group_codes is None:
-        return
-    sizes, n_classes = np.bincount(data.design.group_codes), len(data.classes)
-    observed_pairs = np.unique(
-        data.design.group_codes.astype(np.int64) * n_classes + data.class_codes
-    )
-    lacks_class = np.bincount(observed_pairs // n_classes) < n_classes
-    affected_decisions = format_count(int(sizes[lacks_class].sum()), "decision")
-    yield (
+def _describe_fixed_effects(data: PropensityData) -> list[str]:
+    if (groups := data.design.group_codes) is None:
+        return []
+    sizes, n_classes = np.bincount(groups), len(data.classes)
+    text = (
         f"{format_term(data.encoding.group_term)} has an intercept for each of "
         f"{len(sizes):,} levels (not shown), with {sizes.min():,} to "
         f"{sizes.max():,} decisions per level (median {np.median(sizes):,.0f})."
-        + (
-            f" In {lacks_class.sum():,} of them ({affected_decisions}), at least one "
-            "value is never observed and has a fitted probability of 0."
-        )
-        * bool(lacks_class.any())
     )
+    observed_pairs = np.unique(groups.astype(np.int64) * n_classes + data.class_codes)
+    incomplete = sizes[np.bincount(observed_pairs // n_classes) < n_classes]
+    if len(incomplete):
+        decisions = format_count(int(incomplete.sum()), "decision")
+        text += (
+            f" In {len(incomplete):,} of them ({decisions}), at least one value is "
+            "never observed and has a fitted probability of 0."
+        )
+    return [text]
 
 
 def _describe_degenerate_terms(
-    data: PropensityData, kept_mask: BoolArray, n_separated: int, std_errors: FloatArray
+    names: list[str], is_kept: list[bool], n_separated: int, std_errors: FloatArray
 ) -> Iterator[str]:
-    if aliased := [
-        name
-        for name, is_kept in zip(data.encoding.names, kept_mask, strict=True)
-        if not is_kept
-    ]:
+    if aliased := [name for i, name in enumerate(names) if not is_kept[i]]:
         yield (
             f"Aliased terms were dropped: {format_items(aliased)} (constant, or "
             "collinear with other terms)."

@@ -128,7 +128,8 @@ def _draw_bound_curve(
         vertices[column] = points
         if np.isnan(gamma):
             continue
-        star = _CROSSING_STYLE | {"color": colour, "mfc": colour if is_bound else "w"}
+        star: Style = {"color": colour, "mfc": colour if is_bound else "w"}
+        star |= _CROSSING_STYLE
         prefix = "critical" if is_bound else "interval:"
         text = f"{prefix} {spec.symbol} {format_gamma(gamma)}"
         if gamma <= points[-1, 0]:
@@ -147,7 +148,7 @@ def _draw_benchmarks(
     for name, gamma in benchmarks.items():
         if gamma <= max_gamma:
             visible.append((gamma, str(name)))
-        elif gamma > max_gamma:
+        else:
             text = f"{name}: {symbol} {gamma:.3g} (off axis)"
             canvas.add_legend_entry(text, **_BENCHMARK_STYLE)
     transform = canvas.ax.xaxis.get_transform().transform
@@ -396,7 +397,7 @@ def _apply_scale(
     low = max(values.min(), estimates.min() / _MAX_RATIO)
     high = min(values.max(), estimates.max() * _MAX_RATIO)
     margin = max((high / low) ** 0.06, 1.01) if high > low else 10
-    low, high = low / margin, high * margin
+    low, high = float(low / margin), float(high * margin)
     axis = canvas.set_log_scale(axis_name, is_wide=high / low > 1000)
     canvas.ax.set(**{f"{axis_name}lim": (low, high)})
     if high / low < 10:

@@ -33,7 +33,8 @@ def compute_bounds(model, policies, **options):
 def build_sepsis_model(confounding):
     """Return the reference specification: saturated at step 1, true propensities."""
     study = cs.datasets.sepsis(SEPSIS_N, confounding)
-    return study.model(outcome=["reward ~ C(state)", "reward ~ 1"]), study.policies
+    model = study.model(outcome=["reward ~ C(state)", "reward ~ 1"], folds=2)
+    return model, study.policies
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +45,14 @@ def sepsis_gamma_2():
 @pytest.fixture(scope="module")
 def sepsis_gamma_5():
     return build_sepsis_model(confounding=5)
+
+
+@pytest.fixture(scope="module")
+def sepsis_bounds(sepsis_gamma_2):
+    model, policies = sepsis_gamma_2
+    selected = {name: policies[name] for name in ("with", "without")}
+    methods = ["naive", "namkoong", "tight"]
+    return compute_bounds(model, selected, gamma=2, confounded=1, bound=methods)
 
 
 def test_sepsis_importance_sampling_is_biased_as_in_the_reference(sepsis_gamma_2):
@@ -63,11 +72,9 @@ def test_sepsis_importance_sampling_is_biased_as_in_the_reference(sepsis_gamma_2
     ],
 )
 def test_sepsis_bounds_match_the_reference(
-    sepsis_gamma_2, bound, asymptotic_sd, expected
+    sepsis_bounds, bound, asymptotic_sd, expected
 ):
-    model, policies = sepsis_gamma_2
-    selected = {name: policies[name] for name in expected}
-    table = compute_bounds(model, selected, gamma=2, confounded=1, bound=bound)
+    table = sepsis_bounds[sepsis_bounds.bound == bound]
     for name, expected_bounds in expected.items():
         actual = [table.lower[name], table.upper[name]]
         assert actual == approx_within_four_se(
