@@ -7,15 +7,13 @@ as `policy_bounds` or `compare_policies` and print the result's `summary()`.
 from confsens import datasets
 from confsens.api.balance import check_balance
 from confsens.api.benchmark import benchmark_gamma
-from confsens.api.bounds import policy_bounds
-from confsens.api.compare import compare_policies
 from confsens.api.diagnose import diagnose
 from confsens.api.effect import treatment_effect
 from confsens.api.imputations import pool_imputations
 from confsens.api.learn import learn_policy, load_policy
 from confsens.api.model import DecisionModel
+from confsens.api.policies import compare_policies, policy_bounds, policy_value
 from confsens.api.risk import estimate_risk
-from confsens.api.value import policy_value
 from confsens.data.declaration import logged, pooled, sklearn
 from confsens.errors import (
     ConfsensError,

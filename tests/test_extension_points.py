@@ -8,7 +8,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import confsens as cs
-from confsens.api import arguments
+from confsens.api import plan as arguments
 from confsens.data.outcome import Outcome
 from confsens.estimators.backward_pass import run_backward_pass
 from confsens.estimators.registry import ESTIMATORS

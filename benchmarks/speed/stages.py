@@ -30,7 +30,7 @@ STAGES = {
     "the nuisance fits' part of the standard error": (
         "confsens.estimators.cross_fitting.list_pass_corrections"
     ),
-    "overlap and balance": "confsens.api.pipeline.diagnose_overlap",
+    "overlap and balance": "confsens.api.inputs.Inputs.diagnose_overlap",
 }
 
 

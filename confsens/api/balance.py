@@ -1,21 +1,27 @@
 """`check_balance`: covariate balance between two arms, before and after weighting."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from confsens.api import pipeline
-from confsens.api.effect_target import resolve_target
+from confsens.api.inputs import Inputs, prepare_inputs
 from confsens.api.model import DecisionModel
+from confsens.api.plan import (
+    Columns,
+    Plan,
+    parse_arms,
+    parse_methods,
+    parse_target,
+)
 from confsens.api.result import Result
 from confsens.data.covariates import BalanceTerms
 from confsens.diagnostics.balance import measure_balance
 from confsens.errors import ConfsensError
-from confsens.inference.arm_counts import ARM_NAMES
-from confsens.policies.declarations import Policy, coerce_policy
+from confsens.inference.target import Group
+from confsens.policies.declarations import PolicyLike
 from confsens.reporting import balance
 from confsens.reporting.header import describe_data
 from confsens.reporting.summary import KeyValueBlock, Summary
@@ -39,29 +45,35 @@ class BalanceResult(Result):
     """Covariate balance at each step, from `check_balance`."""
 
     _details: pd.DataFrame
+    _group_columns: tuple[str, ...]
 
     def summary(self) -> Summary:
         """Return a report to print; it also has `as_html()` and `as_latex()`."""
         blocks = [
             KeyValueBlock(self._header),
-            *balance.build_balance_blocks(self._details),
+            *balance.build_balance_blocks(self._details, self._group_columns),
             *self.diagnostics.build_blocks(),
-            balance.build_balance_conclusion(self._details, self.diagnostics.balance),
+            balance.build_balance_conclusion(
+                self._details, self.diagnostics.balance, self._group_columns
+            ),
         ]
         return Summary("Covariate balance", blocks)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw a Love plot on `ax`, or on a new figure, and return the axes."""
-        return balance.plot_balance(self._table, ax)
+        return balance.plot_balance(self._table, ax, self._group_columns)
 
 
 @np.errstate(over="ignore", invalid="ignore")  # the summary reports an overflow
 def check_balance(
     model: DecisionModel,
-    treated: Any,
-    control: Any,
+    treated: PolicyLike,
+    control: PolicyLike,
     target: str = "all",
     covariates: str | Sequence[str] | None = None,
+    *,
+    trim: tuple[float, float] | None = None,
+    subgroups: Columns = None,
 ) -> BalanceResult:
     """Compare the covariates of two arms at each step, before and after weighting.
 
@@ -74,9 +86,9 @@ def check_balance(
     model : DecisionModel
     treated, control : action labels or policies
         With several steps, a label means that action at every step.
-    target : {"all", "treated", "control", "overlap"}
-        The population that the weights represent. All but "all" need a single decision
-        and two action labels.
+    target, trim, subgroups
+        The population that the weights represent, as in `treatment_effect`. With
+        `subgroups`, each level is compared apart, and tables have a `subgroup` column.
     covariates : formula, or a list of them by step, optional
         Such as ``"~ age + I(age**2) + C(site)"``. A list without "~" names columns
         for every step. By default, the terms of the model's propensity, censoring and
@@ -102,29 +114,46 @@ def check_balance(
       term  mean_treated  mean_control  smd_before
     0  old           0.5           0.5       0.707
     """
-    arms = [coerce_policy(treated), coerce_policy(control)]
-    named: dict[Hashable, Policy] = dict(zip(ARM_NAMES, arms, strict=True))
-    resolved = resolve_target(model, named, target, None)
-    fits, evaluated, is_focal = resolved.fits, resolved.evaluated, resolved.arm_mask
-    if resolved.population is not None:
-        fits = replace(fits, weights=fits.weights * resolved.compute_weights())
+    methods, arms = parse_methods(model), parse_arms(treated, control)
+    population = parse_target(model, arms, target, trim, subgroups)
+    inputs = prepare_inputs(Plan(model, arms, methods, target=population))
     terms = BalanceTerms(model.context, _join_column_names(model, covariates))
-    table = measure_balance(
-        fits, terms, evaluated, is_focal, is_contrast=True, include_unweighted=True
-    )
+    tables = [_measure_group(inputs, group, terms) for group in inputs.target.groups]
+    for table, subgroup in zip(tables, population.subgroups, strict=False):
+        table["subgroup"] = subgroup.name
+    table = pd.concat(tables, ignore_index=True)
     if table.empty:
         raise ConfsensError(
             "There are no covariates to compare: the formulas have no terms. Name some "
             "with covariates=, such as covariates='~ age + C(sex)'."
         )
-    diagnostics = pipeline.diagnose_overlap(
-        model, named, evaluated, fits, is_focal, balance=table
-    )
+    first, second = map(repr, arms.by_name.values())
     header = (
         ("Data", describe_data(model.context, model.fits)),
-        *balance.describe_comparison(repr(arms[0]), repr(arms[1]), target),
+        *balance.describe_comparison(first, second, target),
     )
-    return BalanceResult(table[_COLUMNS], header, diagnostics, table)
+    groups = ("subgroup",) if population.subgroups else ()
+    diagnostics = inputs.diagnose_overlap((), table)
+    return BalanceResult(
+        table[[*groups, *_COLUMNS]], header, diagnostics, table, groups
+    )
+
+
+def _measure_group(inputs: Inputs, group: Group, terms: BalanceTerms) -> pd.DataFrame:
+    fits, population = inputs.fits, group.population
+    if population is not None and population.members is not None:
+        # The comparison before weighting is among the members too.
+        data = replace(fits.data, weights=fits.data.weights * population.members)
+        fits = replace(fits, data=data)
+    return measure_balance(
+        fits,
+        terms,
+        inputs.policies,
+        group.arm_mask,
+        population=None if population is None else population.compute_weights(fits),
+        is_contrast=True,
+        include_unweighted=True,
+    )
 
 
 def _join_column_names(model: DecisionModel, covariates: Any) -> Any:

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from confsens import validation
-from confsens.api.arguments import parse_options
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.model import DecisionModel
+from confsens.api.plan import parse_intervals, require_model
 from confsens.api.result import Result
 from confsens.arrays import FloatArray
 from confsens.data.assembly import find_propensity_group
@@ -45,7 +45,7 @@ from confsens.reporting.summary import (
     format_steps,
 )
 from confsens.reporting.tables import build_benchmarks_table
-from confsens.validation import MARGINAL, Scale
+from confsens.validation import MARGINAL, ROSENBAUM, Scale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -170,8 +170,13 @@ def benchmark_gamma(
       covariate  gamma
     0       old    3.0
     """
-    parsed = parse_options(locals())
-    options, is_marginal = parsed.bootstrap, parsed.scale == MARGINAL
+    require_model(model)
+    options = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    scales = {each.name: each for each in (ROSENBAUM, MARGINAL)}
+    name = validation.validate_choice(
+        "sensitivity_model", sensitivity_model, list(scales)
+    )
+    is_marginal = scales[name] == MARGINAL
     t = validation.validate_step("step", step, model.n_steps)
     entries = [
         validation.coerce_list("An entry of covariates", entry)
@@ -206,7 +211,7 @@ def benchmark_gamma(
         *check_clusters(fits),
         *_list_findings(table, measured, estimator, is_marginal),
     )
-    diagnostics = Diagnostics(pd.DataFrame(), findings, scale=parsed.scale)
+    diagnostics = Diagnostics(pd.DataFrame(), findings, scale=scales[name])
     diagnostics.issue_warnings()
     return BenchmarkResult(
         table,

@@ -3,23 +3,29 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from confsens import validation
-from confsens.api import pipeline
-from confsens.api.arguments import parse_options
+from confsens.api.analysis import diagnose_clipping, list_cells
+from confsens.api.inputs import prepare_inputs
 from confsens.api.model import DecisionModel
+from confsens.api.plan import (
+    Plan,
+    parse_estimators,
+    parse_intervals,
+    parse_methods,
+    parse_policies,
+)
 from confsens.api.result import Result
 from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.features import Features, read_covariates
 from confsens.diagnostics.overlap import find_unsupported_decisions
 from confsens.errors import ConfsensError
-from confsens.estimators.outcome_based import DoublyRobust
 from confsens.learning.tree import find_flagged_subgroups
-from confsens.policies.declarations import coerce_named_policies
+from confsens.policies.declarations import NamedPolicies
 from confsens.reporting.header import describe_model
 from confsens.reporting.learning import format_condition
 from confsens.reporting.summary import KeyValueBlock, Summary, TextBlock
@@ -108,7 +114,7 @@ class DiagnosisResult(Result):
 @np.errstate(over="ignore", invalid="ignore")  # the summary reports an overflow
 def diagnose(
     model: DecisionModel,
-    policies: Any,
+    policies: NamedPolicies,
     *,
     level: float = 0.95,
     n_boot: int = 999,
@@ -151,23 +157,21 @@ def diagnose(
       policy  step        where  decisions  unsupported
     0    all     1  ward == 'b'        100          100
     """
-    parse_options(locals())
-    named, fits, history = (
-        coerce_named_policies(policies),
-        model.fits,
-        model.context.history,
-    )
-    evaluated = pipeline.evaluate_policies(model, named)
-    diagnostics = pipeline.diagnose_clipping(
-        pipeline.diagnose_overlap(model, named, evaluated, fits),
-        list(named),
-        pipeline.build_estimands(model, [DoublyRobust()], list(evaluated.values())),
+    methods = parse_methods(model)
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    plan = Plan(model, parse_policies(policies), methods, intervals)
+    inputs, fits, history = prepare_inputs(plan), model.fits, model.context.history
+    evaluated = inputs.policies
+    diagnostics = diagnose_clipping(
+        inputs.diagnose_overlap((), inputs.measure_balance()),
+        list_cells(plan),
+        [inputs.build_estimand(estimator) for estimator in parse_estimators("dr")],
     )
     is_checked = all(step.by_action is not None for step in fits.propensities.values())
     get_covariates = cache(partial(read_covariates, model.context))
     table = diagnostics.tidy()
     table.insert(table.columns.get_loc("unsupported") + 1, "unsupported_rows", 0)
-    unsupported_rows: dict[Hashable, list[IntArray]] = {name: [] for name in named}
+    unsupported_rows: dict[Hashable, list[IntArray]] = {name: [] for name in evaluated}
     groups, conclusions = [], []
     for index, (name, policy) in enumerate(evaluated.items()):
         policy_groups = []

@@ -1,8 +1,8 @@
 """The diagnostics that every result carries."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -66,10 +66,9 @@ class Diagnostics:
     propensities: PropensityDistributions = field(
         default_factory=PropensityDistributions
     )
-    _settings: Mapping[str, Any] = field(default_factory=dict)  # compared by pooling
 
-    def _add_settings(self, settings: Mapping[str, Any]) -> Diagnostics:
-        return replace(self, _settings={**self._settings, **settings})
+    def add_findings(self, findings: Iterable[Finding]) -> Diagnostics:
+        return replace(self, findings=(*self.findings, *findings))
 
     def tidy(self) -> pd.DataFrame:
         """Return a copy of `overlap`."""

@@ -1,55 +1,312 @@
 """`treatment_effect`: average and conditional effects, with bounds over Γ."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from copy import copy
-from dataclasses import replace
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import starmap
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from confsens import validation
-from confsens.api import pipeline
-from confsens.api.arguments import parse_options, select_estimators
-from confsens.api.diagnostics import Diagnostics
-from confsens.api.effect_result import EffectResult
-from confsens.api.effect_target import TERM_NAMES, EffectTarget, resolve_target
+from confsens.api.analysis import analyze
 from confsens.api.model import DecisionModel
-from confsens.data.modifiers import Subgroup, read_modifiers, read_subgroups
-from confsens.diagnostics.checks import build_finding
-from confsens.diagnostics.overlap import MIN_ESS_FOR_VERDICT
+from confsens.api.plan import (
+    ARM_NAMES,
+    Columns,
+    Plan,
+    Steps,
+    parse_arms,
+    parse_intervals,
+    parse_methods,
+    parse_target,
+)
+from confsens.api.results import Benchmarks, BoundsResult, build_bounds_frame
+from confsens.arrays import make_chunks
+from confsens.data.modifiers import Profile, build_profile
 from confsens.errors import ConfsensError
-from confsens.estimators.base import Estimator
-from confsens.estimators.horizons import add_modifiers
-from confsens.estimators.weights import compute_effective_size
-from confsens.inference.arm_counts import count_arms
+from confsens.formula.columns import NewData, coerce_new_data
 from confsens.inference.estimate import DIFFERENCE
-from confsens.inference.projection import Projection
-from confsens.inference.ratios import EFFECT_SCALES, require_scale_defined
-from confsens.inference.result import EstimationResult
-from confsens.models.recalibration import recalibrate_models
-from confsens.policies.declarations import Always, Policy, coerce_policy
-from confsens.reporting import conclusions, header
-from confsens.reporting.header import describe_population, format_population
+from confsens.inference.estimation import Estimation
+from confsens.inference.means import count_arms, has_events
+from confsens.inference.significance import (
+    compute_arm_means,
+    compute_heterogeneity,
+    estimate_e_values,
+    tabulate_contrasts,
+)
+from confsens.policies.declarations import Always, Policy, PolicyLike
+from confsens.reporting.conclusions import (
+    Wording,
+    describe_coefficients,
+    describe_effects,
+    describe_scale,
+    format_measure,
+)
+from confsens.reporting.header import (
+    build_subgroup_blocks,
+    format_return_name,
+    label_subgroups,
+)
+from confsens.reporting.plot_estimates import (
+    PlotSpec,
+    plot_conditional_effect,
+    plot_forest,
+)
+from confsens.reporting.summary import Block
+from confsens.sensitivity.model import SensitivityModel
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_POINTS_PER_BATCH = 500
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EffectResult(BoundsResult):
+    """An average effect, or the terms of a conditional one, from `treatment_effect`."""
+
+    def tidy(self) -> pd.DataFrame:
+        """Return the numbers as a data frame; for subgroups, with each arm's counts."""
+        if self._has_subgroup_means:
+            return self._table.join(self._counts, on="term")
+        return super().tidy()
+
+    def build_table(self) -> pd.DataFrame:
+        """Return a table for a journal, assuming no hidden confounding.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by term, for the first bound or estimator. Each arm has its crude
+            `n` and `events` and its adjusted `risk`; or `n` and `mean`, unless the
+            returns are 0 and 1. Then come `difference` and `ratio` (if no return is
+            negative) with their intervals, and the `p_value` of the difference.
+        """
+        result = self._get_mean_result("build_table")
+        means, contrasts = compute_arm_means(result), tabulate_contrasts(result)
+        kind, columns = "risk" if has_events(result.estimand) else "mean", {}
+        for arm, values in zip(ARM_NAMES, means, strict=True):
+            columns |= dict(self._counts.filter([f"n_{arm}", f"events_{arm}"]).items())
+            columns[f"{kind}_{arm}"] = values
+        return pd.DataFrame(columns | contrasts)
+
+    def compute_e_value(self) -> pd.DataFrame:
+        """Return VanderWeele and Ding's E-values, for the first bound or estimator.
+
+        A 0/1 return uses the risk ratio, on every scale. Other returns use the ratio of
+        means on a ratio scale, and otherwise exp(0.91 × difference / SD of the return).
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by term. `e_value` is for the estimate, and `e_value_ci` for the
+            limit nearer to no effect: 1 if the interval contains no effect.
+        """
+        values = estimate_e_values(self._get_mean_result("compute_e_value"))
+        return pd.DataFrame(values.T, self._counts.index, ["e_value", "e_value_ci"])
+
+    def compute_heterogeneity(self) -> pd.DataFrame:
+        """Test for equal effects at the levels of each column of `subgroups`.
+
+        The test is on the effect's scale, and assumes no hidden confounding.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by variable: `levels`, `levels_tested` (those with a finite standard
+            error), Wald's `statistic`, and its `p_value`, the larger of Welch's and
+            Hotelling's. Both are NaN with fewer effective clusters than levels.
+        """
+        if not self._analysis.subgroups:
+            raise ConfsensError(
+                "This effect has no subgroups to compare. Run treatment_effect() with "
+                "subgroups=, such as subgroups=['sex']."
+            )
+        result = self._get_mean_result("compute_heterogeneity")
+        codes, names = pd.factorize(
+            pd.Series([s.column for s in self._analysis.subgroups])
+        )
+        by_variable = [np.flatnonzero(codes == code) for code in range(len(names))]
+        return pd.DataFrame(
+            [
+                (len(terms), *compute_heterogeneity(result, terms))
+                for terms in by_variable
+            ],
+            names.rename("variable"),
+            ["levels", "levels_tested", "statistic", "p_value"],
+        )
+
+    def predict(self, new_data: NewData) -> pd.DataFrame:
+        """Give the conditional effect, its bounds and intervals, for new rows.
+
+        The bounds are on the effect's linear projection on the `by` design, so they
+        hold for the effect itself as far as that design can express it. They widen
+        where a row is far from the bulk of the data.
+
+        Parameters
+        ----------
+        new_data : DataFrame, dict or list of dicts
+            With the columns that `by` names.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns of `tidy()` but `term` and the joint limits, with a row for each
+            row of `new_data`, bound and Γ, under the index of `new_data`. With
+            `subgroups`, those rows repeat for each `subgroup`.
+        """
+        if not self._analysis.modifiers:
+            raise ConfsensError(
+                "This effect is one average. To predict, run treatment_effect() with "
+                "by=, such as by='~ age'."
+            )
+        analysis = self._analysis
+        frame = coerce_new_data(
+            new_data, analysis.modifiers[0].encoding.formula.columns
+        )
+        tables = [
+            self._predict_cell(cell, frame) for cell in range(len(analysis.cells))
+        ]
+        for table, subgroup in zip(tables, analysis.subgroups, strict=False):
+            table.insert(0, "subgroup", subgroup.name)
+        return pd.concat(tables)
+
+    def plot(
+        self,
+        ax: Axes | None = None,
+        *,
+        gamma: float | None = None,
+        threshold: float | None = None,
+        benchmarks: Benchmarks = None,
+        covariate: Hashable | None = None,
+    ) -> Axes:
+        """Plot the effect against Γ or, if it is conditional, against a covariate.
+
+        Parameters
+        ----------
+        ax, gamma, threshold, benchmarks
+            As in `BoundsResult.plot`. A conditional effect is drawn at one Γ, by
+            default the largest; with `benchmarks`, its terms are drawn against Γ. So
+            are subgroups, as a forest plot.
+        covariate : column name, optional
+            One of the columns that `by` reads; by default the first. The others are
+            held at their median or mode, as the axis says.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        modifiers = self._analysis.modifiers
+        if covariate is not None and (not modifiers or benchmarks is not None):
+            raise ConfsensError(
+                "covariate= plots a conditional effect at one Gamma. It needs by= in "
+                "treatment_effect(), and no benchmarks=."
+            )
+        if benchmarks is not None or not (self._has_subgroup_means or modifiers):
+            return super().plot(
+                ax, gamma=gamma, threshold=threshold, benchmarks=benchmarks
+            )
+        spec = self._build_plot_spec(self._resolve_threshold(threshold))
+        gamma = self._select_gamma(gamma)
+        if modifiers and not modifiers[0].data.empty:
+            return self._plot_profile(
+                build_profile(modifiers[0], covariate), gamma, spec, ax
+            )
+        rows = self._table[self._table.gamma == gamma]
+        if self._has_subgroup_means:
+            rows = rows.assign(term=label_subgroups(rows.term.tolist(), self._counts))
+        return plot_forest(rows, self._label_columns, "bound", spec, ax)
+
+    @property
+    def _has_subgroup_means(self) -> bool:
+        return bool(self._analysis.subgroups) and not self._analysis.modifiers
+
+    @cached_property
+    def _counts(self) -> pd.DataFrame:
+        """Each arm's counts by term, averaged over any imputations."""
+        index, tables = pd.Index(self._analysis.index.term), []
+        for sample in self._analysis.results[0].samples:
+            counts = count_arms(sample.estimand)
+            columns = {
+                f"{kind}_{name}": values[:, arm]
+                for arm, name in enumerate(ARM_NAMES)
+                for kind, values in counts.items()
+            }
+            tables.append(pd.DataFrame(columns, index))
+        first, *others = tables
+        return sum(others, first) / len(tables) if others else first
+
+    def _predict_cell(self, cell: int, frame: pd.DataFrame) -> pd.DataFrame:
+        results, gammas = self._analysis.results, self._analysis.gammas
+        design = self._analysis.modifiers[cell].build_design(frame)
+        points, inverse = np.unique(design.T, axis=0, return_inverse=True)
+        for result in results:
+            result.samples[0].conditionals[cell].check_size(len(points))
+        tables = []
+        for chunk in make_chunks(len(points), _POINTS_PER_BATCH):
+            curves = {
+                r.method: r.compute_curves_at(cell, points[chunk]) for r in results
+            }
+            index = pd.DataFrame(index=range(len(points[chunk])))
+            tables.append(build_bounds_frame(index, curves, gammas))
+        row_count = len(results) * len(gammas)
+        rows = (inverse.reshape(-1, 1) * row_count + np.arange(row_count)).ravel()
+        table = pd.concat(tables).drop(columns=["joint_ci_lower", "joint_ci_upper"])
+        return table.take(rows).set_axis(frame.index.repeat(row_count))
+
+    def _plot_profile(
+        self, profile: Profile, gamma: float, spec: PlotSpec, ax: Axes | None
+    ) -> Axes:
+        table = self.predict(profile.rows)
+        table["at"] = profile.rows[profile.covariate]
+        table = table[table.gamma == gamma]
+        if self._analysis.subgroups:  # each gets a series
+            has_methods = len(self._analysis.results) > 1
+            table["bound"] = table.subgroup + (
+                ", " + table.bound if has_methods else ""
+            )
+        fixed = ", ".join(starmap(_format_setting, profile.reference_values.items()))
+        suffix = f" (at {fixed})" if fixed else ""
+        if not profile.is_categorical:
+            return plot_conditional_effect(
+                table, f"{profile.covariate}{suffix}", spec, ax
+            )
+        table["at"] = [_format_setting(profile.covariate, x) for x in table["at"]]
+        return plot_forest(
+            table, ["at"], "bound", replace(spec, label=spec.label + suffix), ax
+        )
+
+    def _build_detail_blocks(self) -> list[Block]:
+        if not self._has_subgroup_means:
+            return []
+        return build_subgroup_blocks(self._counts, self.compute_heterogeneity())
+
+    def _get_mean_result(self, method: str) -> Estimation:
+        if self._analysis.modifiers:
+            raise ConfsensError(
+                f"{method}() needs the means of two arms, but by= gives coefficients. "
+                "Use subgroups=, or leave by= out."
+            )
+        return self._analysis.results[0]
 
 
 def treatment_effect(
     model: DecisionModel,
-    treated: Any,
-    control: Any,
+    treated: PolicyLike,
+    control: PolicyLike,
     target: str = "all",
     by: str | None = None,
     gamma: float | Sequence[float] = 1,
-    confounded: int | Sequence[int] | str | None = None,
+    confounded: Steps = None,
     basis: str | Sequence[str] | None = None,
     bound: str | Sequence[str] = "tight",
     solver: str = "cvxpy",
     *,
     scale: str = "difference",
     trim: tuple[float, float] | None = None,
-    subgroups: Hashable | Sequence[Hashable] | None = None,
-    sensitivity_model: str = "rosenbaum",
+    subgroups: Columns = None,
+    sensitivity_model: str | SensitivityModel = "rosenbaum",
     estimator: str | Sequence[str] | None = None,
     gamma_power: Mapping[int, float] | None = None,
     penalty: float = 0.0,
@@ -67,10 +324,11 @@ def treatment_effect(
     model : DecisionModel
     treated, control : action labels or policies
         With several steps, a label means that action at every step.
-    target : {"all", "treated", "control", "overlap"}
+    target : {"all", "treated", "control", "overlap"}, or a condition
         The target population: everyone (ATE), the treated (ATT), the controls (ATC),
-        or everyone weighted by the product of the two propensities (ATO). All but the
-        first need a single decision.
+        or everyone weighted by the product of the two propensities (ATO). With several
+        steps, they refer to the first decision. A condition such as ``"age > 65"`` or
+        ``"dose == 'high'"`` reads each episode's first row.
     by : str, optional
         Baseline covariates such as ``"~ age + C(sex)"``. The result is then the best
         linear projection of the effect on them, with `predict`.
@@ -78,12 +336,12 @@ def treatment_effect(
         How the two means are compared. A ratio needs returns of 0 or more, and an odds
         ratio returns between 0 and 1. Their standard errors are on the log scale.
     trim : (float, float), optional
-        Keep only the episodes whose propensity of `treated` is in this closed range,
-        such as (0.1, 0.9). The models are still fitted on everyone.
+        Keep only the episodes whose first propensity of `treated` is in this closed
+        range, such as (0.1, 0.9). The models are still fitted on everyone.
     subgroups : column name or list of them, optional
         Baseline columns. The result has a term for each level, and a heterogeneity
         test for each column. The models are recalibrated within each level, as far
-        as its size allows.
+        as its size allows. With `by`, each level has its own coefficients.
     estimator : str or list of them, optional
         At Γ = 1 only, as in `policy_value`; its name fills the `bound` column.
     gamma, confounded, basis, bound, solver, gamma_power, penalty, normalize
@@ -107,158 +365,56 @@ def treatment_effect(
       term  estimate
     0  ATE       1.0
     """
-    arguments = locals()
-    options = parse_options(arguments)
-    scale = validation.validate_choice("scale", scale, EFFECT_SCALES)
-    require_scale_defined(model.outcome, scale)
-    if by is not None:
-        _check_conditional_options(scale, target, trim, subgroups)
-    named: dict[Hashable, Policy] = {
-        "treated": coerce_policy(treated),
-        "control": coerce_policy(control),
-    }
-    contrast = _format_contrast(model, list(named.values()))
-    levels = [] if subgroups is None else read_subgroups(model.context, subgroups)
-
-    @cache
-    def prepare_target(model: DecisionModel) -> tuple[DecisionModel, EffectTarget]:
-        model = _recalibrate_model(model, named, levels) if levels else model
-        return model, resolve_target(model, named, target, trim)
-
-    calibrated, population = prepare_target(model)
-    if levels:
-        options = parse_options(arguments | {"model": calibrated})  # for its bases
-    trim = population.population.trim if population.population else None
-    names = [level.name for level in levels] or [TERM_NAMES[target]]
-    modifiers, projection = None, Projection(subgroup_mask=population.arm_mask)
-    design = np.array([level.members for level in levels], float) if levels else None
-    if by is not None:
-        weights = projection.restrict_weights(population.fits.weights)
-        modifiers, design, to_terms = read_modifiers(model.context, by, weights)
-        projection = Projection(design, to_terms, population.arm_mask)
-
-    def run_group(
-        model: DecisionModel, group: Sequence[Estimator]
-    ) -> tuple[list[EstimationResult], Diagnostics]:
-        model, population = prepare_target(model)
-        outcome = model.outcome
-        outcome = outcome if design is None else replace(outcome, modifiers=design)
-        members = [level.members for level in levels]
-        fits, outcome = add_modifiers(population.fits, outcome, members)
-        policies = [population.evaluated["treated"]] * len(names)
-        estimands = [
-            replace(
-                estimand,
-                outcome=outcome,
-                projection=projection,
-                populations=population.list_populations(levels),
-                use_cancellation=scale == DIFFERENCE,
-            )
-            for estimand in pipeline.build_estimands(
-                model, group, policies, population.evaluated["control"], fits
-            )
+    methods = parse_methods(
+        model,
+        gamma=gamma,
+        confounded=confounded,
+        basis=basis,
+        bound=bound,
+        solver=solver,
+        sensitivity_model=sensitivity_model,
+        estimator=estimator,
+        gamma_power=gamma_power,
+        penalty=penalty,
+        normalize=normalize,
+    )
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    arms = parse_arms(treated, control)
+    population = parse_target(model, arms, target, trim, subgroups, by)
+    analysis = analyze(Plan(model, arms, methods, intervals, population, scale))
+    contrast = _format_contrast(model, list(arms.by_name.values()))
+    outcome, measure = format_return_name(model.context), format_measure(scale)
+    subjects = describe_effects(
+        analysis.terms, contrast, outcome, model._direction, scale
+    )
+    text = f"{contrast}, in {analysis.population or 'everyone'}"
+    if analysis.modifiers:
+        formula = analysis.modifiers[0].encoding.formula
+        names = analysis.modifiers[0].names
+        qualifiers = [
+            cell.qualifier if analysis.subgroups else "" for cell in analysis.cells
         ]
-        diagnostics = population.diagnose_overlap(model, group, levels)
-        results = pipeline.run_estimands(model, estimands, options, diagnostics)
-        return results, diagnostics._add_settings({"target": target, "trim": trim})
-
-    estimators = select_estimators(estimator, options)
-    results, diagnostics = pipeline.run_estimators(model, named, estimators, run_group)
-    description = describe_population(
-        contrast, target, trim, _count_population(population), by
-    ) + conclusions.describe_scale(scale)
-    terms = names if modifiers is None else modifiers.names
-    analysis = pipeline.finish_analysis(
-        calibrated,
-        results,
-        names,
-        options,
-        diagnostics,
-        description,
-        terms if modifiers or results[0].estimand.populations else None,
+        subjects = describe_coefficients(names, formula.has_intercept, qualifiers)
+        text += f", by {by}"
+    preposition = "on" if scale == DIFFERENCE else "for"
+    wording = Wording(
+        "Treatment effect under hidden confounding",
+        f"{measure.capitalize()} {preposition} {outcome} of {contrast}",
+        subjects,
+        (("Effect", text), *describe_scale(scale)),
     )
-    phrase = format_population(target, trim)
-    wording = conclusions.describe_effect(
-        contrast,
-        header.format_return_name(model.context),
-        model._direction,
-        [f"{phrase} where {level.name}" for level in levels] or [phrase],
-        scale,
+    return EffectResult.from_analysis(analysis, wording)
+
+
+def _format_contrast(model: DecisionModel, arms: Sequence[Policy]) -> str:
+    first, second = (
+        repr(arm.action if isinstance(arm, Always) else arm) for arm in arms
     )
-    if modifiers is not None:
-        wording = conclusions.describe_coefficients(
-            wording, terms, modifiers.encoding.formula.has_intercept
-        )
-    result = EffectResult.from_analysis(
-        analysis, terms, options.gammas, wording, effect_scale=scale
-    )
-    if modifiers is not None:
-        return replace(result, _modifiers=modifiers)
-    return _attach_counts(result, levels)
-
-
-def _check_conditional_options(
-    scale: str, target: Any, trim: Any, subgroups: Any
-) -> None:
-    conflicts = {
-        f"scale={scale!r}": scale != DIFFERENCE,
-        "target='overlap'": target == "overlap",
-        "trim=": trim is not None,
-        "subgroups=": subgroups is not None,
-    }
-    if options := [option for option in conflicts if conflicts[option]]:
-        raise ConfsensError(
-            f"by= fits a linear model of the difference, and cannot take {options[0]}. "
-            "Leave by= out, and use subgroups= for the effect at each level."
-        )
-
-
-def _recalibrate_model(
-    model: DecisionModel, named: Mapping[Hashable, Policy], levels: Sequence[Subgroup]
-) -> DecisionModel:
-    """Return a copy of `model` whose fits are calibrated within each of `levels`."""
-    actions = {
-        action
-        for policy in pipeline.evaluate_policies(model, named).values()
-        for step in policy
-        for action in step.action_probabilities
-    }
-    members, recalibrated = np.array([level.members for level in levels]), copy(model)
-    recalibrated._store_fits(
-        model.context,
-        *recalibrate_models(model.fits, model.outcome, members, sorted(actions)),
-    )
-    return recalibrated
-
-
-def _count_population(target: EffectTarget) -> tuple[int, int, float]:
-    """Return the episodes in the target, those before trimming, and the ESS."""
-    weights = target.compute_weights() * target.fits.weights
-    total = np.count_nonzero(replace(target, population=None).compute_weights())
-    return int(np.count_nonzero(weights)), int(total), compute_effective_size(weights)
-
-
-def _attach_counts(result: EffectResult, levels: Sequence[Subgroup]) -> EffectResult:
-    """Count each term's arms, and withhold the verdict where one is too small."""
-    counts = pd.DataFrame(
-        count_arms(result._results[0].estimand), pd.Index(result._names, name="term")
-    )
-    sizes = counts.filter(like="ess_").min(axis=1)
-    is_small = (sizes < MIN_ESS_FOR_VERDICT) & result._results[0].curves.is_estimable
-    withheld = {
-        name: build_finding("small_ess", ess=ess)
-        for name, ess in sizes[is_small].items()
-    }
-    return replace(
-        result,
-        _counts=counts,
-        _subgroup_columns=tuple(level.column for level in levels),
-        _withheld={**result._withheld, **withheld},
-    )
-
-
-def _format_contrast(model: DecisionModel, arms: list[Policy]) -> str:
-    labels = [repr(arm.action if isinstance(arm, Always) else arm) for arm in arms]
     columns = {spec.action for spec in model.context.specs}
-    is_static = len(columns) == 1 and all(isinstance(arm, Always) for arm in arms)
-    return f"{columns.pop()} = " * is_static + f"{labels[0]} against {labels[1]}"
+    if len(columns) == 1 and all(isinstance(arm, Always) for arm in arms):
+        return f"{columns.pop()} = {first} against {second}"
+    return f"{first} against {second}"
+
+
+def _format_setting(name: Hashable, value: object) -> str:
+    return f"{name} = {value:.6g}" if isinstance(value, float) else f"{name} = {value}"

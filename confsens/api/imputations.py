@@ -2,29 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from confsens.api.bounds_result import BoundsResult
 from confsens.api.diagnostics import Diagnostics
-from confsens.api.effect_result import EffectResult
-from confsens.api.risk_result import RiskResult
+from confsens.api.results import AnalysisResult
 from confsens.api.settings import find_difference
-from confsens.api.value import ValueResult
+from confsens.data.modifiers import EffectModifiers
 from confsens.errors import ConfsensError
-from confsens.inference.result import pool_results
-from confsens.inference.risk_result import (
-    CurveResult,
-    pool_curve_results,
-    run_curve_estimation,
-)
+from confsens.inference.estimation import pool_estimations
 from confsens.reporting.header import describe_pooling
 
-type Poolable = BoundsResult | ValueResult | RiskResult
 
-
-def pool_imputations[R: Poolable](results: Iterable[R]) -> R:
+def pool_imputations[R: AnalysisResult](results: Iterable[R]) -> R:
     """Pool the same analysis of several imputed data sets by Rubin's rules.
 
     Estimates and bounds are averaged, ratios on the log scale. Intervals add the
@@ -52,57 +42,37 @@ def pool_imputations[R: Poolable](results: Iterable[R]) -> R:
     >>> round(pooled.tidy().estimate.item(), 6)
     0.5
     """
-    parts: list[Any] = list(results) if isinstance(results, Iterable) else [results]
+    parts = list(results) if isinstance(results, Iterable) else [results]
     _require_matching(parts)
-    template = min(parts, key=lambda part: part.diagnostics.overlap.ess.min())
-    ordered = [
-        template,
-        *(p for i, p in enumerate(parts) if i != parts.index(template)),
-    ]
-    by_method = zip(*(part._results for part in ordered), strict=True)
-    diagnostics = _merge_findings([part.diagnostics for part in ordered])
-    pooled: Any
-    if isinstance(template, RiskResult):
-        shortest = min(ordered, key=lambda part: part._results[0].times[-1])
-        header = (*shortest._header, describe_pooling(len(parts)))
-        analysis = replace(template._analysis, header=header, diagnostics=diagnostics)
-        times = shortest._results[0].times
-        curves = [
-            pool_curve_results([_estimate_at_times(r, times) for r in method_results])
-            for method_results in by_method
-        ]
-        pooled = RiskResult.from_analysis(analysis, curves, template._wording)
-        return pooled
-    # The first of `ordered` has the smallest sample, so its reason is kept.
-    withheld = {k: v for part in reversed(ordered) for k, v in part._withheld.items()}
-    changes: dict[str, Any] = {
-        "_header": (*template._header, describe_pooling(len(parts))),
-        "diagnostics": diagnostics,
-        "_withheld": withheld,
-    }
-    if counts := [p._counts for p in parts if isinstance(p, EffectResult)]:
-        changes["_counts"] = sum(counts[1:], counts[0]) / len(counts)
-    pooled = replace(template, **changes)
-    return pooled._replace_results(tuple(map(pool_results, by_method)))
-
-
-def _estimate_at_times(result: CurveResult, times: Sequence[float]) -> CurveResult:
-    if np.array_equal(result.times, times):
-        return result
-    return run_curve_estimation(
-        result.estimand, times, result.gammas, result.options, result.effect_scale
+    # The diagnostics are those of the smallest sample, so it goes first.
+    smallest = int(np.argmin([part.diagnostics.overlap.ess.min() for part in parts]))
+    parts.insert(0, parts.pop(smallest))
+    analyses = [part._analysis for part in parts]
+    first, shortest = analyses[0], parts[0]
+    if first.axis.name is not None:
+        shortest = min(parts, key=lambda part: part._analysis.axis.values[-1])
+    by_method = zip(*(analysis.results for analysis in analyses), strict=True)
+    pooled = replace(
+        first,
+        results=tuple(pool_estimations(x, shortest._analysis.axis) for x in by_method),
+        diagnostics=_merge_findings([analysis.diagnostics for analysis in analyses]),
+        withheld={
+            k: v for each in reversed(analyses) for k, v in each.withheld.items()
+        },
+        method_lines=(*first.method_lines, describe_pooling(len(parts))),
     )
+    return shortest.from_analysis(pooled, shortest._wording)
 
 
-def _require_matching(parts: Sequence[Any]) -> None:
+def _require_matching(parts: Sequence[AnalysisResult]) -> None:
     for index, part in enumerate(parts):
-        if not isinstance(part, BoundsResult | ValueResult | RiskResult):
+        if not isinstance(part, AnalysisResult):
             raise ConfsensError(
                 f"results[{index}] is a {type(part).__name__}. Pass a list of results "
                 "of treatment_effect(), compare_policies(), policy_bounds(), "
                 "policy_value() or estimate_risk()."
             )
-        if _select_last_time(part)._results[0].imputations:
+        if len(part._analysis.results[0].samples) > 1:
             raise ConfsensError(
                 f"results[{index}] is already pooled. Pass every imputation's result "
                 "in one call."
@@ -122,35 +92,30 @@ def _require_matching(parts: Sequence[Any]) -> None:
                     f"results[0], and {other!r} in results[{index}]. Run the same "
                     "analysis on each imputed data set."
                 )
-        if isinstance(part, EffectResult):
-            _require_same_encoding(parts[0], part, index)
+        modifiers = parts[0]._analysis.modifiers, part._analysis.modifiers
+        for first, other in zip(*modifiers, strict=True):
+            _require_same_encoding(first, other, index)
 
 
-def _select_last_time(part: Poolable) -> BoundsResult | ValueResult:
-    return part.select_time() if isinstance(part, RiskResult) else part
-
-
-def _list_settings(result: Poolable) -> dict[str, Any]:
-    part, table = _select_last_time(result), result.tidy()
+def _list_settings(result: AnalysisResult) -> dict[str, object]:
+    analysis = result._analysis
     return {
         "kind": type(result).__name__,
-        "scale": part._results[0].estimate.effect_scale,
-        "terms or policies": list(part._names),
-        "baseline": table.baseline.iloc[0] if "baseline" in table else None,
-        "bound or estimator": [each.method for each in part._results],
-        "bootstrap": [each.options.kind for each in part._results],
-        **result.diagnostics._settings,
+        "scale": analysis.scale,
+        "terms or policies": [t.name for t in analysis.select_value(-1).terms],
+        "baseline": list(analysis.baseline),
+        "bound or estimator": [each.method for each in analysis.results],
+        "bootstrap": [each.options.kind for each in analysis.results],
+        **analysis.settings,
     }
 
 
 def _require_same_encoding(
-    first: EffectResult, other: EffectResult, index: int
+    first: EffectModifiers, other: EffectModifiers, index: int
 ) -> None:
-    if first._modifiers is None or other._modifiers is None:
-        return
-    data = first._modifiers.data
+    data = first.data
     if len(data.columns) and not np.allclose(
-        first._modifiers.build_design(data), other._modifiers.build_design(data)
+        first.build_design(data), other.build_design(data)
     ):
         raise ConfsensError(
             f"The terms of by= are encoded differently in results[0] and "

@@ -8,20 +8,25 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import pandas as pd
 
-from confsens.api import pipeline
-from confsens.api.arguments import AnalysisOptions, parse_options
-from confsens.api.bounds_table import build_bounds_frame
-from confsens.api.compare import ComparisonResult, run_comparison
+from confsens.api.analysis import analyze, run_methods
 from confsens.api.diagnostics import Diagnostics
+from confsens.api.inputs import prepare_inputs
 from confsens.api.model import DecisionModel
+from confsens.api.plan import (
+    Methods,
+    Plan,
+    parse_contrasts,
+    parse_intervals,
+    parse_methods,
+)
+from confsens.api.results import tabulate_analysis
 from confsens.arrays import FloatArray
 from confsens.data.features import build_decision_view, check_complete_history
 from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError
 from confsens.formula.columns import coerce_new_data
-from confsens.inference.estimation import resolve_bootstrap
-from confsens.inference.result import run_estimation
+from confsens.inference.bootstrap import BootstrapOptions
 from confsens.learning import training
 from confsens.learning.objective import Objective
 from confsens.learning.policy import LearnedRules, StepRule
@@ -143,31 +148,41 @@ def learn_policy(
     >>> policy.predict(pd.DataFrame({"age": [30, 70]})).tolist()
     [1, 0]
     """
-    options = parse_options(locals())
+    methods = parse_methods(
+        model,
+        gamma=gamma,
+        confounded=confounded,
+        basis=basis,
+        solver=solver,
+        sensitivity_model=sensitivity_model,
+        gamma_power=gamma_power,
+        penalty=penalty,
+    )
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
     context, sign = model.context, 1.0 if model.higher_is_better else -1.0
-    learner = training.parse_learner(method, depth, min_leaf, options.solver, sign)
-    if len(options.gammas) > 1:
+    learner = training.parse_learner(method, depth, min_leaf, methods.solver, sign)
+    if len(methods.gammas) > 1:
         raise ConfsensError(
             "A policy is learned for one value of gamma. Give one, then pass the "
             "policy to compare_policies() to evaluate it at several."
         )
-    (gamma,) = options.gammas
+    (gamma,) = methods.gammas
     defer = gamma > 1 if defer is None else validate_flag("defer", defer)
     objective = Objective(
         model.fits,
         model.outcome,
         gamma,
-        cast(TightBound, options.bounds[0]),
+        cast(TightBound, methods.estimators[0]),
         training.parse_costs(cost, context, model.fits.data, sign, defer),
         training.parse_budget(budget, model.actions),
         defer,
-        options.solver,
-        options.bootstrap.parallel,
+        methods.solver,
+        intervals.parallel,
         validate_flag("stationary", stationary),
     )
     formulas = context.parse_right_sides("features", features)
     rules, shares = training.learn_rules(context, formulas, objective, learner)
-    gain = estimate_gain(model, rules, objective, options)
+    gain = estimate_gain(model, rules, objective, methods, intervals)
     findings = tuple(training.check_objective(context, objective))
     if rules._method in ("q", "table"):
         formulas = [step.features.formula for step in rules._steps]
@@ -181,7 +196,7 @@ def learn_policy(
     return_name = header.format_return_name(context)
 
     def build_blocks(shares: FloatArray, is_fallback: bool) -> tuple[Block, ...]:
-        level = options.bootstrap.level
+        level = intervals.level
         return (
             *reporting.build_budget_blocks(objective, rules._steps[0], shares),
             reporting.build_gain_table(gain.table, objective, level, is_fallback),
@@ -206,9 +221,7 @@ def learn_policy(
         _header=(
             *header.describe_model(context, model.fits, model.outcome),
             *reporting.describe_learner(objective, learner, rules, return_name),
-            *header.describe_confounding(
-                context, options.confounding, basis, options.scale
-            ),
+            *header.describe_confounding(context, methods.sensitivity, basis),
         ),
         _table=gain.table,
         _comparison=build_blocks(shares, False),
@@ -457,72 +470,44 @@ def estimate_gain(
     model: DecisionModel,
     rules: LearnedRules,
     objective: Objective,
-    options: AnalysisOptions,
+    methods: Methods,
+    intervals: BootstrapOptions,
 ) -> Gain:
     """Return the out-of-fold gain net of costs, with limits for the final rule."""
-    bootstrap = options.bootstrap
-    has_limits = bootstrap.n_boot > 0
+    has_limits = intervals.n_boot > 0
     if objective.requires_gain and not has_limits:
         # n_boot=0 omits the reported limits, but must not change the returned policy.
-        bootstrap = replace(bootstrap, n_boot=_SELECTION_REPLICATES, kind="auto")
-    options = replace(
-        options,
-        gammas=tuple(sorted({1.0, objective.gamma})),
-        bounds=(objective.bound,),
-        bootstrap=bootstrap,
-        issues_warnings=False,
-    )
-    comparison = run_comparison(model, rules, Observed(), options)
-    table, comparisons = comparison.tidy(), [comparison]
-    if bootstrap.n_boot:
-        comparisons.append(_compare_final_rules(model, rules, comparison, options))
-        table = _widen_limits(table, comparisons[-1].tidy())
+        intervals = replace(intervals, n_boot=_SELECTION_REPLICATES, kind="auto")
+    gammas = tuple(sorted({1.0, objective.gamma}))
+    methods = replace(methods, gammas=gammas, estimators=(objective.bound,))
+    plan = Plan(model, parse_contrasts(rules, Observed()), methods, intervals)
+    analyses = [analysis := analyze(plan, issues_warnings=False)]
+    table = tabulate_analysis(analysis)
+    if intervals.n_boot:
+        final = parse_contrasts(rules.drop_fold_rules(), Observed())
+        inputs = prepare_inputs(replace(plan, policies=final))
+        # Only errors matter here, and imbalance is never one.
+        run = run_methods(inputs, methods.estimators, checks_balance=False)
+        analyses.append(replace(analysis, results=tuple(run.results)))
+        table = _widen_limits(table, tabulate_analysis(analyses[-1]))
     # The point bound accepts a harmful rule too often where the bound is sharp.
     has_failed = objective.requires_gain and any(
-        each.select_policy(objective.gamma) not in each._names for each in comparisons
+        each.find_best_term(objective.gamma, model.higher_is_better) is None
+        for each in analyses
     )
     if not has_limits:
         table[table.filter([*_LOWER_LIMITS, *_UPPER_LIMITS]).columns] = np.nan
     is_rejected = has_failed and objective.is_practice_feasible
     is_unconfirmed = has_failed and not is_rejected
-    reason = comparison._get_withheld_reason(0)
+    reason = analysis.find_withheld_reason(0)
     no_verdict = format_no_verdict("the learned policy", reason) if reason else None
-    return Gain(table, comparison.diagnostics, is_rejected, is_unconfirmed, no_verdict)
+    return Gain(table, analysis.diagnostics, is_rejected, is_unconfirmed, no_verdict)
 
 
 def build_zero_gain(table: pd.DataFrame) -> pd.DataFrame:
     """Return `table` for observed practice itself. Missing limits stay missing."""
     values = table.filter(regex=_VALUE_COLUMNS)
     return table.assign(**values.mask(values.notna(), 0.0))
-
-
-def _compare_final_rules(
-    model: DecisionModel,
-    rules: LearnedRules,
-    comparison: ComparisonResult,
-    options: AnalysisOptions,
-) -> ComparisonResult:
-    """Repeat `comparison` for the final rules, with its baseline and cached fits."""
-    (name,), (result,) = comparison._names, comparison._results
-    policies = {name: rules.drop_fold_rules()}
-    evaluated = pipeline.evaluate_policies(model, policies)
-    # Only errors matter here, and imbalance is never one.
-    diagnostics = pipeline.diagnose_overlap(
-        model,
-        policies,
-        evaluated,
-        model.fits,
-        estimators=options.bounds,
-        skip_balance=True,
-    )
-    pipeline.require_valid(model, diagnostics)
-    estimand = replace(result.estimand, policies=(evaluated[name],))
-    bootstrap = resolve_bootstrap(options.bootstrap, estimand)
-    result = run_estimation(estimand, options.gammas, options.solver, bootstrap)
-    curves = {result.method: result.curves}
-    table = build_bounds_frame("policy", [name], curves, options.gammas)
-    table = table.assign(baseline=comparison._baseline_name)
-    return replace(comparison, _table=table, _results=(result,))
 
 
 def _widen_limits(out_of_fold: pd.DataFrame, in_sample: pd.DataFrame) -> pd.DataFrame:

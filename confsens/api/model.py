@@ -10,6 +10,7 @@ import pandas as pd
 
 from confsens import validation
 from confsens.api import exports
+from confsens.arrays import BoolArray
 from confsens.data.assembly import assemble_outcome
 from confsens.data.declaration import Settings
 from confsens.data.episodes import OBSERVED_STEP, EpisodeData, EvaluatedPolicy
@@ -27,6 +28,7 @@ from confsens.models.folds import (
     choose_repeat_count,
     make_splits,
 )
+from confsens.models.recalibration import recalibrate_models
 from confsens.policies.declarations import ByStep, Policy, PolicyLike, coerce_policy
 from confsens.policies.evaluation import attach_stacked_rules, evaluate_policy
 from confsens.reporting.model_summary import build_model_summary
@@ -261,6 +263,13 @@ class DecisionModel:
             )
         outcome, model = assemble_outcome(context), copy(self)
         model._store_fits(context, replace(self.fits, data=outcome.data), outcome)
+        return model
+
+    def _recalibrate_fits(self, levels: BoolArray, actions: list[int]) -> DecisionModel:
+        """Return the model whose fits for `actions` are calibrated within `levels`."""
+        fits, outcome = recalibrate_models(self.fits, self.outcome, levels, actions)
+        model = copy(self)
+        model._store_fits(self.context, fits, outcome)
         return model
 
     @property

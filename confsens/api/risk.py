@@ -1,44 +1,261 @@
 """`estimate_risk`: the risk of an event over time, under each policy."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
 
 from confsens import validation
-from confsens.api import pipeline
-from confsens.api.arguments import parse_options, select_estimators
-from confsens.api.compare import resolve_baseline
-from confsens.api.diagnostics import Diagnostics
+from confsens.api.analysis import Analysis, analyze
 from confsens.api.model import DecisionModel
-from confsens.api.risk_result import RiskResult
-from confsens.errors import ConfsensError
-from confsens.estimators.base import Estimator
-from confsens.estimators.horizons import (
-    get_horizon_time,
-    truncate_follow_up,
-    validate_times,
+from confsens.api.plan import (
+    Columns,
+    Plan,
+    Steps,
+    parse_contrasts,
+    parse_intervals,
+    parse_methods,
+    parse_policies,
+    parse_target,
 )
-from confsens.inference.estimate import DIFFERENCE
-from confsens.inference.estimation import resolve_bootstrap
-from confsens.inference.ratios import RATIO
-from confsens.inference.risk_curves import list_times, truncate_at_default_horizon
-from confsens.inference.risk_result import CurveResult, run_curve_estimation
-from confsens.policies.declarations import Policy, coerce_named_policies
-from confsens.reporting.conclusions import RiskWording, describe_curves
+from confsens.api.results import (
+    AnalysisResult,
+    BoundsResult,
+    ComparisonResult,
+    select_gamma,
+)
+from confsens.arrays import FloatArray, IntArray
+from confsens.errors import ConfsensError
+from confsens.estimators.horizons import count_at_risk, validate_times
+from confsens.inference.axes import RestrictedMean, Times, get_follow_up
+from confsens.inference.means import find_members
+from confsens.models.fits import NuisanceFits
+from confsens.policies.declarations import NamedPolicies, PolicyLike
+from confsens.reporting.conclusions import (
+    Wording,
+    describe_contrast,
+    describe_contrasts,
+    describe_times,
+    describe_values,
+    select_listed_times,
+)
+from confsens.reporting.header import describe_target, format_event_name, get_time_label
+from confsens.reporting.plot_estimates import plot_risk_curves
+from confsens.reporting.summary import KeyValueBlock, Summary
+from confsens.reporting.tables import build_bounds_table
+from confsens.sensitivity.model import SensitivityModel
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MAX_POINTS = 12  # with more times, step curves are a fair picture
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RiskResult(AnalysisResult):
+    """Risk curves, or their contrasts with a baseline, from `estimate_risk`.
+
+    The joint limits of `tidy()` are a band for all policies and times, at each Γ.
+    """
+
+    _method_column = "estimator"
+
+    @classmethod
+    def _build_table(cls, analysis: Analysis) -> pd.DataFrame:
+        has_durations = analysis.results[0].estimand.fits.data.has_durations
+        return (
+            super()
+            ._build_table(analysis)
+            .astype({"time": float if has_durations else int})
+        )
+
+    def compute_restricted_mean(self, horizon: float) -> pd.DataFrame:
+        """Return the mean time free of the event up to `horizon`, or its contrasts.
+
+        It is the area under one minus the risk. Under a total effect, that includes
+        the time after a competing event.
+
+        Parameters
+        ----------
+        horizon : float
+            A time within the follow-up, which need not be in the table.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns of `tidy()`, with `horizon` as the time.
+        """
+        analysis = self._analysis
+        horizon = validation.validate_number("horizon", horizon, np.finfo(float).tiny)
+        axis = RestrictedMean(
+            tuple(validate_times("horizon", horizon, self._fits.data))
+        )
+        results = tuple(result.replace_axis(axis) for result in analysis.results)
+        return self._build_table(replace(analysis, results=results))
+
+    def select_time(self, time: float | None = None) -> BoundsResult:
+        """Return the bounds at one time, to summarise or to plot against Γ.
+
+        Parameters
+        ----------
+        time : float, optional
+            One of the table's times; by default, the last.
+
+        Returns
+        -------
+        BoundsResult
+        """
+        analysis, wording = self._analysis, self._wording
+        times = np.array(analysis.axis.values)
+        index = len(times) - 1
+        if time is not None:
+            index = int(
+                np.abs(times - validation.validate_number("time", time)).argmin()
+            )
+            tolerance = get_follow_up(self._fits).get_tolerance(time)
+            if not np.isclose(times[index], time, 1e-9, tolerance):
+                raise ConfsensError(
+                    f"The table has no time={time:g}; the nearest is {times[index]:g}. "
+                    "Run estimate_risk() again with it in times=."
+                )
+        count = len(analysis.cells)
+        wording = replace(
+            wording,
+            axis_label=wording.axis_label + analysis.axis.format_value(times[index]),
+            subjects=wording.subjects[index * count : (index + 1) * count],
+        )
+        kind = ComparisonResult if analysis.baseline else BoundsResult
+        return kind.from_analysis(analysis.select_value(index), wording)
+
+    def critical_gamma(
+        self, threshold: float | None = None, *, time: float | None = None
+    ) -> pd.DataFrame:
+        """Find how much hidden confounding it takes to reach a threshold at one time.
+
+        Parameters
+        ----------
+        threshold : float
+            For a difference it is 0 by default, and for a ratio 1.
+        time : float, optional
+            One of the table's times; by default, the last.
+
+        Returns
+        -------
+        pandas.DataFrame
+            As in `BoundsResult.critical_gamma`, with a `time` column.
+        """
+        table = self.select_time(time).critical_gamma(threshold)
+        table.insert(
+            0, "time", self._analysis.axis.values[-1] if time is None else time
+        )
+        return table
+
+    def summary(self, threshold: float | None = None) -> Summary:
+        """Return a report to print; it also has `as_html()` and `as_latex()`.
+
+        Parameters
+        ----------
+        threshold : float, optional
+            As in `BoundsResult.summary`. The closing sentences are about the last time.
+        """
+        table, times = self._table, self._analysis.axis.values
+        listed = table[table.time.isin(select_listed_times(times))]
+        listed = listed.assign(
+            time=listed.time.map("{:.6g}".format), bound=listed.estimator
+        )
+        sentences = self.select_time()._list_conclusions(threshold)
+        scale = self.diagnostics.scale
+        blocks = [
+            KeyValueBlock(self._header),
+            build_bounds_table(listed, self._label_columns, self._level, scale),
+            *self.diagnostics.build_blocks(sentences),
+        ]
+        return Summary(self._wording.title, blocks)
+
+    def plot(
+        self, ax: Axes | None = None, *, gamma: float | None = None, joint: bool = False
+    ) -> Axes:
+        """Plot step curves with their bounds, and the numbers at risk beneath.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default, a new figure.
+        gamma : float, optional
+            One of the table's values of Γ; by default, the largest.
+        joint : bool, default False
+            Draw the joint band in place of the pointwise intervals.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        analysis, axis = self._analysis, self._analysis.axis
+        rows = self._table[self._table.gamma == select_gamma(analysis.gammas, gamma)]
+        if validation.validate_flag("joint", joint):
+            rows = rows.assign(
+                ci_lower=rows.joint_ci_lower, ci_upper=rows.joint_ci_upper
+            )
+        keys = list(analysis.cells[0].labels)
+        if len(analysis.results) > 1:
+            keys.append("estimator")
+        curves = {
+            ", ".join(map(str, key)): curve
+            for key, curve in rows.groupby(keys, sort=False, dropna=False)
+        }
+        follow_up = get_follow_up(self._fits)
+        starts, stops = (
+            follow_up.count_times(axis.values, x) for x in ("left", "right")
+        )
+        has_skipped_times = bool((starts > np.append(0, stops[:-1])).any())
+        return plot_risk_curves(
+            curves,
+            self._count_at_risk,
+            axis.label if isinstance(axis, Times) and axis.label else "step",
+            self._build_plot_spec(self._resolve_threshold(None)),
+            ax,
+            is_joint=joint,
+            is_sparse=len(axis.values) <= _MAX_POINTS and has_skipped_times,
+        )
+
+    @property
+    def _fits(self) -> NuisanceFits:
+        return self._analysis.results[0].estimand.fits
+
+    def _count_at_risk(self, times: FloatArray) -> dict[Hashable, IntArray]:
+        """Count each policy's followers in each group, and then the baseline's."""
+        estimand, cells = self._analysis.results[0].estimand, self._analysis.cells
+        declared, counts = list(product(estimand.declared, estimand.target.groups)), {}
+        for arm in range(len(cells[0].policies)):
+            for cell, (contrast, group) in zip(cells, declared, strict=True):
+                label = replace(
+                    cell, labels={**cell.labels, "policy": cell.policies[arm]}
+                )
+                members = find_members(self._fits, contrast[arm], group)
+                counts[label.name] = count_at_risk(
+                    self._fits, contrast[arm], times, members
+                )
+        return counts
 
 
 def estimate_risk(
     model: DecisionModel,
-    policies: Any,
+    policies: NamedPolicies,
     times: float | Sequence[float] | None = None,
-    baseline: Any = None,
+    baseline: PolicyLike | Hashable = None,
     gamma: float | Sequence[float] = 1,
-    confounded: int | Sequence[int] | str | None = None,
+    confounded: Steps = None,
     *,
+    target: str = "all",
+    trim: tuple[float, float] | None = None,
+    subgroups: Columns = None,
     scale: str = "difference",
     estimator: str | Sequence[str] = "dr",
     competing_effect: str | None = None,
-    sensitivity_model: str = "rosenbaum",
+    sensitivity_model: str | SensitivityModel = "rosenbaum",
     gamma_power: Mapping[int, float] | None = None,
     level: float = 0.95,
     n_boot: int = 999,
@@ -62,12 +279,14 @@ def estimate_risk(
         Each curve is then a contrast with it.
     gamma, confounded, sensitivity_model, gamma_power
         As in `policy_bounds`.
-    scale : {"difference", "ratio"}
+    target, trim, subgroups
+        As in `treatment_effect`. Here "treated", "control", "overlap" and `trim` need
+        first actions of 0 and 1. With `subgroups`, tables have a `subgroup` column.
+    scale : {"difference", "ratio", "odds_ratio"}
         Of a contrast.
     estimator : str or list of them
         As in `policy_value`. "wis" is the weighted Kaplan–Meier or Aalen–Johansen
-        curve. Only "dr" has bounds. "pdis", "wpdis" and "wdr" need data by step, not
-        `Surv`.
+        curve. Only "dr" has bounds.
     competing_effect : {"total", "direct"}, optional
         By default, that of `model`.
     level, n_boot, bootstrap, n_jobs, progress
@@ -90,78 +309,48 @@ def estimate_risk(
     0  20.0       0.2
     1  60.0       0.6
     """
-    options = parse_options(locals())
-    estimators = select_estimators(estimator, options)
-    scale = validation.validate_choice("scale", scale, (DIFFERENCE, RATIO))
+    methods = parse_methods(
+        model,
+        gamma=gamma,
+        confounded=confounded,
+        sensitivity_model=sensitivity_model,
+        estimator=estimator,
+        gamma_power=gamma_power,
+    )
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
     if model.fits.data.follow_up is None:
         raise ConfsensError(
             "estimate_risk() needs a time to an event. Write the outcome as "
             "'Surv(time, event) ~ ...', or pass returns='event' to DecisionModel."
         )
-    if baseline is None and scale != DIFFERENCE:
-        raise ConfsensError(f"scale={scale!r} is for a contrast. Pass baseline= too.")
     if competing_effect is not None:
         model = model._select_competing_effect(competing_effect)
-    data, named = model.fits.data, coerce_named_policies(policies)
-    names: list[Hashable] = list(named)
-    baseline_names = []
-    if baseline is not None:
-        names, baseline_name, named = resolve_baseline(named, baseline)
-        baseline_names = [baseline_name]
-    requested = None if times is None else validate_times("times", times, data)
-    horizons = requested or _list_default_times(model, named, estimators[0])
-    # Overlap after the last time is of no consequence.
-    count = model.n_steps if data.has_durations else int(horizons[-1])
-
-    def run_group(
-        model: DecisionModel, group: Sequence[Estimator]
-    ) -> tuple[list[CurveResult], Diagnostics]:
-        evaluated = pipeline.evaluate_policies(model, named)
-        truncated = {name: policy[:count] for name, policy in evaluated.items()}
-        diagnostics = pipeline.diagnose_overlap(
-            model, named, truncated, model.fits, estimators=group
-        )
-        pipeline.require_valid(model, diagnostics)
-        fits, outcome = truncate_follow_up(model.fits, model.outcome, horizons[-1])
-        estimands = [
-            replace(estimand, outcome=outcome, use_cancellation=scale == DIFFERENCE)
-            for estimand in pipeline.build_estimands(
-                model,
-                group,
-                [evaluated[name] for name in names],
-                evaluated[baseline_names[0]] if baseline_names else None,
-                fits,
-            )
-        ]
-        bootstraps = [resolve_bootstrap(options.bootstrap, e) for e in estimands]
-        results = [
-            run_curve_estimation(estimand, horizons, options.gammas, resolved, scale)
-            for estimand, resolved in zip(estimands, bootstraps, strict=True)
-        ]
-        return results, diagnostics._add_settings({"times": requested})
-
-    results, diagnostics = pipeline.run_estimators(model, named, estimators, run_group)
-    analysis = pipeline.finish_analysis(
-        model,
-        [result.select_time(-1) for result in results],
-        names,
-        options,
-        diagnostics,
-        describe_curves(
-            model.context, horizons, baseline_names, model.higher_is_better, scale
+    context, direction = model.context, model.higher_is_better
+    named = (
+        parse_policies(policies)
+        if baseline is None
+        else parse_contrasts(policies, baseline)
+    )
+    population = parse_target(model, named, target, trim, subgroups)
+    values = () if times is None else validate_times("times", times, model.fits.data)
+    axis = Times(tuple(values), get_time_label(context))
+    analysis = analyze(Plan(model, named, methods, intervals, population, scale, axis))
+    event, terms = format_event_name(context), analysis.terms
+    wording = Wording(
+        f"Risk of {event} over time",
+        f"Risk of {event}",
+        describe_values(terms, f"risk of {event} under"),
+        (
+            describe_times(context, analysis.axis.values),
+            *describe_target(analysis.population),
         ),
+        direction,
     )
-    wording = RiskWording.from_context(
-        model.context, names, baseline_names, model.higher_is_better, scale
-    )
-    return RiskResult.from_analysis(analysis, results, wording)
-
-
-def _list_default_times(
-    model: DecisionModel, named: Mapping[Hashable, Policy], estimator: Estimator
-) -> list[float]:
-    policies = list(pipeline.evaluate_policies(model, named).values())
-    (estimand,) = pipeline.build_estimands(model, [estimator], policies)
-    fits, outcome = truncate_at_default_horizon(estimand)
-    assert fits.data.follow_up is not None
-    return list_times(fits.data.follow_up, get_horizon_time(outcome))
+    for name in named.baseline:
+        wording = replace(
+            wording,
+            axis_label=f"Risk {scale.replace('_', ' ')} for {event}, against {name}",
+            subjects=describe_contrasts(terms, "", direction, scale),
+            lines=(*wording.lines, describe_contrast(name, "", direction, scale)),
+        )
+    return RiskResult.from_analysis(analysis, wording)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from confsens.api.arguments import AnalysisOptions
-from confsens.api.model import DecisionModel
+from confsens.api.plan import Plan
 from confsens.data.declaration import FittedModel, LoggedModel, PropensitySpec, StepSpec
 from confsens.formula.expressions import Expression
 from confsens.formula.parsing import Formula
 from confsens.learning.policy import LearnedRules
 from confsens.policies.declarations import Policy
+from confsens.sensitivity.model import Bound
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,9 @@ class _Declaration:
         return self.text
 
 
-def list_settings(model: DecisionModel, options: AnalysisOptions) -> dict[str, Any]:
-    """Return the arguments of `model` and the shared `options`, by name."""
+def list_settings(plan: Plan) -> dict[str, Any]:
+    """Return the arguments of `plan` and of its model, by name."""
+    model, methods = plan.model, plan.methods
     context, fits = model.context, model.fits
     settings = _freeze_fields(context.settings)
     for name in (each.name for each in fields(StepSpec)):
@@ -47,16 +48,22 @@ def list_settings(model: DecisionModel, options: AnalysisOptions) -> dict[str, A
         "max_weight": fits.max_weight,
         "on_no_overlap": model.on_no_overlap,
         "folds": model.declared_folds,
-        "sensitivity_model": options.scale.name,
-        "gamma": list(options.gammas),
+        "policies": freeze_value(plan.policies.by_name),
+        "target": plan.target.name,
+        "trim": plan.target.trim,
+        f"{plan.axis.name}s": list(plan.axis.values) or None,
+        "sensitivity_model": methods.scale.name,
+        "gamma": list(methods.gammas),
         "confounded or gamma_power": {
-            step + 1: power for step, power in options.confounding.powers.items()
+            step + 1: power for step, power in methods.sensitivity.powers.items()
         },
-        "basis": freeze_value(options.basis),
-        "penalty": options.confounding.penalty,
-        "normalize": options.bounds[0].normalize,
-        "level": options.bootstrap.level,
-        "n_boot": options.bootstrap.n_boot,
+        "basis": freeze_value(methods.basis),
+        "penalty": methods.sensitivity.penalty,
+        "normalize": any(
+            isinstance(e, Bound) and e.normalize for e in methods.estimators
+        ),
+        "level": plan.intervals.level,
+        "n_boot": plan.intervals.n_boot,
     }
 
 

@@ -19,8 +19,8 @@ from confsens.arrays import (
 )
 from confsens.data.preprocessing import FormulaContext
 from confsens.errors import FormulaError
-from confsens.formula.expressions import ColumnReference, Expression
-from confsens.formula.history import HistoryView
+from confsens.formula.expressions import Expression
+from confsens.formula.history import ColumnReference, HistoryView
 from confsens.formula.matrices import (
     MISSING_LEVEL,
     CategoricalFactor,

@@ -13,10 +13,10 @@ from confsens.data.preprocessing import FormulaContext
 from confsens.estimators.horizons import measure_unobservable
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.weights import MIN_ESS, compute_effective_size
-from confsens.inference.contrast_weights import count_following_clusters
-from confsens.inference.estimand import Estimand
-from confsens.inference.intervals import compute_t_quantile
-from confsens.inference.result import EstimationResult
+from confsens.inference.estimand import Estimand, ScoreRequest
+from confsens.inference.estimation import Estimation
+from confsens.inference.limits import compute_t_quantile
+from confsens.inference.means import count_following_clusters
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext
 from confsens.policies.declarations import (
@@ -85,26 +85,24 @@ def check_data(context: FormulaContext, fits: NuisanceFits) -> Iterator[Finding]
         yield build_finding("censoring_assumed_ignorable")
 
 
-def check_estimates(
-    names: Sequence[Hashable], result: EstimationResult
-) -> Iterator[Finding]:
-    """Check one method's result. `names` has an entry for each policy."""
+def check_estimates(names: Sequence[Hashable], result: Estimation) -> Iterator[Finding]:
+    """Check one method's result. `names` has an entry for each cell."""
     estimand = result.estimand
     for name, count in zip(names, count_following_clusters(estimand), strict=True):
         if count < _MIN_FOLLOWING_CLUSTERS:
             yield build_finding("few_following_clusters", name=name, count=round(count))
-    for name, pair in zip(names, estimand.contrasts, strict=True):
+    for name, (pair, _) in zip(names, estimand.cells, strict=True):
         if any(policy[0].has_absent_weight for policy in pair):
             yield build_finding("bounded_absent_weight", name=name)
     fits, outcome = estimand.fits, estimand.outcome
-    policies = (policy for pair in estimand.contrasts for policy in pair)
+    policies = estimand.policies
     if fraction := max(measure_unobservable(fits, p, outcome) for p in policies):
         yield build_finding("short_follow_up", fraction=min(fraction, 1))
     if estimand.estimator.is_cross_fitted and not estimand.folds.splits:
         row_count = _count_rows_per_coefficient(estimand)
         if row_count < _MIN_ROWS_PER_COEFFICIENT:
             yield build_finding("in_sample_overfit", row_count=row_count)
-    if estimand.projection.design is None:  # coefficients are on another scale
+    if not estimand.target.has_design:  # coefficients are on another scale
         yield from _check_values(names, result)
         if wide := list(compress(names, find_wide_margins(result, 0))):
             yield build_finding("wide_interval", names=wide)
@@ -114,7 +112,7 @@ def check_estimates(
         yield build_finding("clipped_to_range")
 
 
-def measure_variance_shares(result: EstimationResult) -> list[float]:
+def measure_variance_shares(result: Estimation) -> list[float]:
     """Return each policy's largest share of the variance from a single episode."""
     weights, grid = result.estimand.fits.weights, result.grid
 
@@ -143,16 +141,19 @@ def check_variance_shares(
 
 def measure_clipping(estimand: Estimand) -> tuple[FloatArray, FloatArray]:
     """Return each policy's estimate without and with clipping and truncation."""
-    clipped = replace(estimand, projection=estimand.projection.drop_design())
+    means = estimand.target.replace_groups(design=None, to_terms=None)
+    clipped = replace(estimand, target=means)
     unclipped = clipped.replace_fits(
         replace(estimand.fits, min_propensity=0.0, max_weight=np.inf)
     )
-    grid = BoundGrid.build_two_sided()
-    return unclipped.compute_values(grid)[:, 0], clipped.compute_values(grid)[:, 0]
+    request = ScoreRequest(BoundGrid.build_two_sided())
+    return unclipped.compute_values(request)[:, 0], clipped.compute_values(request)[
+        :, 0
+    ]
 
 
 def _count_rows_per_coefficient(estimand: Estimand) -> float:
-    policies, minimum = [*estimand.policies, *filter(None, [estimand.baseline])], np.inf
+    policies, minimum = estimand.policies, np.inf
     for t, step in enumerate(estimand.outcome.data.steps):
         design, is_shared = (
             step.regressors.design,
@@ -166,9 +167,7 @@ def _count_rows_per_coefficient(estimand: Estimand) -> float:
     return minimum
 
 
-def _check_values(
-    names: Sequence[Hashable], result: EstimationResult
-) -> Iterator[Finding]:
+def _check_values(names: Sequence[Hashable], result: Estimation) -> Iterator[Finding]:
     """Check the estimates and bounds before they are nested or clipped."""
     outcome, method, grid = result.estimand.outcome, result.method, result.grid
     returns = outcome.uncensored_returns
@@ -198,7 +197,7 @@ def _check_values(
                 )
 
 
-def find_wide_margins(result: EstimationResult, index: int) -> BoolArray:
+def find_wide_margins(result: Estimation, index: int) -> BoolArray:
     """Mark the terms whose limits at the Γ with `index` are far beyond Student's."""
     curves, estimate = result.curves, result.estimate
     quantiles = compute_t_quantile(result.options.level, estimate.degrees_of_freedom)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from confsens.arrays import FloatArray
+from confsens.cache import Cache
 from confsens.data.episodes import EpisodeData, EvaluatedPolicy
 from confsens.data.outcome import Outcome
 from confsens.estimators.horizons import restrict_outcome
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.models.fits import NuisanceFits
-from confsens.models.folds import Cache, FoldSet
+from confsens.models.folds import FoldSet
 from confsens.parallel import SERIAL, ParallelConfig
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IntArray, RowIndex
 from confsens.data.episodes import (
     MAX_UNSUPPORTED,
     EpisodeData,
@@ -122,16 +122,20 @@ def get_horizon_time(outcome: Outcome) -> float:
 
 
 def count_at_risk(
-    fits: NuisanceFits, policy: EvaluatedPolicy, times: FloatArray
+    fits: NuisanceFits,
+    policy: EvaluatedPolicy,
+    times: FloatArray,
+    rows: RowIndex = ALL_ROWS,
 ) -> IntArray:
-    """Count the episodes that have followed `policy`, and are at risk at `times`."""
+    """Count the `rows` that have followed `policy`, and are at risk at `times`."""
     follow_up = fits.data.follow_up
     assert follow_up is not None
     exits = follow_up.ranks.copy()
     for t in reversed(range(len(policy))):
         deviates = compute_importance_ratio(fits, policy, t) == 0
         exits[np.arange(len(exits))[fits.steps[t].rows][deviates]] = t - 1
-    return len(exits) - np.searchsorted(np.sort(exits), follow_up.count_times(times))
+    exits = np.sort(exits[rows])
+    return len(exits) - np.searchsorted(exits, follow_up.count_times(times))
 
 
 def compute_unobservable_mass(

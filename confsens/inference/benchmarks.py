@@ -25,7 +25,7 @@ from confsens.inference.bootstrap import (
     run_refit_bootstrap,
     run_score_bootstrap,
 )
-from confsens.inference.intervals import compute_t_quantile
+from confsens.inference.limits import compute_t_quantile
 from confsens.inference.strength import (
     DIVERGENT_LOG_ODDS,
     LOWER_QUANTILE,

@@ -1,9 +1,9 @@
 """Bootstraps with exponential multipliers, independent of the statistic."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from confsens.arrays import (
     make_chunks,
     sum_by_group,
 )
+from confsens.cache import Cache
 from confsens.parallel import ParallelConfig
 from confsens.randomness import Stream, make_generator
 
@@ -21,6 +22,7 @@ MAX_BLOCKS = 1_000
 MANY_STATISTICS = 256
 _MERGED_BLOCKS = 250
 _REPLICATES_PER_JOB = 10
+_MAX_KEPT_BATCHES = 16  # those of the default n_boot
 _REPLICATES_PER_BATCH = 64  # the multipliers of a batch fit the CPU cache
 # An exponential multiplier has twice the skewness of a resampling count. With this
 # power of it in the variance, the pivot has the resampling bootstrap's skewness.
@@ -84,6 +86,27 @@ class SamplingUnits:
         return multipliers if self.clusters is None else multipliers[self.clusters]
 
 
+@dataclass(frozen=True, eq=False)
+class BootstrapDraws:
+    """The multipliers of the score bootstrap, which related estimates share."""
+
+    options: BootstrapOptions
+    seed: int
+    _batches: Cache = field(default_factory=Cache, init=False)
+
+    def iterate_batches(self, n_blocks: int) -> Iterator[FloatArray]:
+        """Yield (2, replicates, blocks) multipliers, then their `_VARIANCE_POWER`."""
+        for batch in range(math.ceil(self.options.n_boot / _REPLICATES_PER_BATCH)):
+            draw = partial(_draw_with_powers, self.seed, batch, n_blocks)
+            is_kept = batch < _MAX_KEPT_BATCHES
+            draws = (
+                self._batches.get_or_compute((batch, n_blocks), draw)
+                if is_kept
+                else draw()
+            )
+            yield draws[:, : self.options.n_boot - batch * _REPLICATES_PER_BATCH]
+
+
 def run_score_bootstrap(
     statistic: Callable[[FloatArray], FloatArray], n_blocks: int, n_boot: int, seed: int
 ) -> FloatArray:
@@ -91,26 +114,25 @@ def run_score_bootstrap(
 
     `statistic` returns an array with replicates on its last axis, and so does this.
     """
-    results = [
-        statistic(_draw_with_powers(seed, batch, n_blocks)[0, : n_boot - start])
-        for batch, start in enumerate(range(0, n_boot, _REPLICATES_PER_BATCH))
-    ]
-    return np.concatenate(results, axis=-1)
+    batches = BootstrapDraws(BootstrapOptions(n_boot=n_boot), seed).iterate_batches(
+        n_blocks
+    )
+    return np.concatenate([statistic(draws[0]) for draws in batches], axis=-1)
 
 
-@lru_cache(maxsize=16)  # the default n_boot, which every estimate of a model reuses
 def _draw_with_powers(seed: int, batch: int, n_blocks: int) -> FloatArray:
-    """Return (2, replicates, blocks) multipliers, then their `_VARIANCE_POWER`."""
-    rng = make_generator(seed, Stream.MULTIPLIERS, batch)
-    multipliers = rng.exponential(size=(_REPLICATES_PER_BATCH, n_blocks))
+    multipliers, powers = draws = np.empty((2, _REPLICATES_PER_BATCH, n_blocks))
+    make_generator(seed, Stream.MULTIPLIERS, batch).standard_exponential(
+        out=multipliers
+    )
     multipliers /= multipliers.mean(axis=1, keepdims=True)
-    draws = np.array([multipliers, multipliers * np.sqrt(np.sqrt(multipliers))])
-    draws.setflags(write=False)
+    np.sqrt(np.sqrt(multipliers, out=powers), out=powers)
+    powers *= multipliers
     return draws
 
 
 def draw_errors_and_pivots(
-    influence: FloatArray, min_std_errors: FloatArray, n_boot: int, seed: int
+    influence: FloatArray, min_std_errors: FloatArray, draws: BootstrapDraws
 ) -> tuple[FloatArray, FloatArray]:
     """Return each replicate's error, and that error over its own standard error.
 
@@ -130,13 +152,11 @@ def draw_errors_and_pivots(
     count = len(centered)
     moments = np.vstack([centered, centered**2, np.ones((1, n_blocks), dtype)])
     parts = []
-    for batch in range(math.ceil(n_boot / _REPLICATES_PER_BATCH)):
-        multipliers, powers = _draw_with_powers(seed, batch, n_blocks).astype(
-            dtype, copy=False
-        )
+    for batch in draws.iterate_batches(n_blocks):
+        multipliers, powers = batch.astype(dtype, copy=False)
         parts.append(np.vstack([centered @ multipliers.T, moments @ powers.T]))
     errors, sums, squares, totals = np.split(
-        np.hstack(parts)[:, :n_boot], [count, 2 * count, 3 * count]
+        np.hstack(parts), [count, 2 * count, 3 * count]
     )
     mean = errors / n_blocks
     variances = (squares + mean * (mean * totals - 2 * sums)) / math.gamma(

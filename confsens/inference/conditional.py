@@ -1,5 +1,7 @@
 """A conditional effect: its coefficients, and its values at given points.
 
+A conditional effect: its coefficients, and its values at given points.
+
 Either is a weighted sum of scores, in which some weights are negative. Those episodes
 must contribute their upper score to the lower bound. A fit of the lower scores alone
 would be too narrow.
@@ -10,9 +12,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from confsens.arrays import (
     ALL_ROWS,
+    BoolArray,
     FloatArray,
     IntArray,
     RowIndex,
@@ -22,12 +26,84 @@ from confsens.arrays import (
 from confsens.data.covariates import encode_distinct_rows
 from confsens.errors import LimitError
 from confsens.estimators.scores import BoundGrid, Scores
-from confsens.inference.conditional_design import ConditionalDesign
-from confsens.inference.contrast_weights import list_arm_weights, list_contrast_weights
+from confsens.inference.bootstrap import SamplingUnits
 from confsens.inference.estimand import Estimand
 from confsens.inference.estimate import Estimate
-from confsens.inference.leverage import compute_degrees_of_freedom
-from confsens.inference.tail_correction import combine_excess
+from confsens.inference.leverage import (
+    ArmSupport,
+    build_arm_support,
+    compute_degrees_of_freedom,
+    inflate_design,
+)
+from confsens.inference.means import compute_event_weights
+from confsens.inference.tails import combine_excess
+
+_ZERO_TOLERANCE = 1e-10  # relative to a term's largest multiplier
+
+
+@dataclass(frozen=True, eq=False)
+class ConditionalDesign:
+    """An orthonormal (terms, episodes) design, and its map to the user's terms.
+
+    `mask` has the target population's weights, under which `weights` sum to 1.
+    `is_high` marks the episodes with a high return.
+    """
+
+    columns: FloatArray
+    to_terms: FloatArray
+    weights: FloatArray
+    mask: FloatArray
+    arm_weights: list[FloatArray]
+    is_high: BoolArray
+    units: SamplingUnits
+
+    @cached_property
+    def arms(self) -> list[ArmSupport]:
+        return self._build_arms(self.units)
+
+    @cached_property
+    def episode_arms(self) -> list[ArmSupport]:
+        if self.units.clusters is None:
+            return self.arms
+        return self._build_arms(replace(self.units, clusters=None))
+
+    @cached_property
+    def inflated_multipliers(self) -> FloatArray:
+        """The multiplier of each residual in each term's jackknife influence."""
+        inflated = inflate_design(self.columns, self.weights * self.mask, self.units)
+        scales = self.weights * np.sqrt(1 - 1 / self.units.count)
+        return self.to_terms @ inflated * scales
+
+    @cached_property
+    def spans(self) -> FloatArray:
+        """The factor by which each term's feasible range exceeds that of an effect."""
+        return np.abs(self.to_terms @ self.columns) @ (self.weights * self.mask)
+
+    @cached_property
+    def sign_patterns(self) -> tuple[BoolArray, IntArray]:
+        """The distinct masks of negative multipliers, and each term's index.
+
+        All contrasts with one reference level share a mask, and so their residuals.
+        """
+        multipliers = self.to_terms @ self.columns
+        rounding = _ZERO_TOLERANCE * np.abs(multipliers).max(axis=1, keepdims=True)
+        is_negative = multipliers < -rounding
+        keys = np.array([row.tobytes() for row in is_negative], object)
+        codes, _ = pd.factorize(keys)
+        return is_negative[np.unique(codes, return_index=True)[1]], codes
+
+    def compute_residuals(self, scores: FloatArray) -> FloatArray:
+        """Return (..., episodes) `scores` minus their least-squares fit."""
+        flat = scores.reshape(-1, len(self.weights))
+        fitted = (flat * self.weights) @ self.columns.T @ self.columns
+        return scores - self.mask * fitted.reshape(scores.shape)
+
+    def _build_arms(self, units: SamplingUnits) -> list[ArmSupport]:
+        return [
+            build_arm_support(self.columns, self.weights * weights, self.is_high, units)
+            for weights in self.arm_weights
+        ]
+
 
 MAX_PAIRS = 2e10
 _ROWS_PER_BATCH = 256
@@ -47,7 +123,7 @@ class _Coefficients:
 
 
 class ConditionalEffect:
-    """`values` and `refit_errors` are laid out as in `Projection.compute_values`."""
+    """One cell's effect. Its arrays are laid out as in `Group.compute_values`."""
 
     def __init__(
         self,
@@ -58,11 +134,10 @@ class ConditionalEffect:
         refit_errors: FloatArray,
     ) -> None:
         self._estimand, self._grid, self._scores = estimand, grid, scores
-        self._design = estimand.cache.get_or_compute("design", self._build_design)
-        self._values, self._refit_errors = (
-            np.split(values, 2),
-            np.split(refit_errors, 2),
-        )
+        ((self._contrast, self._group),) = estimand.cells
+        self._design = self._group.cache.get_or_compute("design", self._build_design)
+        self._values = np.split(values, 2)
+        self._refit_errors = np.split(refit_errors, 2)
 
     def estimate_terms(self, terms: RowIndex = ALL_ROWS) -> Estimate:
         """Return the bounds on each of the coefficients `terms`."""
@@ -97,15 +172,15 @@ class ConditionalEffect:
             )
 
     def _build_design(self) -> ConditionalDesign:
-        estimand, events = self._estimand, self._estimand.build_event_model(self._grid)
-        projection, weights = estimand.projection, estimand.fits.weights
-        assert projection.design is not None and projection.to_terms is not None
+        estimand, group = self._estimand, self._group
+        events, weights = estimand.build_event_model(self._grid), estimand.fits.weights
+        assert group.design is not None and group.to_terms is not None
         return ConditionalDesign(
-            projection.design,
-            projection.to_terms,
-            weights / projection.restrict_weights(weights).sum(),
-            projection.restrict_weights(np.ones(len(weights))),
-            list_arm_weights(estimand, 0),
+            group.design,
+            group.to_terms,
+            weights / group.weights.sum(),
+            group.mask * np.ones(len(weights)),
+            estimand.list_arm_weights(self._contrast, group),
             np.zeros(len(weights), bool) if events is None else events.is_high,
             estimand.units,
         )
@@ -132,7 +207,7 @@ class ConditionalEffect:
         )
 
     def _build_coefficients(self, terms: RowIndex, is_bound: bool) -> _Coefficients:
-        design, units = self._design, self._estimand.units
+        design, units, folds = self._design, self._estimand.units, self._estimand.folds
         inflated = design.inflated_multipliers[terms]
         rows = np.arange(self._grid.n_rows)
         opposite_rows = self._grid.opposite_rows if is_bound else rows
@@ -147,6 +222,8 @@ class ConditionalEffect:
         covariances, blocks, episode_blocks = [], [], []
         for row, influence in enumerate(self._iterate_residuals(terms, opposite_rows)):
             influence *= inflated
+            if (population := self._group.population) is not None:
+                influence += population.compute_influence(folds, influence)
             influence += shared
             for part, index in zip(parts, (row, opposite_rows[row]), strict=False):
                 influence += part[:, index]
@@ -216,7 +293,7 @@ class ConditionalEffect:
             influence,
             errors,
             combine_excess(
-                self._estimand,
+                self._estimand.outcome,
                 event_excess,
                 episode_influence,
                 influence,
@@ -230,7 +307,10 @@ class ConditionalEffect:
         """Treat each arm as an unweighted mean of episodes, of the same variance."""
         if (events := self._estimand.build_event_model(self._grid)) is None:
             return None
-        (weights,), excess = list_contrast_weights(self._estimand, events), []
+        weights = compute_event_weights(
+            self._estimand, events, self._contrast, self._group
+        )
+        excess = []
         for arm, sign in zip(self._design.episode_arms, (1, -1), strict=True):
             variance, size = (
                 arm.compute_variances(directions),

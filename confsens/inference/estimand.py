@@ -1,59 +1,106 @@
 """The quantity to estimate, which can be scored at any Γ on the same folds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain, product
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray
+from confsens.cache import Cache
 from confsens.data.episodes import EvaluatedPolicy
-from confsens.data.outcome import Outcome
+from confsens.data.outcome import Outcome, build_outcome, place_final_rewards
 from confsens.errors import ConfsensError, LimitError
-from confsens.estimators import horizons, support
 from confsens.estimators.base import Estimator, ScoringTask
+from confsens.estimators.horizons import (
+    check_follow_up,
+    get_horizon_time,
+    restrict_outcome,
+    widen_unobservable,
+)
 from confsens.estimators.scores import BoundGrid, FitLog, Scores, cancel_common_terms
-from confsens.estimators.support import has_pooled_table, mark_unsupported
-from confsens.estimators.weights import truncate_weights
-from confsens.inference import contrast_scores, ratios
+from confsens.estimators.support import (
+    has_pooled_table,
+    has_ratio_deficit,
+    mark_unsupported,
+    measure_weight_deficit,
+    widen_for_absent_weight,
+)
+from confsens.estimators.weights import Weights, truncate_weights
 from confsens.inference.bootstrap import SamplingUnits
-from confsens.inference.estimate import DIFFERENCE
-from confsens.inference.populations import Population
-from confsens.inference.projection import Projection
-from confsens.inference.rare_events import EventModel, find_event_range
+from confsens.inference.estimate import DIFFERENCE, clip_means, divide_means
+from confsens.inference.tails import EventModel, find_event_range
+from confsens.inference.target import Group, Target, build_reference
 from confsens.models.fits import NuisanceFits
-from confsens.models.folds import Cache, FoldSet
+from confsens.models.folds import FoldSet
 from confsens.parallel import SERIAL, ParallelConfig
 from confsens.sensitivity.model import Bound, Sensitivity
 
 MAX_SCORES = 1_000_000_000
 
+# A policy, or a policy and its baseline.
+type Contrast = tuple[EvaluatedPolicy, ...]
+# Each policy's scores, for each of the target's groups.
+type _ScoreTables = list[dict[EvaluatedPolicy, Scores]]
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreRequest:
+    """What to compute. `is_traced` adds residual traces, for the basis check."""
+
+    grid: BoundGrid
+    solver: str = "newton"
+    parallel: ParallelConfig = SERIAL
+    is_traced: bool = False
+    with_correction: bool = False
+
 
 @dataclass(frozen=True, eq=False)
 class Estimand:
-    """Each policy's value, minus that of `baseline` if there is one, by `estimator`.
+    """The value of each of `contrasts` in each group of `target`, by `estimator`.
 
-    A ratio `effect_scale` divides by the baseline instead; scores remain differences.
-    `populations` has one entry for each policy, or none if all refer to everyone.
-    With a `side` of 1 or −1, only the lower or only the upper bounds are valid.
+    A cell is one contrast in one group. Scores have an entry for each cell, with the
+    groups innermost. Use `build_estimand` to construct it.
+
+    Attributes
+    ----------
+    declared : tuple of contrasts
+        As they were evaluated on the data.
+    contrasts : tuple of contrasts
+        The same after cancellation, and with their unsupported decisions marked.
+    use_cancellation : bool
+        False for a ratio, whose size depends on the terms that two policies share.
+    side : float
+        With 1 or −1, only the lower or only the upper bounds are valid.
     """
 
     folds: FoldSet
     outcome: Outcome
     estimator: Estimator
-    policies: tuple[EvaluatedPolicy, ...]
-    baseline: EvaluatedPolicy | None = None
-    projection: Projection = field(default_factory=Projection)
-    effect_scale: str = DIFFERENCE
-    populations: tuple[Population, ...] = ()
-    use_cancellation: bool = True  # a ratio never does: shared terms affect its size
+    target: Target
+    units: SamplingUnits
+    declared: tuple[Contrast, ...]
+    contrasts: tuple[Contrast, ...]
+    use_cancellation: bool = True
     side: float = 0.0
-    cache: Cache = field(default_factory=Cache, init=False)  # for all values of Γ
 
     @property
     def fits(self) -> NuisanceFits:
         return self.folds.fits
+
+    @property
+    def cells(self) -> list[tuple[Contrast, Group]]:
+        return list(product(self.contrasts, self.target.groups))
+
+    @property
+    def policies(self) -> list[EvaluatedPolicy]:
+        """The distinct policies of the contrasts."""
+        return list(dict.fromkeys(chain.from_iterable(self.contrasts)))
+
+    @property
+    def has_baseline(self) -> bool:
+        return len(self.contrasts[0]) > 1
 
     @property
     def sensitivity(self) -> Sensitivity | None:
@@ -66,34 +113,16 @@ class Estimand:
     @property
     def has_influence_function(self) -> bool:
         return self.estimator.has_influence_function(self.fits.data) and all(
-            p.has_influence_function(self.fits) for p in self.populations
+            each.has_influence_function(self.fits) for each in self.target.populations
         )
 
-    @cached_property
-    def population_weights(self) -> list[FloatArray]:
-        return [p.compute_weights(self.fits) for p in self.populations]
-
-    @cached_property
-    def projections(self) -> list[Projection]:
-        """Each contrast's projection. Its scores include the population's weights."""
-        return [
-            Projection(subgroup_mask=self.projection.restrict_weights(weights))
-            for weights in self.population_weights
-        ] or [self.projection] * len(self.policies)
-
-    @cached_property
+    @property
     def zero_tolerance(self) -> float:
         """The size below which a mean is rounding error, far less than one event."""
         largest = np.abs(self.outcome.uncensored_returns).max() or 1
         return float(largest * min(1e-5, 0.01 / self.fits.n_episodes))
 
-    @cached_property
-    def units(self) -> SamplingUnits:
-        return SamplingUnits(
-            self.fits.data.clusters, self.fits.n_episodes, self.fits.seed
-        )
-
-    @cached_property
+    @property
     def feasible_range(self) -> tuple[float, float]:
         """The range of a value or a contrast, which is finite for a binomial return."""
         minimum, maximum = (0.0, 1.0) if self.outcome.is_binomial else (-np.inf, np.inf)
@@ -103,27 +132,169 @@ class Estimand:
 
     def convert_range(self, minimum: float, maximum: float) -> tuple[float, float]:
         """Return the estimand's range, given that of the returns."""
-        if self.baseline is not None:
+        if self.has_baseline:
             minimum, maximum = minimum - maximum, maximum - minimum
         margin = self.estimator.compute_range_margin(len(self.fits.steps))
         return minimum - margin, maximum + margin
 
-    @cached_property
-    def contrasts(self) -> list[tuple[EvaluatedPolicy, ...]]:
-        """Each policy with its baseline, after cancellation and the positivity check.
+    def build_grid(self, gammas: Sequence[float]) -> BoundGrid:
+        """Return the bounds at `gammas`, and at Γ = 1 if positivity is violated."""
+        has_unsupported = False
+        for policy in self.policies:
+            has_unsupported |= any(
+                step.has_unsupported or step.has_absent_weight for step in policy
+            )
+            has_unsupported |= check_follow_up(self.fits, policy, self.outcome)
+        larger = [gamma for gamma in gammas if gamma > 1]
+        return BoundGrid.build_two_sided([1.0, *larger] if has_unsupported else larger)
 
-        It is cached, because the folds key their fits by the identity of the policies.
+    def build_event_model(self, grid: BoundGrid) -> EventModel | None:
+        event_range = find_event_range(self.outcome)
+        if event_range is None:
+            return None
+        return EventModel(self.folds, self.sensitivity, grid, event_range, self.outcome)
+
+    def replace_outcome(self, outcome: Outcome) -> Estimand:
+        """Return the same contrasts for another outcome, which may end earlier."""
+        estimand = replace(self, outcome=outcome, target=replace(self.target))
+        if (count := len(outcome.data.steps)) == len(self.declared[0][0]):
+            return estimand
+        # What cancels, and what lacks support, depend on the steps that remain.
+        declared = tuple(tuple(p[:count] for p in each) for each in self.declared)
+        return replace(estimand, declared=declared).prepare_contrasts()
+
+    def replace_returns(self, returns: FloatArray) -> Estimand:
+        """Return the same contrasts for other (episodes,) returns, paid at the end."""
+        rewards = place_final_rewards(returns[None].astype(float), self.outcome)
+        outcome = build_outcome(self.outcome.data, [each for (each,) in rewards], None)
+        return self.replace_outcome(
+            replace(
+                outcome,
+                modifiers=self.outcome.modifiers,
+                horizon=self.outcome.horizon,
+                is_pooled=False,  # the return to go now depends on the earlier rewards
+            )
+        )
+
+    def replace_fits(self, fits: NuisanceFits) -> Estimand:
+        """Return the estimand under other `fits`, with the same support."""
+        truncated = {p: truncate_weights(fits, p) for p in self.policies}
+        return replace(
+            self,
+            folds=replace(self.folds, fits=fits),
+            target=self.target.replace_groups(fits=fits),
+            contrasts=tuple(
+                tuple(map(truncated.__getitem__, c)) for c in self.contrasts
+            ),
+        )
+
+    def refit_models(self, multipliers: FloatArray) -> Estimand:
+        """Return the estimand with each episode's weight times its multiplier."""
+        needs_propensities = any(each.actions for each in self.target.populations)
+        if self.estimator.uses_propensities or needs_propensities:
+            return self.replace_fits(self.fits.refit_models(multipliers))
+        return self.replace_fits(self.fits.reweight(multipliers))
+
+    def select_cell(self, index: int, side: float = 0.0) -> Estimand:
+        """Return one cell. A plain mean then skips the bounds opposite to `side`."""
+        contrast, group = divmod(index, len(self.target.groups))
+        is_plain = not self.target.has_design and self.target.arm_mask is None
+        return replace(
+            self,
+            target=self.target.select_group(group),
+            declared=(self.declared[contrast],),
+            contrasts=(self.contrasts[contrast],),
+            side=side if is_plain else 0.0,
+        )
+
+    def select_arm(self, arm: int) -> Estimand:
+        """Return the values of each contrast's policy (0) or baseline (1)."""
+        return replace(
+            self,
+            declared=tuple((each[arm],) for each in self.declared),
+            contrasts=tuple((each[arm],) for each in self.contrasts),
+        )
+
+    def prepare_contrasts(self) -> Estimand:
+        """Return the estimand with its `contrasts` derived from those declared."""
+        steps = self.confounded_steps if self.use_cancellation else []
+        mark_policy, contrasts = cache(self._mark_policy), []
+        for declared in self.declared:
+            pair = declared
+            if len(declared) > 1:
+                pair = cancel_common_terms(declared[0], declared[1], steps)
+            is_identity = len(pair) > 1 and pair[0] is pair[1]
+            contrasts.append(pair if is_identity else tuple(map(mark_policy, pair)))
+        return replace(self, contrasts=tuple(contrasts))
+
+    def compute_scores(self, request: ScoreRequest) -> list[Scores]:
+        """Return each cell's scores: those of a policy, minus its baseline's."""
+        if self.fits.data.has_durations:
+            get_horizon_time(self.outcome)
+        (tables,) = self._iterate_tables(request, ())
+        return self._combine_tables(request.grid, *tables)
+
+    def iterate_risk_scores(
+        self, request: ScoreRequest, times: Sequence[float]
+    ) -> Iterator[tuple[Estimand, list[Scores]]]:
+        """Yield the estimand and its scores at each of `times`, in one `Surv` sweep."""
+        for time, tables in zip(
+            times, self._iterate_tables(request, times), strict=True
+        ):
+            outcome = restrict_outcome(self.fits, self.outcome, time)
+            estimand = self.replace_outcome(outcome)
+            yield estimand, estimand._combine_tables(request.grid, *tables)
+
+    def project_scores(self, scores: Sequence[Scores], grid: BoundGrid) -> FloatArray:
+        """Return (parts, cells, terms, rows) values, as in `Group.compute_values`.
+
+        The parts are the contrast and, for a contrast of means, its two arms.
         """
-        mark_policy = cache(self._mark_policy)
-        if self.baseline is None:
-            return [(mark_policy(policy),) for policy in self.policies]
-        is_linear = self.use_cancellation and self.effect_scale == DIFFERENCE
-        steps = self.confounded_steps if is_linear else []
-        cancel_terms = cache(cancel_common_terms)  # subgroups repeat one policy
-        pairs = [cancel_terms(p, self.baseline, tuple(steps)) for p in self.policies]
+        by_cell = [
+            [
+                group.compute_values(part.values, grid)
+                for part in (cell, *(() if self.target.has_design else cell.arms))
+            ]
+            for (_, group), cell in zip(self.cells, scores, strict=True)
+        ]
+        return np.stack(by_cell, axis=1)
+
+    def compute_values(
+        self, request: ScoreRequest, scale: str = DIFFERENCE
+    ) -> FloatArray:
+        """Return the (terms, rows) estimates on `scale`, with no sampling error."""
+        values = self.project_scores(self.compute_scores(request), request.grid)
+        values = np.hstack(
+            values[:, :, : self.target.groups[0].term_count].swapaxes(0, 1)
+        )
+        if scale == DIFFERENCE:
+            return values[0]
+        first, second = clip_means(values[1:], scale, self.zero_tolerance)
+        return divide_means(first, second[:, request.grid.opposite_rows], scale)
+
+    def compute_arm_weights(
+        self,
+        policy: EvaluatedPolicy,
+        group: Group,
+        compute_weights: Callable[[EvaluatedPolicy], FloatArray],
+    ) -> FloatArray:
+        """Return the part of the importance weights that represents `group`."""
+        weights = compute_weights(policy)
+        if group.arm_mask is not None:
+            outside = compute_weights(build_reference(policy)) * ~group.arm_mask
+            weights = np.maximum(weights - outside, 0)
+        return weights * group.population_weights
+
+    def list_arm_weights(self, contrast: Contrast, group: Group) -> list[FloatArray]:
+        """Return each arm's importance weights in `group`, with those of censoring."""
+
+        def compute_weights(policy: EvaluatedPolicy) -> FloatArray:
+            return Weights(self.fits, policy).final
+
         return [
-            pair if pair[0] is pair[1] else tuple(map(mark_policy, pair))
-            for pair in pairs
+            self.compute_arm_weights(policy, group, compute_weights)
+            * self.outcome.horizon_weights
+            for policy in contrast
         ]
 
     def _mark_policy(self, policy: EvaluatedPolicy) -> EvaluatedPolicy:
@@ -135,215 +306,181 @@ class Estimand:
         marked = mark_unsupported(fits, policy, fold)
         if fold is not None and has_pooled_table(fits):
             return marked
-        if support.has_ratio_deficit(fits, marked) or (
+        populations = [g.population_weights for g in self.target.groups if g.population]
+        if has_ratio_deficit(fits, marked) or (
             estimator.is_weighting
-            and support.measure_weight_deficit(
-                fits, self.outcome, marked, self.population_weights, is_cautious=True
+            and measure_weight_deficit(
+                fits, self.outcome, marked, populations, is_cautious=True
             )
         ):
             return tuple(replace(step, has_absent_weight=True) for step in marked)
         return marked
 
-    def build_grid(self, gammas: Sequence[float]) -> BoundGrid:
-        """Return the bounds at `gammas`, and at Γ = 1 if positivity is violated."""
-        has_unsupported = False
-        for policy in (policy for pair in self.contrasts for policy in pair):
-            has_unsupported |= any(
-                step.has_unsupported or step.has_absent_weight for step in policy
-            )
-            has_unsupported |= horizons.check_follow_up(self.fits, policy, self.outcome)
-        return BoundGrid.build_two_sided(
-            [1.0] * has_unsupported + [g for g in gammas if g > 1]
-        )
-
-    def build_event_model(self, grid: BoundGrid) -> EventModel | None:
-        event_range = find_event_range(self.outcome)
-        if event_range is None:
-            return None
-        return EventModel(self.folds, self.sensitivity, grid, event_range, self.outcome)
-
-    def get_population_weights(self, index: int) -> FloatArray | float:
-        return self.population_weights[index] if self.populations else 1.0
-
-    def replace_scale(self, effect_scale: str) -> Estimand:
-        """Return the same contrasts on another scale. Nothing may have cancelled."""
-        return self._replace_contrasts(self.contrasts, effect_scale=effect_scale)
-
-    def replace_outcome(self, outcome: Outcome) -> Estimand:
-        return self._replace_contrasts(self.contrasts, outcome=outcome)
-
-    def restrict_to_horizon(self, time: float) -> Estimand:
-        """Return the estimand for the event by `time`."""
-        outcome = horizons.restrict_outcome(self.fits, self.outcome, time)
-        if (count := len(outcome.data.steps)) == len(self.policies[0]):
-            return self.replace_outcome(outcome)
-        policies = tuple(policy[:count] for policy in self.policies)
-        baseline = self.baseline and self.baseline[:count]
-        return replace(self, outcome=outcome, policies=policies, baseline=baseline)
-
-    def select_policy(self, index: int) -> Estimand:
-        return self._replace_contrasts(
-            [self.contrasts[index]],
-            populations=self.populations[index : index + 1],
-        )
-
-    def select_side(self, is_lower: BoolArray) -> Estimand:
-        """Skip the bounds that one contrast's mean does not need on that side."""
-        if self.projection.design is not None or self.projection.is_masked_mean:
-            return self
-        return self._replace_contrasts(
-            self.contrasts, side=1.0 if is_lower[0] else -1.0
-        )
-
-    def select_arm(self, arm: int) -> Estimand:
-        """Return the values of each contrast's policy (0) or baseline (1)."""
-        return self._replace_contrasts(
-            [(pair[arm],) for pair in self.contrasts], effect_scale=DIFFERENCE
-        )
-
-    def compute_scores(
-        self,
-        grid: BoundGrid,
-        solver: str = "newton",
-        parallel: ParallelConfig = SERIAL,
-        is_traced: bool = False,
-        with_correction: bool = False,
-    ) -> list[Scores]:
-        """Return the scores of each policy, or of its contrast with the baseline."""
-        task = self.build_task(grid, solver, parallel, is_traced, with_correction)
-        if self.fits.data.has_durations:
-            horizons.get_horizon_time(self.outcome)
-        tables = contrast_scores.score_policies(
-            self.estimator, task, self.population_weights
-        )
-        return self.combine_scores(task, tables)
-
-    def build_task(
-        self,
-        grid: BoundGrid,
-        solver: str = "newton",
-        parallel: ParallelConfig = SERIAL,
-        is_traced: bool = False,
-        with_correction: bool = False,
-    ) -> ScoringTask:
+    def _iterate_tables(
+        self, request: ScoreRequest, times: Sequence[float]
+    ) -> Iterator[tuple[_ScoreTables, ...]]:
+        """Yield the scores of the policies, and of any references."""
         if self.fits.data.has_durations and not self.estimator.supports_durations:
             raise ConfsensError(
                 f"{self.estimator.name!r} does not support Surv() outcomes. Use the "
                 "default bound and estimator."
             )
-        policies = list(dict.fromkeys(p for pair in self.contrasts for p in pair))
-        entry_count = len(policies) * grid.n_rows * self.fits.n_episodes
-        entry_count *= len(self.populations) or 1
-        if entry_count > MAX_SCORES:
+        policies, group_count = self.policies, len(self.target.groups)
+        count = len(policies) * group_count * request.grid.n_rows * self.fits.n_episodes
+        if count > MAX_SCORES:
             raise LimitError(
-                f"These policies and values of gamma need {entry_count:,} scores, above"
+                f"These policies and values of gamma need {count:,} scores, above"
                 f" the limit of {MAX_SCORES:,}. Split them over several calls."
             )
-        multipliers = self._get_multipliers(grid) if with_correction else None
-        return ScoringTask(
+        sources = [self._score_policies(request, times, is_reference=False)]
+        if self.target.arm_mask is not None:
+            sources.append(self._score_policies(request, times, is_reference=True))
+        return zip(*sources, strict=True)
+
+    def _score_policies(
+        self, request: ScoreRequest, times: Sequence[float], is_reference: bool
+    ) -> Iterator[_ScoreTables]:
+        """Yield the tables at each of `times`, or else once for the outcome."""
+        keys = self.policies
+        task = ScoringTask(
             self.folds,
-            policies,
+            list(map(build_reference, keys)) if is_reference else keys,
             self.outcome,
-            grid,
-            solver,
-            parallel,
-            is_traced,
-            multipliers,
-            dict(zip(policies, (self.side, -self.side), strict=False)),
-            self.cache.get_or_compute((with_correction, len(grid) > 0), Cache),
+            request.grid,
+            request.solver,
+            request.parallel,
+            request.is_traced and not is_reference,
+            sides=dict(zip(keys, (self.side, -self.side), strict=False)),
         )
-
-    def combine_scores(
-        self, task: ScoringTask, tables: Sequence[Sequence[Scores]]
-    ) -> list[Scores]:
-        """Widen each population's scores of the task's policies, and contrast them."""
-        grid, policies = task.grid, task.policies
-        for widen_scores in (
-            support.widen_for_absent_weight,
-            horizons.widen_unobservable,
-        ):
-            widen = partial(widen_scores, self.fits, self.outcome, grid)
-            tables = [list(map(widen, policies, each, strict=True)) for each in tables]
-        if grid.is_confounded and (events := self.build_event_model(grid)):
-            tables = [
-                [
-                    events.allow_for_absent_events(p, s, self.get_population_weights(k))
-                    for p, s in zip(policies, table, strict=True)
-                ]
-                for k, table in enumerate(tables)
-            ]
-        results = []
-        for index, pair in enumerate(self.contrasts):
-            table = tables[index if self.populations else 0]
-            arms = contrast_scores.restrict_to_population(
-                grid,
-                pair,
-                [table[policies.index(policy)] for policy in pair],
-                self.projection,
-                self.population_weights[index] if self.populations else None,
+        if request.with_correction:
+            multipliers, store = self.target.stack_multipliers(
+                request.grid, is_reference
             )
-            scores = contrast_scores.subtract_scores(grid, *arms)
-            # A baseline that several contrasts share is counted once, in the first.
-            total = sum((s.log for s in table if not index), FitLog())
-            log = FitLog(total.solver_report, scores.log.traces)
-            results.append(replace(scores, log=log))
-        return results
+            task = replace(task, multipliers=multipliers, corrections=store)
 
-    def project_scores(self, scores: Sequence[Scores], grid: BoundGrid) -> FloatArray:
-        """Return the (terms, rows) estimates from `scores`, as differences."""
-        return np.vstack(
-            [
-                projection.compute_values(s.values, grid, self.fits.weights)
-                for projection, s in zip(self.projections, scores, strict=True)
-            ]
-        )
+        def run_task(task: ScoringTask) -> Iterable[list[Scores]]:
+            if times:
+                return self.estimator.iterate_scores(task, times)
+            return [self.estimator.compute_scores(task)]
 
-    def project_with_arms(
-        self, scores: Sequence[Scores], grid: BoundGrid
-    ) -> FloatArray:
-        """Stack `project_scores` of the contrasts and, for means, of both arms."""
-        arms = zip(*(s.arms for s in scores), strict=True)
-        parts = [scores, *(arms if self.projection.design is None else ())]
-        return np.array([self.project_scores(part, grid) for part in parts])
+        groups = self.target.groups
+        size = 0 if task.multipliers is None else len(task.multipliers) // len(groups)
+        parts = [slice(k * size, (k + 1) * size) for k in range(len(groups))]
+        if self.estimator.uses_outcome_model:
+            by_time = (
+                [[_select_terms(each, part) for each in scores] for part in parts]
+                for scores in run_task(task)
+            )
+        else:
+            tasks = map(partial(_restrict_task, task), groups, parts, strict=True)
+            by_time = zip(*map(run_task, tasks), strict=True)
+        for by_group in by_time:
+            yield [dict(zip(keys, scores, strict=True)) for scores in by_group]
 
-    def compute_values(
-        self, grid: BoundGrid, parallel: ParallelConfig = SERIAL
-    ) -> FloatArray:
-        """Return the (terms, rows) estimates on `effect_scale`."""
-        scores, scale = self.compute_scores(grid, parallel=parallel), self.effect_scale
-        if scale == DIFFERENCE:
-            return self.project_scores(scores, grid)
-        means = self.project_with_arms(scores, grid)[1:]
-        first, second = ratios.clip_means(means, scale, self.zero_tolerance)
-        return ratios.divide_means(first, second[:, grid.opposite_rows], scale)
+    def _combine_tables(
+        self, grid: BoundGrid, tables: _ScoreTables, references: _ScoreTables = ()
+    ) -> list[Scores]:
+        """Restrict each policy's scores to each group, and take the contrasts."""
+        fits, outcome = self.fits, self.outcome
+        events = self.build_event_model(grid) if grid.is_confounded else None
 
-    def refit_values(self, grid: BoundGrid, multipliers: FloatArray) -> FloatArray:
-        """Return the estimates after refitting with weights times `multipliers`."""
-        return self.refit_models(multipliers).compute_values(grid)
+        @cache
+        def finish_scores(policy: EvaluatedPolicy, index: int) -> Scores:
+            group, scores = self.target.groups[index], tables[index][policy]
+            scores = widen_for_absent_weight(fits, outcome, grid, policy, scores)
+            scores = widen_unobservable(fits, outcome, grid, policy, scores)
+            if events is not None:
+                weights = group.population_weights
+                scores = events.allow_for_absent_events(policy, scores, weights)
+            if group.arm_mask is not None:
+                reference = widen_unobservable(
+                    fits,
+                    outcome,
+                    grid,
+                    build_reference(policy),
+                    references[index][policy],
+                )
+                scores = _subtract_outside(scores, reference, group.arm_mask)
+            if group.population is not None:
+                scores = replace(
+                    scores, values=scores.values * group.population_weights
+                )
+            return scores
 
-    def refit_models(self, multipliers: FloatArray) -> Estimand:
-        if self.estimator.uses_propensities or any(p.actions for p in self.populations):
-            return self.replace_fits(self.fits.refit_models(multipliers))
-        return self.replace_fits(self.fits.reweight(multipliers))
+        # The groups share their fits, and the contrasts a baseline: count those once.
+        report = sum((each.log for each in tables[0].values()), FitLog()).solver_report
+        cells = []
+        for contrast, index in product(self.contrasts, range(len(tables))):
+            arms = [finish_scores(policy, index) for policy in contrast]
+            scores = subtract_scores(grid, *arms)
+            traces = () if index else scores.log.traces
+            log = FitLog(traces=traces) if cells else FitLog(report, traces)
+            cells.append(replace(scores, log=log))
+        return cells
 
-    def replace_fits(self, fits: NuisanceFits) -> Estimand:
-        """Return the estimand under other `fits`, with the same support."""
-        estimand = replace(self, folds=replace(self.folds, fits=fits))
-        truncate_policy = cache(partial(truncate_weights, fits))
-        return estimand._replace_contrasts(
-            [tuple(map(truncate_policy, pair)) for pair in self.contrasts]
-        )
 
-    def _get_multipliers(self, grid: BoundGrid) -> FloatArray:
-        arguments = self.projections, self.population_weights, self.fits.weights, grid
-        stack = partial(contrast_scores.stack_multipliers, self.projection, *arguments)
-        return self.cache.get_or_compute(("multipliers", len(grid) > 0), stack)
+def build_estimand(
+    folds: FoldSet,
+    outcome: Outcome,
+    estimator: Estimator,
+    contrasts: Sequence[Contrast],
+    target: Target | None = None,
+    use_cancellation: bool = True,
+) -> Estimand:
+    """Return the estimand of `contrasts`; by default, of their means for everyone."""
+    fits = folds.fits
+    return Estimand(
+        folds,
+        outcome,
+        estimator,
+        Target((Group(fits),)) if target is None else target.replace_groups(fits=fits),
+        SamplingUnits(fits.data.clusters, fits.n_episodes, fits.seed),
+        tuple(contrasts),
+        (),
+        use_cancellation,
+    ).prepare_contrasts()
 
-    def _replace_contrasts(
-        self, contrasts: list[tuple[EvaluatedPolicy, ...]], **changes: Any
-    ) -> Estimand:
-        baseline = contrasts[0][1] if len(contrasts[0]) > 1 else None
-        policies = tuple(pair[0] for pair in contrasts)
-        estimand = replace(self, policies=policies, baseline=baseline, **changes)
-        vars(estimand).update(contrasts=contrasts, units=self.units)
-        return estimand
+
+def subtract_scores(
+    grid: BoundGrid, first: Scores, second: Scores | None = None
+) -> Scores:
+    """Return `first` minus the opposite bounds of `second`, and keep both as arms."""
+    if second is None:
+        return first
+    values = second.values[grid.opposite_rows]
+    np.subtract(first.values, values, out=values)
+    traces = tuple(replace(trace, is_baseline=True) for trace in second.log.traces)
+    correction, subtracted = first.nuisance_correction, second.nuisance_correction
+    if correction is not None and subtracted is not None:
+        rows = grid.opposite_rows if subtracted.shape[1] > 1 else ALL_ROWS
+        correction = correction - subtracted[:, rows]
+    log = first.log + FitLog(traces=traces)
+    return Scores(values, log, correction, (first, second))
+
+
+def _subtract_outside(scores: Scores, reference: Scores, mask: BoolArray) -> Scores:
+    """Remove the returns of those outside `mask`.
+
+    They are a term of each bound's own score, so each loses its own row.
+    """
+    correction = scores.nuisance_correction
+    if correction is not None and reference.nuisance_correction is not None:
+        correction = correction - reference.nuisance_correction
+    return Scores(scores.values - reference.values * ~mask, scores.log, correction)
+
+
+def _select_terms(scores: Scores, terms: slice) -> Scores:
+    if scores.nuisance_correction is None:
+        return scores
+    return replace(scores, nuisance_correction=scores.nuisance_correction[terms])
+
+
+def _restrict_task(task: ScoringTask, group: Group, terms: slice) -> ScoringTask:
+    """Make a weighting estimator normalise within the population, if it can."""
+    if group.population is None:
+        return task
+    fits, folds, weights = task.fits, task.folds, group.population_weights
+    if all(Weights(fits, policy).final @ weights > 0 for policy in task.policies):
+        folds = folds.reweight(weights)
+    multipliers = None if task.multipliers is None else task.multipliers[terms]
+    return replace(task, folds=folds, multipliers=multipliers, corrections=Cache())

@@ -1,12 +1,22 @@
-"""An estimate with its influence values."""
+"""An estimate with its influence values, its ratio scales, and Rubin's rules.
+
+Ratios and odds ratios of a contrast's two arms.
+
+Limits come from those of the arms and of their difference, so they inherit the
+allowances for rare events and tails, and exist where an arm has no event.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
+import scipy
 
 from confsens.arrays import FloatArray, IntArray, RowIndex
+from confsens.data.outcome import Outcome
+from confsens.errors import DataError
+from confsens.randomness import Stream, make_generator
 
 DIFFERENCE = "difference"
 
@@ -53,29 +63,13 @@ class Estimate:
     difference: Estimate | None = None
     imputations: tuple[Estimate, ...] = ()
 
-    def apply_delta_method(self, value: FloatArray, jacobian: FloatArray) -> Estimate:
-        """Return the estimate of a function of the terms, whose value is `value`.
-
-        `jacobian` has shape (new terms, terms). The tail excess is the largest that
-        any one term contributes.
-        """
-        influence = np.tensordot(jacobian, self.influence, axes=1)
-        errors = np.tensordot(jacobian, self.refit_errors, axes=1)
-        std_error = np.full(value.shape, np.nan)
-        if errors.size:
-            std_error = errors.std(axis=2, ddof=1)
-        elif influence.size:
-            std_error = np.linalg.norm(influence, axis=2)
-        slopes = jacobian[:, :, None, None]
-        tails = np.where(slopes >= 0, self.tail_excess, self.tail_excess[..., ::-1])
-        return Estimate(
-            value,
-            std_error,
-            influence,
-            errors,
-            (np.abs(slopes) * tails).max(axis=1),
-            np.where(jacobian != 0, self.degrees_of_freedom, np.inf).min(axis=1),
-            np.tile([-np.inf, np.inf], (len(value), 1)),
+    def map_field(
+        self, name: str, function: Callable[[FloatArray], FloatArray]
+    ) -> Estimate:
+        """Apply `function` to one array of this estimate and of those nested in it."""
+        return _combine_arrays(
+            [self],
+            lambda key, arrays: function(arrays[0]) if key == name else arrays[0],
         )
 
 
@@ -118,3 +112,266 @@ def _combine_arrays(
         estimates[0],
         **{x: join_values(x, [getattr(e, x) for e in estimates]) for x in names},
     )
+
+
+RATIO, ODDS_RATIO = "ratio", "odds_ratio"
+EFFECT_SCALES = (DIFFERENCE, RATIO, ODDS_RATIO)
+
+_MAX_RETURN = {RATIO: np.inf, ODDS_RATIO: 1.0}
+_ANGLES = np.linspace(0, 2 * np.pi, 256, endpoint=False)
+
+
+def is_scale_defined(outcome: Outcome, scale: str) -> bool:
+    returns = outcome.uncensored_returns
+    return scale == DIFFERENCE or bool(
+        returns.min() >= 0 and returns.max() <= _MAX_RETURN[scale]
+    )
+
+
+def require_scale_defined(outcome: Outcome, scale: str) -> None:
+    """Raise DataError if the returns are outside the domain of `scale`."""
+    if is_scale_defined(outcome, scale):
+        return
+    returns = outcome.uncensored_returns
+    domain = "of 0 or more" if scale == RATIO else "between 0 and 1"
+    other = RATIO if is_scale_defined(outcome, RATIO) else DIFFERENCE
+    raise DataError(
+        f"scale={scale!r} needs returns {domain}, but they range from "
+        f"{returns.min():g} to {returns.max():g}. Code an event as 1 and its absence "
+        f"as 0, or use scale={other!r}."
+    )
+
+
+@np.errstate(divide="ignore")
+def convert_to_additive(values: FloatArray, scale: str) -> FloatArray:
+    return values if scale == DIFFERENCE else np.log(values)
+
+
+@np.errstate(over="ignore")
+def convert_from_additive(values: FloatArray, scale: str) -> FloatArray:
+    return values if scale == DIFFERENCE else np.exp(values)
+
+
+def clip_means(means: FloatArray, scale: str, tolerance: float = 0.0) -> FloatArray:
+    """Clip `means` to the domain of `scale`, and round those near an end to it."""
+    maximum = _MAX_RETURN[scale]
+    means = np.where(means >= maximum - tolerance, maximum, means)
+    return np.where(means <= tolerance, 0.0, means)
+
+
+@np.errstate(divide="ignore", invalid="ignore", over="ignore")
+def divide_means(first: FloatArray, second: FloatArray, scale: str) -> FloatArray:
+    """Return the ratio on `scale`, which may be 0 or infinite, and is NaN for 0 / 0."""
+    first, second = clip_means(first, scale), clip_means(second, scale)
+    if scale == ODDS_RATIO:
+        return first * (1 - second) / (second * (1 - first))
+    return first / second
+
+
+def convert_to_ratio(difference: Estimate, scale: str, tolerance: float) -> Estimate:
+    """Return the ratio of the arms of `difference`. Its errors are on the log scale.
+
+    A mean within `tolerance` of 0 is 0: that is a separated fit's rounding error.
+    """
+    first, second = difference.arms
+    means = clip_means(np.array([first.value, second.value]), scale, tolerance)
+    inverse_slopes = means * (1 - means) if scale == ODDS_RATIO else means
+    is_finite = (inverse_slopes > 0).all(axis=0)
+    # Where the logarithm is infinite, max-t uses the errors of the difference.
+    slopes = 1 / np.where(is_finite, inverse_slopes, 1.0)
+    variance = (
+        (slopes[0] * first.std_error) ** 2
+        + (slopes[1] * second.std_error) ** 2
+        - 2 * slopes[0] * slopes[1] * _compute_covariance(difference)
+    )
+
+    def linearize_errors(left: FloatArray, right: FloatArray) -> FloatArray:
+        return slopes[0, ..., None] * left - slopes[1, ..., None] * right
+
+    return Estimate(
+        divide_means(means[0], means[1], scale),
+        np.where(is_finite | np.isnan(variance), np.sqrt(variance.clip(0)), np.inf),
+        linearize_errors(first.influence, second.influence),
+        linearize_errors(first.refit_errors, second.refit_errors),
+        np.zeros_like(difference.tail_excess),
+        difference.degrees_of_freedom,
+        np.tile([0.0, np.inf], (len(difference.value), 1)),
+        effect_scale=scale,
+        difference=difference,
+    )
+
+
+def list_ratio_sources(ratio: Estimate) -> list[Estimate]:
+    """Return the estimates whose limits `compute_ratio_limits` takes."""
+    assert ratio.difference is not None
+    return [*ratio.difference.arms, replace(ratio.difference, components=())]
+
+
+def compute_ratio_limits(
+    ratio: Estimate, source_limits: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """Return the extreme ratios on an ellipse that touches each arm's limits.
+
+    For a ratio of means that is Fieller's interval with the variances recovered from
+    the limits (MOVER). `source_limits` has shape (3, 2, terms, rows).
+    """
+    assert ratio.difference is not None
+    scale, (first, second) = ratio.effect_scale, ratio.difference.arms
+    means = clip_means(np.array([first.value, second.value]), scale)
+    product = first.std_error * second.std_error
+    correlation = _compute_covariance(ratio.difference) / np.where(
+        product > 0, product, np.inf
+    )
+    (lower, upper), contrast = source_limits[:2].swapaxes(0, 1), source_limits[2]
+    lower, upper = clip_means(lower, scale), clip_means(upper, scale)
+    # The upper limit is the reciprocal of the lower limit with the arms swapped.
+    minimum, reciprocal = (
+        _find_lowest_ratio(means[[i, j]], lower[i], upper[j], limit, correlation, scale)
+        for i, j, limit in ((0, 1, contrast[0]), (1, 0, -contrast[1]))
+    )
+    is_estimable = ratio.degrees_of_freedom[:, None] > 0
+    with np.errstate(divide="ignore", over="ignore"):
+        limits = minimum * is_estimable, 1 / (reciprocal * is_estimable)
+    # A policy against itself has no sampling error, although each arm does.
+    is_identity = (np.abs(contrast) < 1e-12 * means[0]).all(axis=0)
+    return np.where(is_identity, 1.0, limits[0]), np.where(is_identity, 1.0, limits[1])
+
+
+def _compute_covariance(difference: Estimate) -> FloatArray:
+    first, second = difference.arms
+    return (first.std_error**2 + second.std_error**2 - difference.std_error**2) / 2
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _find_lowest_ratio(
+    means: FloatArray,
+    numerator_lower: FloatArray,
+    denominator_upper: FloatArray,
+    difference_lower: FloatArray,
+    correlation: FloatArray,
+    scale: str,
+) -> FloatArray:
+    below = np.maximum(means[0] - numerator_lower, 0)
+    above = np.maximum(denominator_upper - means[1], 0)
+    margin = np.maximum(means[0] - means[1] - difference_lower, 0)
+    # The ellipse must reach the difference's limit too. That limit allows for a rare
+    # event among the few episodes on which two similar policies differ.
+    implied = (below**2 + above**2 - margin**2) / (2 * below * above)
+    phase = np.arccos(np.nan_to_num(np.fmin(correlation, implied)).clip(-1, 1))
+    ratios = divide_means(
+        means[0, ..., None] - below[..., None] * np.cos(_ANGLES),
+        means[1, ..., None] - above[..., None] * np.cos(_ANGLES - phase[..., None]),
+        scale,
+    )
+    lowest = np.minimum(ratios.min(axis=-1), divide_means(means[0], means[1], scale))
+    return np.where(np.isfinite(lowest), lowest, 0.0)
+
+
+def pool_estimates(estimates: Sequence[Estimate]) -> Estimate:
+    """Pool estimates of the same terms, grid and scale. Ratios pool as logarithms.
+
+    The result has no influence values: its limits come from its `imputations`.
+    """
+    first = estimates[0]
+    if len(estimates) == 1:
+        return first
+    within = np.mean([e.std_error**2 for e in estimates], axis=0)
+    between = _compute_between_variance(estimates)
+    ranges = np.array([e.feasible_range for e in estimates])
+    differences = [e.difference for e in estimates if e.difference is not None]
+    arms = zip(*(e.arms for e in estimates), strict=True)
+    return replace(
+        first,
+        value=pool_values([e.value for e in estimates], first.effect_scale),
+        std_error=np.sqrt(within + between),
+        influence=first.influence[..., :0],
+        refit_errors=first.refit_errors[..., :0],
+        tail_excess=np.mean([e.tail_excess for e in estimates], axis=0),
+        degrees_of_freedom=_compute_degrees_of_freedom(estimates, within, between)[
+            :, 0
+        ],
+        feasible_range=np.c_[ranges[..., 0].min(axis=0), ranges[..., 1].max(axis=0)],
+        components=(),
+        arms=tuple(map(pool_estimates, arms)),
+        difference=pool_estimates(differences) if differences else None,
+        imputations=tuple(estimates),
+    )
+
+
+@np.errstate(invalid="ignore")
+def pool_values(values: Sequence[FloatArray], scale: str) -> FloatArray:
+    if len(values) == 1:
+        return values[0]
+    mean = convert_to_additive(np.array(values), scale).mean(axis=0)
+    return convert_from_additive(mean, scale)
+
+
+@np.errstate(invalid="ignore")
+def pool_limits(
+    pooled: Estimate, limits: FloatArray, level: FloatArray | float
+) -> tuple[FloatArray, FloatArray]:
+    """Apply Rubin's rules to each side of the (imputations, 2, terms, rows) `limits`.
+
+    The variance within an imputation is the one that its limit implies, so that the
+    allowances for rare events and tails carry over.
+    """
+    parts, scale, probability = pooled.imputations, pooled.effect_scale, (1 + level) / 2
+    values = convert_to_additive(np.array([e.value for e in parts]), scale)
+    signs = np.array([-1, 1])[:, None, None]
+    margins = signs * (convert_to_additive(limits, scale) - values[:, None])
+    complete = np.array([e.degrees_of_freedom for e in parts])[:, None, :, None]
+    implied = margins / scipy.special.stdtrit(complete.clip(1), probability)
+    std_errors = np.array([e.std_error for e in parts])
+    between = _compute_between_variance(parts)
+    variance = np.mean(np.maximum(implied, std_errors[:, None]) ** 2, axis=0) + between
+    degrees_of_freedom = _compute_degrees_of_freedom(
+        parts, np.mean(std_errors**2, axis=0), between
+    )
+    quantiles = scipy.special.stdtrit(degrees_of_freedom.clip(1), probability)
+    lower, upper = convert_from_additive(
+        values.mean(axis=0) + signs * quantiles * np.sqrt(variance), scale
+    )
+    # An inestimable term, or a ratio of 0 or infinity, gets the union of the intervals.
+    is_regular = np.isfinite(std_errors).all(axis=0)
+    minimum, maximum = pooled.feasible_range.T[:, :, None]
+    return (
+        np.where(is_regular, lower, limits[:, 0].min(axis=0)).clip(minimum, maximum),
+        np.where(is_regular, upper, limits[:, 1].max(axis=0)).clip(minimum, maximum),
+    )
+
+
+def pool_errors(
+    pooled: Estimate, errors: Sequence[FloatArray], seed: int
+) -> FloatArray:
+    """Return replicates with Rubin's total covariance, from each imputation's."""
+    count, replicate_count = len(errors), errors[0].shape[-1]
+    mixed = np.empty_like(errors[0])
+    for index, part in enumerate(errors):
+        mixed[..., index::count] = part[..., index::count]
+    draws = make_generator(seed, Stream.POOLING).normal(size=(count, replicate_count))
+    return mixed + np.tensordot(_scale_deviations(pooled.imputations), draws, (0, 0))
+
+
+@np.errstate(invalid="ignore")
+def _scale_deviations(estimates: Sequence[Estimate]) -> FloatArray:
+    """Return deviations whose squares sum to (1 + 1/m) times the between variance."""
+    count, scale = len(estimates), estimates[0].effect_scale
+    values = convert_to_additive(np.array([e.value for e in estimates]), scale)
+    deviations = np.nan_to_num(values - values.mean(axis=0), posinf=0, neginf=0)
+    return deviations * np.sqrt((1 + 1 / count) / (count - 1))
+
+
+def _compute_between_variance(estimates: Sequence[Estimate]) -> FloatArray:
+    return np.sum(_scale_deviations(estimates) ** 2, axis=0)
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def _compute_degrees_of_freedom(
+    estimates: Sequence[Estimate], within: FloatArray, between: FloatArray
+) -> FloatArray:
+    """Return Barnard and Rubin's (terms, rows) degrees of freedom; 0 if inestimable."""
+    complete = np.min([e.degrees_of_freedom for e in estimates], axis=0)[:, None]
+    fraction = np.nan_to_num(between / (within + between))
+    observed = (complete + 1) / (complete + 3) * complete * (1 - fraction)
+    pooled = 1 / (fraction**2 / (len(estimates) - 1) + 1 / observed)
+    return np.where(complete > 0, pooled.clip(1), 0.0)

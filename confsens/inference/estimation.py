@@ -1,50 +1,225 @@
-"""From an estimand to an `Estimate` with its sampling error."""
+"""From an estimand to one method's estimates, limits and critical Γ."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 
-from confsens.arrays import ALL_ROWS, FloatArray, RowIndex, make_chunks
-from confsens.errors import ConfsensError, OverlapError
+from confsens.arrays import ALL_ROWS, FloatArray, IntArray, RowIndex, make_chunks
+from confsens.cache import Cache
+from confsens.errors import ConfsensError, LimitError, OverlapError
 from confsens.estimators.scores import BoundGrid, Scores
-from confsens.estimators.weights import compute_effective_size
-from confsens.inference.bootstrap import BootstrapOptions, run_refit_bootstrap
-from confsens.inference.conditional import ConditionalEffect
-from confsens.inference.contrast_weights import (
-    count_following_clusters,
-    list_arm_weights,
-    list_contrast_weights,
+from confsens.inference.axes import Axis
+from confsens.inference.bootstrap import (
+    MANY_STATISTICS,
+    BootstrapDraws,
+    BootstrapOptions,
+    merge_blocks,
+    run_refit_bootstrap,
 )
-from confsens.inference.estimand import Estimand
-from confsens.inference.estimate import DIFFERENCE, Estimate
-from confsens.inference.leverage import build_arm_support, compute_degrees_of_freedom
-from confsens.inference.ratios import convert_to_ratio, require_scale_defined
-from confsens.inference.tail_correction import combine_excess
+from confsens.inference.conditional import ConditionalEffect
+from confsens.inference.critical import CriticalGamma, CriticalSearch
+from confsens.inference.estimand import Estimand, ScoreRequest
+from confsens.inference.estimate import (
+    DIFFERENCE,
+    Estimate,
+    concatenate_estimates,
+    convert_to_ratio,
+    pool_estimates,
+    pool_values,
+    require_scale_defined,
+    select_terms,
+)
+from confsens.inference.limits import BoundCurves, build_bound_curves
+from confsens.inference.means import count_units, estimate_means
 
-_MAX_LEVERAGE = 0.9
-_MAX_BATCH_ENTRIES = 500_000  # of influence values, so that they stay in the CPU cache
+MAX_STATISTICS = 50_000
+
+
+@dataclass(frozen=True, eq=False)
+class SampleEstimate:
+    """One data set's estimate, as differences.
+
+    Its terms are by the axis's value, then by cell, then by a design's coefficient.
+    `scores` and `conditionals` are by cell, at the axis's last value.
+    """
+
+    estimand: Estimand
+    estimate: Estimate
+    scores: Sequence[Scores]
+    conditionals: Sequence[ConditionalEffect]
 
 
 @dataclass(frozen=True, eq=False)
 class Estimation:
-    """Each policy's scores, and each term's estimate. `conditional` is for `by=`."""
+    """One method's results on `scale`. Several `samples` are pooled imputations.
 
-    scores: Sequence[Scores]
-    estimate: Estimate
-    conditional: ConditionalEffect | None
+    `selected_curves` are set for one value of an axis, whose band they are part of.
+    """
+
+    samples: tuple[SampleEstimate, ...]
+    axis: Axis
+    grid: BoundGrid
+    options: BootstrapOptions
+    scale: str = DIFFERENCE
+    selected_curves: BoundCurves | None = None
+    _cache: Cache = field(default_factory=Cache, init=False)
+
+    @property
+    def estimand(self) -> Estimand:
+        """That of the first sample."""
+        return self.samples[0].estimand
+
+    @property
+    def method(self) -> str:
+        return self.estimand.estimator.name
+
+    @property
+    def scores(self) -> Sequence[Scores]:
+        return self.samples[0].scores
+
+    @property
+    def gammas(self) -> list[float]:
+        return self.grid.row_gammas[self.grid.lower_rows].tolist()
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return self._pool_samples([sample.estimate for sample in self.samples])
+
+    @cached_property
+    def curves(self) -> BoundCurves:
+        """The bounds and limits of every term, as they are reported."""
+        if self.selected_curves is not None:
+            return self.selected_curves
+        estimand, axis = self.estimand, self.axis
+        estimate = self._pool_samples(
+            [axis.adjust_estimate(s.estimand, s.estimate) for s in self.samples]
+        )
+        is_clipped = axis.is_clipped or (
+            estimand.estimator.is_range_preserving and not estimand.target.has_design
+        )
+        curves = build_bound_curves(estimate, self.grid, self.build_draws(), is_clipped)
+        return axis.adjust_curves(estimand, curves, self.scale)
+
+    def build_draws(self) -> BootstrapDraws:
+        return BootstrapDraws(self.options, self.estimand.fits.seed)
+
+    def replace_scale(self, scale: str) -> Estimation:
+        """Return the contrasts on `scale`. In a ratio, nothing may have cancelled."""
+        if scale == self.scale:
+            return self
+        return replace(self, scale=scale, selected_curves=None)
+
+    def replace_axis(self, axis: Axis) -> Estimation:
+        """Estimate the same contrasts for the outcomes of another `axis`."""
+        estimands = []
+        for estimand in (sample.estimand for sample in self.samples):
+            fits, outcome = axis.restrict_data(estimand.fits, estimand.outcome)
+            if fits is not estimand.fits:
+                estimand = replace(estimand.replace_fits(fits), outcome=outcome)
+            estimands.append(estimand.prepare_contrasts())
+        return run_estimation(estimands, axis, self.gammas, self.options, self.scale)
+
+    def select_value(self, index: int) -> Estimation:
+        """Return the results at one value of the axis."""
+        if self.axis.name is None:
+            return self
+        index %= len(self.axis.values)
+        return self._cache.get_or_compute(index, partial(self._select_value, index))
+
+    def compute_curves_at(self, cell: int, points: FloatArray) -> BoundCurves:
+        """Return a conditional effect's curves at `points`, in the user's terms."""
+        estimate = pool_estimates(
+            [sample.conditionals[cell].estimate_at(points) for sample in self.samples]
+        )
+        draws = self.build_draws()
+        return build_bound_curves(estimate, self.grid, draws, False, is_joint=False)
+
+    def get_critical_gammas(self, threshold: float) -> list[CriticalGamma]:
+        """Return each term's critical Γ. It searches once for each `threshold`."""
+        if self.estimand.sensitivity is None:
+            raise ConfsensError(
+                f"There is no critical Gamma: estimator={self.method!r} has no bounds. "
+                "Leave estimator= out."
+            )
+        if not self.estimand.confounded_steps:
+            raise ConfsensError(
+                "There is no critical Gamma: no step was declared confounded. Run the "
+                "analysis again with confounded=."
+            )
+        if self.axis.name is not None:
+            parts = map(self.select_value, range(len(self.axis.values)))
+            return [c for part in parts for c in part.get_critical_gammas(threshold)]
+        return self._cache.get_or_compute(
+            ("critical", threshold), partial(self._search_cells, threshold)
+        )
+
+    def _search_cells(self, threshold: float) -> list[CriticalGamma]:
+        search = CriticalSearch(self.curves, self.build_draws(), threshold, self.scale)
+        size, results = self.estimand.target.groups[0].term_count, []
+        for cell, terms in enumerate(make_chunks(len(self.curves.estimate), size)):
+            side = 1.0 if self.curves.estimate[terms][0] > threshold else -1.0
+            estimands = [s.estimand.select_cell(cell, side) for s in self.samples]
+            source = _CellSource(estimands, self.options, self.scale)
+            results += search.find_critical_gammas(
+                source, terms, select_terms(self.estimate, terms), self.grid
+            )
+        return results
+
+    def _pool_samples(self, estimates: Sequence[Estimate]) -> Estimate:
+        return _pool_on_scale(estimates, self.scale, self.estimand)
+
+    def _select_value(self, index: int) -> Estimation:
+        size = len(self.samples[0].estimate.value) // len(self.axis.values)
+        terms, samples = slice(index * size, (index + 1) * size), []
+        for sample in self.samples:
+            estimand = self.axis.select_estimand(
+                sample.estimand, self.axis.values[index]
+            )
+            scores = sample.scores
+            if index < len(self.axis.values) - 1:
+                scores = estimand.compute_scores(ScoreRequest(self.grid))
+            estimate = select_terms(sample.estimate, terms)
+            samples.append(SampleEstimate(estimand, estimate, scores, ()))
+        curves = self.curves.select_terms(terms)
+        return replace(
+            self, samples=tuple(samples), axis=Axis(), selected_curves=curves
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _CellSource:
+    """One cell of each sample, which the search for the critical Γ evaluates."""
+
+    estimands: Sequence[Estimand]
+    options: BootstrapOptions
+    scale: str
+
+    def build_grid(self, gammas: Sequence[float]) -> BoundGrid:
+        return _build_common_grid(self.estimands, gammas)
+
+    def compute_values(self, grid: BoundGrid) -> FloatArray:
+        request = ScoreRequest(grid, parallel=self.options.parallel)
+        values = [each.compute_values(request, self.scale) for each in self.estimands]
+        return pool_values(values, self.scale)
+
+    def estimate_terms(self, grid: BoundGrid, terms: IntArray) -> Estimate:
+        estimates = [
+            estimate_sample(
+                each, Axis(), ScoreRequest(grid), self.options, terms
+            ).estimate
+            for each in self.estimands
+        ]
+        return _pool_on_scale(estimates, self.scale, self.estimands[0])
 
 
 def resolve_bootstrap(
     options: BootstrapOptions, estimand: Estimand
 ) -> BootstrapOptions:
     """Replace `kind="auto"` by a valid bootstrap. Raise if `kind` is invalid."""
-    if (
-        options.kind == "scores"
-        and options.n_boot
-        and not estimand.has_influence_function
-    ):
+    has_scores = estimand.has_influence_function
+    if options.kind == "scores" and options.n_boot and not has_scores:
         raise ConfsensError(
             "bootstrap='scores' ignores the fitting error of the scikit-learn models"
             f" in {estimand.estimator.name!r}, so its intervals would be wrong. Use"
@@ -52,241 +227,139 @@ def resolve_bootstrap(
         )
     if options.kind != "auto":
         return options
-    return replace(
-        options, kind="scores" if estimand.has_influence_function else "refit"
-    )
+    return replace(options, kind="scores" if has_scores else "refit")
 
 
-def estimate_on_grid(
-    estimand: Estimand,
-    grid: BoundGrid,
+def run_estimation(
+    estimands: Sequence[Estimand],
+    axis: Axis,
+    gammas: Sequence[float],
     options: BootstrapOptions,
+    scale: str = DIFFERENCE,
     solver: str = "newton",
-    is_traced: bool = False,
-    terms: RowIndex = ALL_ROWS,
 ) -> Estimation:
+    """Estimate each data set's estimand at each Γ, with resolved `options`."""
+    last = [axis.select_estimand(each, axis.values[-1]) for each in estimands]
+    require_scale_defined(last[0].outcome, scale)
+    grid = _build_common_grid(last, gammas)
+    count = len(axis.values) * len(estimands[0].cells) * grid.n_rows
+    if axis.name is not None and count > MAX_STATISTICS:
+        raise LimitError(
+            f"These {axis.name}s, policies and values of gamma give {count:,} curve "
+            f"values, above the limit of {MAX_STATISTICS:,}. Ask for fewer."
+        )
+    request = ScoreRequest(grid, solver, is_traced=True)
+    samples = tuple(estimate_sample(e, axis, request, options) for e in estimands)
+    return Estimation(samples, axis, grid, options, scale)
+
+
+def pool_estimations(results: Sequence[Estimation], axis: Axis) -> Estimation:
+    """Pool one method's results from several imputed data sets, on `axis`."""
+    results = [
+        each if each.axis == axis else each.replace_axis(axis) for each in results
+    ]
+    # Positivity may fail in only some imputations, which gives those more rows.
+    grid, samples = max((result.grid for result in results), key=len), []
+    for result in results:
+        (sample,) = result.samples
+        if len(result.grid) < len(grid):
+            request = ScoreRequest(grid)
+            sample = estimate_sample(sample.estimand, axis, request, result.options)
+        samples.append(sample)
+    return replace(results[0], samples=tuple(samples), grid=grid, selected_curves=None)
+
+
+def estimate_sample(
+    estimand: Estimand,
+    axis: Axis,
+    request: ScoreRequest,
+    options: BootstrapOptions,
+    terms: RowIndex = ALL_ROWS,
+) -> SampleEstimate:
     """Score `estimand`, and estimate the sampling error as resolved `options` say.
 
     `terms` selects among the coefficients of a conditional effect.
     """
-    require_scale_defined(estimand.outcome, estimand.effect_scale)
-    scores = estimand.compute_scores(
-        grid, solver, options.parallel, is_traced, estimand.has_influence_function
-    )
-    replicates = run_refits(
-        estimand, options, partial(_refit_with_arms, estimand, grid)
-    )
-    return summarize_scores(estimand, grid, options, scores, replicates, terms)
+    grid, has_scores = request.grid, estimand.has_influence_function
+    request = replace(request, parallel=options.parallel, with_correction=has_scores)
+    refits = None
+    if options.n_boot and options.kind == "refit":
+        statistic = partial(_refit_values, estimand, axis, grid)
+        refits = run_refit_bootstrap(
+            statistic, estimand.units, options.n_boot, options.parallel
+        )
+    estimates = []
+    for index, (selected, scores) in enumerate(axis.iterate_scores(estimand, request)):
+        replicates = None if refits is None else refits[index]
+        last = _summarize_scores(selected, grid, scores, replicates, terms)
+        estimates.append(last.estimate)
+    estimate = concatenate_estimates(estimates)
+    if axis.name is not None and estimate.value.size > MANY_STATISTICS:
+        # A long curve's bootstrap would dominate its time.
+        merge = partial(merge_blocks, seed=estimand.fits.seed)
+        estimate = estimate.map_field("influence", merge)
+    if not options.n_boot and (options.kind == "refit" or not has_scores):
+        estimate = estimate.map_field("std_error", lambda x: np.full(x.shape, np.nan))
+    return replace(last, estimand=estimand, estimate=estimate)
 
 
-def run_refits(
-    estimand: Estimand,
-    options: BootstrapOptions,
-    statistic: Callable[[FloatArray], FloatArray],
-) -> FloatArray | None:
-    """Return the replicates of `statistic`, if `options` ask for refits."""
-    if not options.n_boot or options.kind != "refit":
-        return None
-    return run_refit_bootstrap(
-        statistic, estimand.units, options.n_boot, options.parallel
-    )
-
-
-def summarize_scores(
+def _summarize_scores(
     estimand: Estimand,
     grid: BoundGrid,
-    options: BootstrapOptions,
     scores: Sequence[Scores],
     replicates: FloatArray | None,
-    terms: RowIndex = ALL_ROWS,
-) -> Estimation:
-    """Estimate from `scores`. `replicates` are refits of `project_with_arms`."""
-    values = estimand.project_with_arms(scores, grid)
+    terms: RowIndex,
+) -> SampleEstimate:
+    """Estimate from one outcome's `scores`. `replicates` are its refitted values."""
+    values = estimand.project_scores(scores, grid)
     if not np.isfinite(values).all():
         raise OverlapError(
             "The importance weights overflow, so there is no estimate. Use fewer "
             "steps, a policy closer to the observed one, or max_weight=."
         )
-    errors: FloatArray = np.zeros((*values.shape, 0))
+    errors = np.zeros((*values.shape, 0))
     if replicates is not None:
         # Exponential multipliers on n units understate the variance by (n − 1)/(n + 1).
+        unit_count = count_units(estimand, estimand.fits.weights)
         errors = (replicates - values[..., None]) * np.sqrt(
-            1 + 2 / max(_count_units(estimand) - 1, 1)
+            1 + 2 / max(unit_count - 1, 1)
         )
-    conditional = None
-    if estimand.projection.design is None:
-        estimate = _estimate_means(estimand, grid, scores, values[0], errors[0])
-        if scores[0].arms:
-            estimate = _attach_arms(
-                estimate, estimand, grid, scores, values[1:], errors[1:]
+    conditionals = []
+    if estimand.target.has_design:
+        conditionals = [
+            ConditionalEffect(
+                estimand.select_cell(i), grid, cell, values[0, i], errors[0, i]
             )
+            for i, cell in enumerate(scores)
+        ]
+        estimate = concatenate_estimates(
+            [c.estimate_terms(terms) for c in conditionals]
+        )
     else:
-        conditional = ConditionalEffect(estimand, grid, scores[0], values[0], errors[0])
-        estimate = conditional.estimate_terms(terms)
-    if not options.n_boot and (
-        options.kind == "refit" or not estimand.has_influence_function
-    ):
-        estimate = _remove_std_errors(estimate)
-    if (scale := estimand.effect_scale) != DIFFERENCE:
-        estimate = convert_to_ratio(estimate, scale, estimand.zero_tolerance)
-    return Estimation([Scores(s.values, s.log) for s in scores], estimate, conditional)
+        estimate = estimate_means(
+            estimand, grid, scores, values[:, :, 0], errors[:, :, 0]
+        )
+    kept = [Scores(cell.values, cell.log) for cell in scores]
+    return SampleEstimate(estimand, estimate, kept, conditionals)
 
 
-def _refit_with_arms(
-    estimand: Estimand, grid: BoundGrid, multipliers: FloatArray
+def _refit_values(
+    estimand: Estimand, axis: Axis, grid: BoundGrid, multipliers: FloatArray
 ) -> FloatArray:
-    refitted = estimand.refit_models(multipliers)
-    return refitted.project_with_arms(refitted.compute_scores(grid), grid)
+    pairs = axis.iterate_scores(estimand.refit_models(multipliers), ScoreRequest(grid))
+    return np.array([each.project_scores(scores, grid) for each, scores in pairs])
 
 
-def _remove_std_errors(estimate: Estimate) -> Estimate:
-    return replace(
-        estimate,
-        std_error=np.full(estimate.value.shape, np.nan),
-        arms=tuple(map(_remove_std_errors, estimate.arms)),
-    )
+def _build_common_grid(
+    estimands: Sequence[Estimand], gammas: Sequence[float]
+) -> BoundGrid:
+    return max((estimand.build_grid(gammas) for estimand in estimands), key=len)
 
 
-def _count_units(estimand: Estimand) -> float:
-    return compute_effective_size(
-        estimand.units.sum_by_unit(estimand.fits.weights[None])[0]
-    )
-
-
-def _estimate_means(
-    estimand: Estimand,
-    grid: BoundGrid,
-    scores: Sequence[Scores],
-    values: FloatArray,
-    refit_errors: FloatArray,
+def _pool_on_scale(
+    differences: Sequence[Estimate], scale: str, estimand: Estimand
 ) -> Estimate:
-    """Return the means `values` of `scores`, with jackknife standard errors."""
-    events = estimand.build_event_model(grid)
-    event_weights = list_contrast_weights(estimand, events) if events else []
-    sums, event_excess = [], []
-    for index, projection in enumerate(estimand.projections):
-        (multipliers,) = projection.compute_multipliers(estimand.fits.weights)
-        sums.append(
-            _sum_influence(estimand, index, scores[index], values[index], multipliers)
-        )
-        if events:
-            event_excess.append(
-                events.estimate_excess(event_weights[index] * multipliers)
-            )
-    std_errors, blocks, episode_blocks = map(np.array, zip(*sums, strict=True))
-    degrees_of_freedom, sizes = _count_degrees_of_freedom(estimand)
-    std_error = refit_errors.std(axis=2, ddof=1) if refit_errors.size else std_errors
-    return Estimate(
-        values,
-        np.where(degrees_of_freedom[:, None] > 0, std_error, np.nan),
-        blocks,
-        refit_errors,
-        combine_excess(
-            estimand,
-            np.array(event_excess) if events else None,
-            episode_blocks,
-            blocks,
-            sizes,
-        ),
-        degrees_of_freedom,
-        np.tile(estimand.feasible_range, (len(values), 1)),
-    )
-
-
-def _sum_influence(
-    estimand: Estimand,
-    index: int,
-    scores: Scores,
-    means: FloatArray,
-    multipliers: FloatArray,
-) -> list[FloatArray]:
-    """Return the standard errors, and the influence by blocks of units and episodes."""
-    units, projection = estimand.units, estimand.projections[index]
-    leverages = units.sum_by_unit(projection.restrict_weights(multipliers)[None])[0]
-    inflation = np.sqrt(1 - 1 / units.count) / (
-        1 - np.minimum(leverages, _MAX_LEVERAGE)
-    )
-    mask = 1.0 if projection.subgroup_mask is None else projection.subgroup_mask
-    parts = []
-    for rows in make_chunks(len(means), 1 + _MAX_BATCH_ENTRIES // len(multipliers)):
-        influence = scores.values[rows] - means[rows, None] * mask
-        influence *= multipliers
-        if estimand.populations:
-            population = estimand.populations[index]
-            influence += population.compute_influence(estimand.folds, influence)
-        if (correction := scores.nuisance_correction) is not None:
-            influence += correction[0, rows if correction.shape[1] > 1 else ALL_ROWS]
-        totals = units.sum_by_unit(influence)
-        totals *= inflation
-        blocks = units.sum_by_block(totals)
-        episode_blocks = units.sum_episodes_by_block(influence, blocks)
-        parts.append((np.sqrt(np.vecdot(totals, totals)), blocks, episode_blocks))
-    return list(map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _count_degrees_of_freedom(
-    estimand: Estimand,
-) -> tuple[FloatArray, FloatArray | None]:
-    """Return each term's degrees of freedom, and its effective size if restricted."""
-    if not estimand.populations:
-        sizes = np.minimum(_count_units(estimand), count_following_clusters(estimand))
-        return np.maximum(sizes - 1, 1.0), None
-    units, weights = estimand.units, estimand.fits.weights / estimand.fits.weights.sum()
-    design, is_high = np.ones((1, len(weights))), np.zeros(len(weights), bool)
-    results = [
-        compute_degrees_of_freedom(
-            [
-                build_arm_support(design, weights * arm, is_high, units)
-                for arm in list_arm_weights(estimand, index)
-            ],
-            np.ones((1, 1)),
-            units.count,
-        )
-        for index in range(len(estimand.populations))
-    ]
-    degrees_of_freedom, sizes = np.hstack(results)
-    return degrees_of_freedom, sizes
-
-
-def _attach_arms(
-    estimate: Estimate,
-    estimand: Estimand,
-    grid: BoundGrid,
-    scores: Sequence[Scores],
-    values: FloatArray,
-    refit_errors: FloatArray,
-) -> Estimate:
-    """Add the estimates of a contrast's policy and of its baseline."""
-    first, second = (
-        _estimate_means(
-            estimand.select_arm(arm),
-            grid,
-            [s.arms[arm] for s in scores],
-            values[arm],
-            errors,
-        )
-        for arm, errors in enumerate(refit_errors)
-    )
-    names = ("value", "std_error", "influence", "refit_errors", "tail_excess")
-    second = replace(
-        second, **{name: getattr(second, name)[:, grid.opposite_rows] for name in names}
-    )
-    estimate = replace(estimate, arms=(first, second))
-    if (
-        not estimand.has_influence_function
-        or estimand.projection.subgroup_mask is not None
-        or estimand.populations
-    ):
-        return estimate
-    no_errors = first.refit_errors[..., :0]
-    negated = replace(
-        second,
-        value=-second.value,
-        influence=-second.influence,
-        refit_errors=no_errors,
-        tail_excess=second.tail_excess[..., ::-1],
-        feasible_range=-second.feasible_range[:, ::-1],
-    )
-    return replace(
-        estimate, components=(replace(first, refit_errors=no_errors), negated)
-    )
+    if scale != DIFFERENCE:
+        tolerance = estimand.zero_tolerance
+        differences = [convert_to_ratio(each, scale, tolerance) for each in differences]
+    return pool_estimates(differences)

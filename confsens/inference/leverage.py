@@ -12,7 +12,8 @@ import numpy as np
 from confsens.arrays import BoolArray, FloatArray, make_chunks, sum_by_group
 from confsens.inference.bootstrap import SamplingUnits
 
-_MAX_LEVERAGE = 0.9
+# A unit that determines a term alone would otherwise make its variance infinite.
+MAX_LEVERAGE = 0.9
 _TOLERANCE = 1e-8
 _MIN_TRACKED_UNITS = 1_000
 _TRACKED_UNITS_PER_TERM = 50
@@ -27,12 +28,12 @@ def inflate_design(
     """
     if units.clusters is None:
         return design / (
-            1 - np.minimum(_compute_row_leverages(design, weights), _MAX_LEVERAGE)
+            1 - np.minimum(_compute_row_leverages(design, weights), MAX_LEVERAGE)
         )
     eigenvalues, eigenvectors = _decompose_clusters(design, weights, units)
     inverses = (
         eigenvectors
-        / (1 - np.minimum(eigenvalues, _MAX_LEVERAGE))[:, None]
+        / (1 - np.minimum(eigenvalues, MAX_LEVERAGE))[:, None]
         @ eigenvectors.mT
     )
     chunks = make_chunks(design.shape[1], max(1_000_000 // len(design) ** 2, 1))

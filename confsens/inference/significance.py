@@ -1,13 +1,23 @@
-"""P-values, heterogeneity tests and E-values, all without hidden confounding."""
+"""What a journal reports of an effect at Γ = 1: arms, tests and E-values."""
+
+from dataclasses import replace
 
 import numpy as np
 import scipy
 
 from confsens.arrays import FloatArray, IntArray
 from confsens.estimators.scores import BoundGrid
-from confsens.inference.estimate import Estimate
-from confsens.inference.intervals import BootstrapDistribution
-from confsens.inference.ratios import convert_to_additive
+from confsens.inference.bootstrap import BootstrapDraws
+from confsens.inference.estimate import (
+    DIFFERENCE,
+    RATIO,
+    Estimate,
+    convert_to_additive,
+    is_scale_defined,
+)
+from confsens.inference.estimation import Estimation, run_estimation
+from confsens.inference.limits import BootstrapDistribution, BoundCurves
+from confsens.inference.means import count_units, has_events
 
 _MIN_P_VALUE = 1e-15
 _BISECTION_STEPS = 20
@@ -15,13 +25,57 @@ _BISECTION_STEPS = 20
 _LOG_RATIO_PER_SD = 0.91
 
 
+def compute_arm_means(result: Estimation) -> list[FloatArray]:
+    """Return each term's mean under the policy, and under the baseline."""
+    arms = result.replace_scale(DIFFERENCE).estimate.arms
+    if not result.estimand.estimator.is_range_preserving:
+        return [arm.value[:, 0] for arm in arms]
+    return [arm.value[:, 0].clip(*arm.feasible_range.T) for arm in arms]
+
+
+def tabulate_contrasts(result: Estimation) -> dict[str, FloatArray]:
+    """Return the estimate and the interval on each defined scale, and the p-value."""
+    columns = {}
+    for scale in dict.fromkeys([DIFFERENCE, RATIO, result.scale]):
+        if all(is_scale_defined(s.estimand.outcome, scale) for s in result.samples):
+            curves = _build_curves(result, scale)
+            columns[scale] = curves.estimate
+            columns[f"{scale}_ci_lower"] = curves.ci_lower[:, 0]
+            columns[f"{scale}_ci_upper"] = curves.ci_upper[:, 0]
+    difference = result.replace_scale(DIFFERENCE).estimate
+    p_values = compute_p_values(difference, result.grid, result.build_draws())
+    return columns | {"p_value": p_values}
+
+
+def estimate_e_values(result: Estimation) -> FloatArray:
+    """Return the (2, terms) E-values of the estimate and of its interval."""
+    is_ratio = has_events(result.estimand) or result.scale != DIFFERENCE
+    curves = _build_curves(result, RATIO if is_ratio else DIFFERENCE)
+    # Where positivity fails, the bounds at Γ = 1 differ, and the nearer one counts.
+    ends = np.array([[curves.lower, curves.ci_lower], [curves.upper, curves.ci_upper]])
+    if not is_ratio:
+        variances = [
+            np.cov(
+                e.outcome.uncensored_returns,
+                aweights=e.fits.weights[e.fits.data.is_complete],
+            )
+            for e in (sample.estimand for sample in result.samples)
+        ]
+        with np.errstate(over="ignore"):
+            ends = np.exp(
+                _LOG_RATIO_PER_SD * ends / (np.sqrt(np.mean(variances)) or np.inf)
+            )
+    e_values = compute_e_values(ends[0, ..., 0], ends[1, ..., 0])
+    return np.where(curves.is_estimable, e_values, np.nan)
+
+
 def compute_p_values(
-    difference: Estimate, grid: BoundGrid, n_boot: int, seed: int
+    difference: Estimate, grid: BoundGrid, draws: BootstrapDraws
 ) -> FloatArray:
     """Return, by term, the smallest 1 − level at which the interval excludes 0."""
-    if not n_boot:
+    if not draws.options.n_boot:
         return np.full(len(difference.value), np.nan)
-    distribution = BootstrapDistribution(difference, n_boot, seed)
+    distribution = BootstrapDistribution(difference, draws)
     high = np.zeros(len(difference.value))
     low = high + np.log(_MIN_P_VALUE)
     for _ in range(_BISECTION_STEPS):
@@ -34,13 +88,17 @@ def compute_p_values(
 
 
 def compute_heterogeneity(
-    estimate: Estimate, terms: IntArray, unit_count: float
+    result: Estimation, terms: IntArray
 ) -> tuple[int, float, float]:
     """Test that `terms` are equal. Return the number tested, Wald's χ² and a p-value.
 
     The p-value is the larger of two: Welch's, for variances that few units estimate,
-    and Hotelling's, for a covariance matrix that `unit_count` units estimate.
+    and Hotelling's, for a covariance matrix that few units estimate.
     """
+    estimate, groups = result.estimate, result.estimand.target.groups
+    # Each level counts equally, since Wald's statistic standardises them.
+    weights = np.sum([groups[term].weights for term in terms], axis=0)
+    unit_count = count_units(result.estimand, weights)
     values = convert_to_additive(estimate.value[:, 0], estimate.effect_scale)
     std_errors = estimate.std_error[:, 0]
     is_usable = np.isfinite(values) & np.isfinite(std_errors)
@@ -75,9 +133,16 @@ def compute_e_values(lower: FloatArray, upper: FloatArray) -> FloatArray:
         return ratio + np.sqrt(ratio * (ratio - 1))
 
 
-@np.errstate(over="ignore")
-def approximate_risk_ratio(standardized_difference: FloatArray) -> FloatArray:
-    return np.exp(_LOG_RATIO_PER_SD * standardized_difference)
+def _build_curves(result: Estimation, scale: str) -> BoundCurves:
+    estimands = [sample.estimand for sample in result.samples]
+    if scale != DIFFERENCE and estimands[0].use_cancellation:
+        whole = [
+            replace(e, use_cancellation=False).prepare_contrasts() for e in estimands
+        ]
+        if any(len(each.build_grid(())) for each in whole):
+            # Unsupported decisions that cancel in a difference still affect a ratio.
+            return run_estimation(whole, result.axis, (), result.options, scale).curves
+    return result.replace_scale(scale).curves
 
 
 def _get_errors(estimate: Estimate) -> FloatArray:

@@ -1,9 +1,9 @@
 """The plain-English sentences that end a summary."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,9 @@ import pandas as pd
 from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding
 from confsens.inference.critical import SEARCH_LIMIT, CriticalGamma
-from confsens.inference.curves import BoundCurves
-from confsens.inference.estimate import DIFFERENCE
-from confsens.inference.ratios import ODDS_RATIO
-from confsens.reporting import header
+from confsens.inference.estimate import DIFFERENCE, ODDS_RATIO
+from confsens.inference.limits import BoundCurves
+from confsens.reporting.header import format_step_time, get_time_label
 from confsens.reporting.summary import (
     NumberFormat,
     TextBlock,
@@ -23,6 +22,9 @@ from confsens.reporting.summary import (
 )
 from confsens.reporting.tables import choose_number_format, format_odds_ratio
 from confsens.validation import Scale, unwrap_scalar
+
+_MAX_LISTED_TIMES = 6
+_SPREAD_TIMES = 4
 
 
 @dataclass(frozen=True)
@@ -39,88 +41,96 @@ class Subject:
         return f"{self.text} is {'above' if is_above else 'below'} {threshold:g}"
 
 
+class NamedTerm(Protocol):
+    """The names of a policy and of any baseline, and the words that follow them."""
+
+    @property
+    def policies(self) -> tuple[Hashable, ...]: ...
+
+    @property
+    def qualifier(self) -> str: ...
+
+
 @dataclass(frozen=True)
 class Wording:
-    """The text of a table of bounds. A term without a subject gets no conclusion.
+    """The text of a result.
 
-    A contrast of policies sets `higher_is_better` for `select_policy`. Here and below,
-    None means that no direction was declared, so that no text may judge a difference.
+    Attributes
+    ----------
+    subjects : tuple
+        By term. A term without a subject gets no conclusion.
+    lines : tuple of pairs
+        The header's lines on what is estimated.
+    higher_is_better : bool, optional
+        For selection. Here and below, None means that no direction was declared, so
+        that no text may judge a difference.
     """
 
     title: str
     axis_label: str
-    subjects: tuple[Subject | None, ...]
+    subjects: tuple[Subject | None, ...] = ()
+    lines: tuple[tuple[str, str], ...] = ()
     higher_is_better: bool | None = None
 
 
-def describe_values(names: Sequence[Hashable], outcome: str) -> Wording:
-    subjects = tuple(Subject(f"the value of {name!r}") for name in names)
-    return Wording(
-        "Bounds on policy values under hidden confounding", f"Mean {outcome}", subjects
+def describe_values(terms: Sequence[NamedTerm], quantity: str) -> tuple[Subject, ...]:
+    """`quantity` precedes each policy's name, as "value of" does."""
+    return tuple(
+        Subject(f"the {quantity} {t.policies[0]!r}{t.qualifier}") for t in terms
     )
 
 
 def describe_contrasts(
-    names: Sequence[Hashable],
-    baseline: Hashable,
-    outcome: str,
-    higher_is_better: bool | None,
-    effect_scale: str = DIFFERENCE,
-) -> Wording:
+    terms: Sequence[NamedTerm], outcome: str, higher_is_better: bool | None, scale: str
+) -> tuple[Subject, ...]:
     above, below = ("beats", "does worse than")[:: 1 if higher_is_better else -1]
     if higher_is_better is None:
         above, below = (f"gives a {x} mean {outcome} than" for x in ("higher", "lower"))
-    is_ratio, measure = effect_scale != DIFFERENCE, format_measure(effect_scale)
-    subjects = tuple(
-        Subject(
-            f"the {measure} of {name!r} to {baseline!r}"
-            if is_ratio
-            else f"{name!r} minus {baseline!r}",
-            (f"{name!r} {above} {baseline!r}", f"{name!r} {below} {baseline!r}"),
-            float(is_ratio),
-        )
-        for name in names
-    )
-    title = "Policies against a baseline, under hidden confounding"
-    label = f"{measure} of policy to" if is_ratio else "policy minus"
-    return Wording(
-        title, f"Mean {outcome}: {label} {baseline}", subjects, higher_is_better
-    )
+    subjects = []
+    for term in terms:
+        name, baseline = repr(term.policies[0]), f"{term.policies[1]!r}{term.qualifier}"
+        text = f"the {format_measure(scale)} of {name} to {baseline}"
+        if scale == DIFFERENCE:
+            text = f"{name} minus {baseline}"
+        claims = f"{name} {above} {baseline}", f"{name} {below} {baseline}"
+        subjects.append(Subject(text, claims, float(scale != DIFFERENCE)))
+    return tuple(subjects)
 
 
-def describe_effect(
+def describe_effects(
+    terms: Sequence[NamedTerm],
     contrast: str,
     outcome: str,
     higher_is_better: bool | None,
-    populations: Sequence[str],
-    effect_scale: str,
-) -> Wording:
-    """`populations` has a phrase for each term, such as " among the treated"."""
+    scale: str,
+) -> tuple[Subject, ...]:
     above, below = ("better", "worse")[:: 1 if higher_is_better else -1]
     if higher_is_better is None:
         above, below = f"higher {outcome}", f"lower {outcome}"
-    null, measure = int(effect_scale != DIFFERENCE), format_measure(effect_scale)
-    subjects = tuple(
+    null = int(scale != DIFFERENCE)
+    return tuple(
         Subject(
-            text := f"the {measure} of {contrast}{population}",
+            text := f"the {format_measure(scale)} of {contrast}{term.qualifier}",
             (f"{text} is above {null} ({above})", f"{text} is below {null} ({below})"),
             null,
         )
-        for population in populations
+        for term in terms
     )
-    label = f"{measure.capitalize()} {'for' if null else 'on'} {outcome} of {contrast}"
-    return Wording("Treatment effect under hidden confounding", label, subjects)
 
 
 def describe_coefficients(
-    wording: Wording, terms: Sequence[str], has_intercept: bool
-) -> Wording:
-    """Replace the subject of an average effect by the `terms` of `by=`."""
-    subjects: list[Subject | None]
-    subjects = [Subject(f"the effect's coefficient on {term!r}") for term in terms]
-    if has_intercept and len(terms) > 1:
-        subjects[0] = None  # the effect where all terms are 0 may describe no one
-    return replace(wording, subjects=tuple(subjects))
+    names: Sequence[str], has_intercept: bool, qualifiers: Sequence[str]
+) -> tuple[Subject | None, ...]:
+    """Return the subjects of the coefficients of `by=`, in each group."""
+    # The effect where all terms are 0 may describe no one.
+    skips_first = has_intercept and len(names) > 1
+    return tuple(
+        None
+        if skips_first and not index
+        else Subject(f"the effect's coefficient on {name!r}{qualifier}")
+        for qualifier in qualifiers
+        for index, name in enumerate(names)
+    )
 
 
 def format_measure(effect_scale: str) -> str:
@@ -129,7 +139,7 @@ def format_measure(effect_scale: str) -> str:
 
 def describe_contrast(
     baseline: Hashable, outcome: str, higher_is_better: bool | None, effect_scale: str
-) -> list[tuple[str, str]]:
+) -> tuple[str, str]:
     """Return the header's line on what is compared, and in which direction."""
     text = f"each policy minus {baseline!r}"
     if effect_scale != DIFFERENCE:
@@ -137,7 +147,7 @@ def describe_contrast(
     direction = f"{'higher' if higher_is_better else 'lower'} is better"
     if higher_is_better is None:
         direction = f"select_policy() maximises {outcome}"
-    return [("Contrast", f"{text}; {direction}")]
+    return "Contrast", f"{text}; {direction}"
 
 
 def describe_scale(effect_scale: str) -> list[tuple[str, str]]:
@@ -238,23 +248,10 @@ def format_range(
     return f"{subject.text} is {size}{interval}, {condition}."
 
 
-def list_value_conclusions(
-    table: pd.DataFrame, higher_is_better: bool, withheld: Mapping[Hashable, Finding]
-) -> list[str]:
-    """Name the policy with the extreme value, unless its verdict is `withheld`."""
-    sentences = [
-        finish_sentence(format_no_verdict(repr(name), reason), None)
-        for name, reason in withheld.items()
-    ]
-    ranked = table[[name not in withheld for name in table.policy]]
-    return (
-        [_format_best_value(ranked, higher_is_better), *sentences]
-        if len(ranked)
-        else sentences
-    )
-
-
-def _format_best_value(table: pd.DataFrame, higher_is_better: bool) -> str:
+def format_best_value(
+    table: pd.DataFrame, qualifier: str, higher_is_better: bool
+) -> str:
+    """Name the policy with the extreme value in one group's `table`."""
     format_number = choose_number_format(table)
     estimator = "dr" if "dr" in set(table.estimator) else table.estimator.iloc[0]
     rows = table[table.estimator == estimator]
@@ -264,16 +261,16 @@ def _format_best_value(table: pd.DataFrame, higher_is_better: bool) -> str:
     interval = format_interval(
         best.joint_ci_lower, best.joint_ci_upper, format_number, ""
     )
-    method = f" by the {estimator} estimator" * (len(rows) < len(table))
+    method = f" by the {estimator} estimator" if len(rows) < len(table) else ""
     overlaps = (rows.joint_ci_lower <= best.joint_ci_upper) & (
         rows.joint_ci_upper >= best.joint_ci_lower
     )
-    tie = " Its interval overlaps another's." * bool(overlaps.sum() > 1)
+    tie = " Its interval overlaps another's." if overlaps.sum() > 1 else ""
     return (
         f"{unwrap_scalar(best.policy)!r} {claim}"
-        f" {format_number(best.estimate)}{interval}{method}, if nothing hidden affected"
-        f" the decisions.{tie} compare_policies() shows how much confounding would"
-        " overturn a choice."
+        f" {format_number(best.estimate)}{interval}{qualifier}{method}, if nothing"
+        f" hidden affected the decisions.{tie} compare_policies() shows how much"
+        " confounding would overturn a choice."
     )
 
 
@@ -316,87 +313,15 @@ def format_interval(
     return f" ({format_number(lower)} to {format_number(upper)}{suffix})"
 
 
-_MAX_LISTED_TIMES = 6
-_SPREAD_TIMES = 4
-
-
-@dataclass(frozen=True)
-class RiskWording:
-    """The names in a result. `baseline` holds one name for contrasts, or none."""
-
-    names: tuple[Hashable, ...]
-    baseline: tuple[Hashable, ...]
-    event: str
-    time_label: str
-    higher_is_better: bool
-    effect_scale: str
-
-    @classmethod
-    def from_context(
-        cls,
-        context: FormulaContext,
-        names: Sequence[Hashable],
-        baseline: Sequence[Hashable],
-        higher_is_better: bool,
-        effect_scale: str,
-    ) -> Self:
-        return cls(
-            tuple(names),
-            tuple(baseline),
-            header.format_event_name(context),
-            header.format_time_name(context),
-            higher_is_better,
-            effect_scale,
-        )
-
-    @property
-    def title(self) -> str:
-        return f"Risk of {self.event} over time"
-
-    @property
-    def axis_label(self) -> str:
-        if not self.baseline:
-            return f"Risk of {self.event}"
-        return f"Risk {self.effect_scale} for {self.event}, against {self.baseline[0]}"
-
-    def describe_time(self, time: float) -> Wording:
-        """Return the wording of the bounds at one `time`."""
-        suffix = header.format_horizon(self.time_label, time)
-        subjects: Sequence[Subject | None] = [
-            Subject(f"the risk of {self.event} under {name!r}") for name in self.names
-        ]
-        if self.baseline:
-            subjects = describe_contrasts(
-                self.names,
-                self.baseline[0],
-                "",
-                self.higher_is_better,
-                self.effect_scale,
-            ).subjects
-        return Wording(
-            self.title,
-            f"{self.axis_label} {suffix}",
-            tuple(_add_horizon(subject, suffix) for subject in subjects if subject),
-            self.higher_is_better,
-        )
-
-
-def describe_curves(
-    context: FormulaContext,
-    times: Sequence[float],
-    baseline: Sequence[Hashable],
-    higher_is_better: bool,
-    effect_scale: str,
-) -> header.KeyValuePairs:
-    ends = [f"{time:g}" for time in (times[0], times[-1])]
-    if context.specs[0].outcome.duration is None:
+def describe_times(context: FormulaContext, times: Sequence[float]) -> tuple[str, str]:
+    first, last = (f"{time:g}" for time in (times[0], times[-1]))
+    if get_time_label(context) is None:
         steps = (int(times[0]) - 1, int(times[-1]) - 1)
-        ends = [f"step {t + 1}{header.format_step_time(context, [t])}" for t in steps]
-    text = f"{len(times):,}, from {ends[0]} to {ends[1]}" if len(times) > 1 else ends[0]
-    pairs = [("Times", text + "; tidy() has all" * (len(times) > _MAX_LISTED_TIMES))]
-    for name in baseline:
-        pairs += describe_contrast(name, "", higher_is_better, effect_scale)
-    return pairs
+        first, last = (f"step {t + 1}{format_step_time(context, [t])}" for t in steps)
+    text = f"{len(times):,}, from {first} to {last}" if len(times) > 1 else first
+    return "Times", f"{text}; tidy() has all" if len(
+        times
+    ) > _MAX_LISTED_TIMES else text
 
 
 def select_listed_times(times: Sequence[float]) -> list[float]:
@@ -406,12 +331,3 @@ def select_listed_times(times: Sequence[float]) -> list[float]:
     targets = times[-1] * np.arange(1, _SPREAD_TIMES + 1) / _SPREAD_TIMES
     nearest = np.abs(np.subtract.outer(targets, times)).argmin(axis=1)
     return [times[index] for index in np.unique(nearest)]
-
-
-def _add_horizon(subject: Subject, suffix: str) -> Subject:
-    claims = subject.claims_at_null
-    return replace(
-        subject,
-        text=f"{subject.text} {suffix}",
-        claims_at_null=claims and (f"{claims[0]} {suffix}", f"{claims[1]} {suffix}"),
-    )

@@ -15,8 +15,9 @@ from confsens.data.outcome import Outcome
 from confsens.data.preprocessing import FormulaContext
 from confsens.formula.parsing import Formula, format_term
 from confsens.formula.timeline import has_common_time, read_time_values
+from confsens.inference.axes import Times
 from confsens.inference.bootstrap import BootstrapOptions
-from confsens.inference.result import EstimationResult
+from confsens.inference.estimation import Estimation
 from confsens.models.fits import NuisanceFits
 from confsens.reporting.summary import (
     Block,
@@ -27,11 +28,12 @@ from confsens.reporting.summary import (
 )
 from confsens.sensitivity.model import Bound, Sensitivity
 from confsens.solvers.cvxpy_backend import SolverReport
-from confsens.validation import ROSENBAUM, Scale, format_items
+from confsens.validation import ROSENBAUM, format_items
 
 type KeyValuePairs = list[tuple[str, str]]
 
-_STEP = "step"
+_ARMS = {"treated": "treated", "control": "controls"}
+_COUNT_HEADERS = {"n": "", "events": "events", "ess": "ESS"}
 _SOLVER_ROLES = {
     "cvxpy": "cvxpy, after a Newton presolve",
     "cvxpy-full": "cvxpy, on every row with no presolve",
@@ -137,9 +139,10 @@ def describe_data(context: FormulaContext, fits: NuisanceFits) -> str:
 
 
 def describe_confounding(
-    context: FormulaContext, confounding: Sensitivity, basis: object, scale: Scale
+    context: FormulaContext, sensitivity: Sensitivity, basis: object
 ) -> KeyValuePairs:
-    pairs, powers, steps = [], confounding.powers, confounding.steps
+    scale = sensitivity.model.scale
+    pairs, powers, steps = [], sensitivity.powers, sensitivity.steps
     if scale != ROSENBAUM:
         pairs.append(
             ("Sensitivity", f"{scale.name} model, of strength {scale.parameter}")
@@ -154,14 +157,14 @@ def describe_confounding(
             format_steps(steps) + format_step_time(context, steps) + "".join(exponents)
         )
         pairs.append(("Confounded", text))
-    if basis is not None or confounding.penalty:
-        penalty = f", penalty {confounding.penalty:g}" if confounding.penalty else ""
+    if basis is not None or sensitivity.penalty:
+        penalty = f", penalty {sensitivity.penalty:g}" if sensitivity.penalty else ""
         pairs.append(("Basis", f"{basis or 'that of the outcome'}{penalty}"))
     return pairs
 
 
 def describe_methods(
-    results: Sequence[EstimationResult], solver_status: str
+    results: Sequence[Estimation], solver_status: str
 ) -> KeyValuePairs:
     methods = []
     by_kind: dict[str, list[str]] = {}
@@ -176,10 +179,7 @@ def describe_methods(
     kinds = [f"{kind} for {', '.join(names)}" for kind, names in by_kind.items()]
     bootstrap = " and ".join(kinds) if len(kinds) > 1 else None
     intervals = describe_intervals(results[0].options, bootstrap)
-    options, curves = results[0].options, results[0].curves
-    # One time of a risk curve has the level of the whole band.
-    is_joint = len(curves.estimate) > 1 or (curves.joint_levels > options.level).any()
-    if options.n_boot and is_joint:
+    if results[0].options.n_boot and len(results[0].estimate.value) > 1:
         intervals += "; pointwise in the table, simultaneous in the conclusions"
     return [
         ("Method", ", ".join(methods)),
@@ -241,15 +241,11 @@ def describe_by_step(label: str, texts: Sequence[str | None]) -> KeyValuePairs:
 def format_return_name(context: FormulaContext) -> str:
     """Return a short name for the return, for an axis label."""
     if context.specs[0].is_event:
-        horizon, name = (
-            context.settings.horizon,
-            f"risk of {format_event_name(context)}",
-        )
-        if context.specs[0].outcome.duration is None:
+        horizon, label = context.settings.horizon, get_time_label(context)
+        if label is None:
             horizon = len(context.specs)
-        if horizon is None:
-            return name
-        return f"{name} {format_horizon(format_time_name(context), horizon)}"
+        suffix = "" if horizon is None else Times(label=label).format_value(horizon)
+        return f"risk of {format_event_name(context)}{suffix}"
     names = " + ".join(dict.fromkeys(spec.reward.text for spec in context.specs))
     if len(context.specs) == 1:
         return names
@@ -263,13 +259,10 @@ def format_event_name(context: FormulaContext) -> str:
     return names.pop() if len(names) == 1 else "the event"
 
 
-def format_time_name(context: FormulaContext) -> str:
+def get_time_label(context: FormulaContext) -> str | None:
+    """Return the time in `Surv`, or None if the times are steps."""
     duration = context.specs[0].outcome.duration
-    return duration.text if duration else _STEP
-
-
-def format_horizon(time_name: str, time: float) -> str:
-    return f"by {time_name}{' ' if time_name == _STEP else ' = '}{time:g}"
+    return duration.text if duration else None
 
 
 def _format_bootstrap(options: BootstrapOptions) -> str:
@@ -308,38 +301,33 @@ def _format_formula(
     return text if estimator is None else f"{text} (by {type(estimator).__name__})"
 
 
-_ARMS = {"treated": "treated", "control": "controls"}
-_COUNT_HEADERS = {"n": "", "events": "events", "ess": "ESS"}
-
-
 def format_population(target: str, trim: tuple[float, float] | None) -> str:
     """Return the phrase that follows "the effect", which is empty for everyone."""
     if target == "overlap":
         return f" in the overlap population{_format_trim(trim)}"
     if target in _ARMS:
         return f" among the {_ARMS[target]}{_format_trim(trim)}"
+    if target != "all":
+        return f" among those{_format_trim(trim)} for whom {target}"
     return "" if trim is None else f" among those{_format_trim(trim)}"
 
 
 def describe_population(
-    contrast: str,
-    target: str,
-    trim: tuple[float, float] | None,
-    counts: tuple[int, int, float],
-    by: str | None,
-) -> list[tuple[str, str]]:
-    """`counts` are the episodes in the target, those before trimming, and the ESS."""
-    count, total, ess = counts
+    target: str, trim: tuple[float, float] | None, count: int, total: int, ess: float
+) -> str:
+    """`count` episodes are in the target, of `total` before trimming."""
     size = f"{count:,}" if trim is None else f"{count:,} of {total:,}"
     text = f"the {size} {_ARMS.get(target, 'episodes')}{_format_trim(trim)}"
     if target == "overlap":
-        text = (
+        return (
             f"the overlap population: {text}, weighted by the product of the two "
             f"propensities (effective size {ess:,.0f})"
         )
-    elif target == "all" and trim is None:
-        text = "everyone"
-    return [("Effect", f"{contrast}, in {text}" + (f", by {by}" if by else ""))]
+    return text if target in ("all", *_ARMS) else f"{text} for which {target}"
+
+
+def describe_target(population: str) -> tuple[tuple[str, str], ...]:
+    return (("Target", population),) if population else ()
 
 
 def describe_pooling(count: int) -> tuple[str, str]:

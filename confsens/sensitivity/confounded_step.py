@@ -13,6 +13,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from confsens.arrays import FloatArray, take_rows
+from confsens.cache import Cache
 from confsens.data.episodes import EvaluatedPolicy, Probability, Regressors, Stage
 from confsens.data.outcome import ReturnToGo
 from confsens.estimators.backward_pass import PassState, StepInputs
@@ -21,7 +22,7 @@ from confsens.estimators.scores import BoundGrid, FitLog, ResidualTrace
 from confsens.estimators.weights import get_inverse_propensities
 from confsens.formula.design import Design
 from confsens.models.fits import NuisanceFits
-from confsens.models.folds import Cache, RowSelection
+from confsens.models.folds import RowSelection
 from confsens.models.regressions import (
     HingeIndex,
     evaluate_hinges,

@@ -38,11 +38,8 @@ from confsens.models.fits import NuisanceFits
 from confsens.models.propensity_influence import PropensityGradient
 from confsens.sensitivity.model import Bound
 from confsens.solvers.basis import ArrowheadMatrix, OrthonormalBasis, build_basis
-from confsens.solvers.expectile import (
-    ExpectileProblem,
-    SolverReport,
-    solve_expectile_problems,
-)
+from confsens.solvers.cvxpy_backend import SolverReport
+from confsens.solvers.expectile import ExpectileProblem, solve_expectile_problems
 from confsens.validation import MARGINAL, ROSENBAUM
 
 

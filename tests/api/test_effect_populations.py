@@ -199,7 +199,7 @@ def test_continuous_outcome_has_means_and_a_standardised_e_value():
         ({"trim": 0.1}, r"such as \(0.1, 0.9\)"),
         ({"trim": (0.8, 0.9)}, "widen trim="),
         ({"trim": (0.1, 0.9), "subgroups": "s"}, "no episode with 's = 0'"),
-        ({"trim": (0.1, 0.9), "by": "~ s"}, "cannot take trim="),
+        ({"trim": (0.1, 0.6), "by": "~ s"}, "constant or collinear"),
         ({"subgroups": "y"}, "leakage"),
         ({"subgroups": "ss"}, "'ss'"),
     ],

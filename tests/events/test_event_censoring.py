@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 
 import confsens as cs
-from confsens.inference.estimation import estimate_on_grid
+from confsens.inference.axes import Axis
+from confsens.inference.estimand import ScoreRequest
+from confsens.inference.estimation import estimate_sample
 
 ARMS = {0: cs.always(0), 1: cs.always(1)}
 
@@ -105,8 +107,8 @@ def test_each_subgroup_has_its_own_nuisance_correction_in_a_search():
     data = build_cohort(*times, a=a, site=site, x=rng.normal(size=600))
     model = cs.DecisionModel(data, "a ~ 1", "Surv(t, e) ~ x", horizon=5, folds=1)
     effect = cs.treatment_effect(model, 1, 0, subgroups="site", estimator="regression")
-    (result,) = effect._results
+    (result,) = effect._analysis.results
     for index, expected in enumerate(effect.tidy().std_error_lower):
-        estimand = result.estimand.select_policy(index)
-        actual = estimate_on_grid(estimand, result.grid, result.options).estimate
+        cell, request = result.estimand.select_cell(index), ScoreRequest(result.grid)
+        actual = estimate_sample(cell, Axis(), request, result.options).estimate
         assert actual.std_error[0, 0] == pytest.approx(expected)

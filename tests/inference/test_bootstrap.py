@@ -2,13 +2,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from confsens.inference import bootstrap, intervals, tail_correction
-from confsens.inference.bootstrap import draw_errors_and_pivots, merge_blocks
+from confsens.inference import bootstrap
+from confsens.inference.bootstrap import merge_blocks
+from confsens.inference.limits import compute_percentile_margins
+from confsens.inference.tails import estimate_tail_excess
 from confsens.parallel import ParallelConfig
 
 
 def draw_replicates(blocks, n_boot):
-    return bootstrap.draw_errors_and_pivots(blocks, np.zeros(len(blocks)), n_boot, 0)
+    draws = bootstrap.BootstrapDraws(bootstrap.BootstrapOptions(n_boot=n_boot), seed=0)
+    return bootstrap.draw_errors_and_pivots(blocks, np.zeros(len(blocks)), draws)
 
 
 def compute_influence(sample):
@@ -45,9 +48,7 @@ def test_one_unobserved_event_gives_the_clopper_pearson_limit(events):
     sample = (np.arange(n) < events).astype(float)
     errors, _ = draw_replicates(compute_influence(sample), 19_999)
     rate = events / n
-    margins = intervals.compute_percentile_margins(
-        errors, np.array([[rate, 1 - rate]]) / n, 0.95
-    )
+    margins = compute_percentile_margins(errors, np.array([[rate, 1 - rate]]) / n, 0.95)
     exact = stats.binomtest(events, n).proportion_ci(0.95, method="exact")
     assert rate + margins[1, 0] == pytest.approx(exact.high, rel=0.02)
     assert rate - margins[0, 0] == pytest.approx(exact.low, abs=2e-4)
@@ -56,15 +57,15 @@ def test_one_unobserved_event_gives_the_clopper_pearson_limit(events):
 def test_a_pareto_tail_is_extended_by_its_mean_excess():
     index, n = 0.2, 200
     samples = np.random.default_rng(0).random((4000, n)) ** -index
-    excess = tail_correction.estimate_tail_excess(samples)[:, 1] / samples.max(axis=1)
+    excess = estimate_tail_excess(samples)[:, 1] / samples.max(axis=1)
     assert np.mean(excess / (1 + excess)) == pytest.approx(index, abs=0.005)
 
 
 def test_tails_swap_with_the_sign_and_a_flat_tail_is_not_extended():
     influence = np.r_[np.full(90, -1.0), np.geomspace(2, 20, 10)]
-    down, up = tail_correction.estimate_tail_excess(influence)
+    down, up = estimate_tail_excess(influence)
     assert down == pytest.approx(0, abs=1e-12) and up > 20
-    assert tail_correction.estimate_tail_excess(-influence) == pytest.approx([up, down])
+    assert estimate_tail_excess(-influence) == pytest.approx([up, down])
 
 
 def test_blocks_keep_the_sum_and_its_variance():
@@ -90,9 +91,7 @@ def test_refits_weight_whole_clusters_and_ignore_the_number_of_workers():
 def test_many_statistics_keep_their_variance_and_correlation():
     influence = np.random.default_rng(0).normal(size=(300, 1000)).cumsum(axis=0)
     influence -= influence.mean(axis=1, keepdims=True)
-    errors, pivots = draw_errors_and_pivots(
-        merge_blocks(influence, 0), np.zeros(300), 4000, 0
-    )
+    errors, pivots = draw_replicates(merge_blocks(influence, 0), 4000)
     np.testing.assert_allclose(
         errors.std(axis=1), np.linalg.norm(influence, axis=1), rtol=0.04
     )

@@ -1,16 +1,14 @@
 """Ratio scales against closed forms, and where an arm has no event."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import special, stats
 
 import confsens as cs
-from confsens.inference.curves import build_bound_curves
+from confsens.inference.estimand import ScoreRequest
 from confsens.inference.estimate import concatenate_estimates
-from confsens.inference.estimation import estimate_on_grid
+from confsens.inference.limits import build_bound_curves
 from tests.expected_warnings import allow_warnings
 
 pytestmark = [allow_warnings("heavy_tail", "few_tail_episodes")]
@@ -75,15 +73,13 @@ def test_shared_decisions_do_not_cancel_in_a_ratio():
 def test_concatenated_terms_without_events_have_valid_limits():
     estimates = []
     for events in [(0, 0), (12, 0), (0, 12), (30, 20)]:
-        (result,) = cs.treatment_effect(build_trial(*events), 1, 0, gamma=2)._results
-        estimand = replace(result.estimand, effect_scale="ratio")
-        estimation = estimate_on_grid(estimand, result.grid, result.options)
-        np.testing.assert_allclose(
-            estimand.compute_values(result.grid), estimation.estimate.value
-        )
-        estimates.append(estimation.estimate)
+        effect = cs.treatment_effect(build_trial(*events), 1, 0, gamma=2)
+        result = effect._analysis.results[0].replace_scale("ratio")
+        values = result.estimand.compute_values(ScoreRequest(result.grid), "ratio")
+        np.testing.assert_allclose(values, result.estimate.value)
+        estimates.append(result.estimate)
     curves = build_bound_curves(
-        concatenate_estimates(estimates), result.grid, result.options, 0, True
+        concatenate_estimates(estimates), result.grid, result.build_draws(), True
     )
     np.testing.assert_allclose(curves.estimate, [np.nan, np.inf, 0, 1.5])
     assert (curves.ci_lower[[0, 2]] == 0).all()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from confsens.inference.root_search import find_first_roots
+from confsens.inference.critical import find_first_roots
 
 
 def find_roots(evaluate, points=(0.0,), roughness=0.0):

@@ -1,0 +1,484 @@
+"""The plan of an analysis: a public function's arguments, validated and typed."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+
+import numpy as np
+
+from confsens import validation
+from confsens.api.model import DecisionModel
+from confsens.arrays import BoolArray
+from confsens.data.episodes import Regressors
+from confsens.data.modifiers import Subgroup, evaluate_target_condition, read_subgroups
+from confsens.errors import ConfsensError, LimitError, PolicyError
+from confsens.estimators.base import Estimator
+from confsens.estimators.registry import ESTIMATORS
+from confsens.inference.axes import Axis
+from confsens.inference.bootstrap import BootstrapOptions
+from confsens.inference.estimate import DIFFERENCE, EFFECT_SCALES
+from confsens.inference.target import Population
+from confsens.parallel import ParallelConfig
+from confsens.policies.declarations import (
+    Always,
+    NamedPolicies,
+    Policy,
+    PolicyLike,
+    coerce_named_policies,
+    coerce_policy,
+)
+from confsens.policies.evaluation import get_action_code
+from confsens.sensitivity.model import Bound, Sensitivity, SensitivityModel
+from confsens.sensitivity.registry import BOUNDS, SENSITIVITY_MODELS
+from confsens.solvers.expectile import SOLVERS
+from confsens.validation import Scale
+
+MAX_REPLICATES = 1_000_000
+TARGET_NAMES = {"all": "ATE", "treated": "ATT", "control": "ATC", "overlap": "ATO"}
+ARM_NAMES = ("treated", "control")
+
+type Steps = int | Sequence[int] | str | None
+type Columns = Hashable | Sequence[Hashable] | None
+
+
+@dataclass(frozen=True, eq=False)
+class PolicySet:
+    """The policies to report, by `names`. `baseline` holds one more name, or none.
+
+    With `is_effect`, they are the two arms of one treatment, named as in `ARM_NAMES`.
+    """
+
+    by_name: Mapping[Hashable, Policy]
+    names: tuple[Hashable, ...]
+    baseline: tuple[Hashable, ...] = ()
+    is_effect: bool = False
+
+    @property
+    def contrasts(self) -> list[tuple[Hashable, ...]]:
+        return [(name, *self.baseline) for name in self.names]
+
+
+@dataclass(frozen=True, eq=False)
+class Methods:
+    """The estimators or bounds to run, at each of `gammas`. `basis` is as declared."""
+
+    estimators: tuple[Estimator, ...]
+    sensitivity: Sensitivity
+    gammas: tuple[float, ...]
+    solver: str
+    basis: str | Sequence[str] | None
+
+    @property
+    def scale(self) -> Scale:
+        return self.sensitivity.model.scale
+
+
+@dataclass(frozen=True, eq=False)
+class TargetPlan:
+    """Whom the estimates refer to. `name` is the argument `target`.
+
+    Attributes
+    ----------
+    population : Population, optional
+        Set by `trim`, by overlap weights or by a condition on covariates.
+    arm_masks : (actions, episodes) array, optional
+        Row a marks the episodes that are in the target if their first action is a.
+    """
+
+    name: str = "all"
+    population: Population | None = None
+    arm_masks: BoolArray | None = None
+    subgroups: tuple[Subgroup, ...] = ()
+    by: str | None = None
+
+    @property
+    def trim(self) -> tuple[float, float] | None:
+        return None if self.population is None else self.population.trim
+
+    def list_populations(self) -> list[Population | None]:
+        """Return the population of each subgroup, or else the one of the target."""
+        population = self.population or Population()
+        return [
+            population.restrict_to_members(each.members) for each in self.subgroups
+        ] or [self.population]
+
+    def list_levels(self) -> list[BoolArray]:
+        """Return the sets of episodes within which the models must be calibrated."""
+        levels = [subgroup.members for subgroup in self.subgroups]
+        members = None if self.population is None else self.population.members
+        if members is None:
+            return levels
+        return [*([each & members for each in levels] or [members]), ~members]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Everything that `analyze` needs. `scale` is that of the contrasts."""
+
+    model: DecisionModel
+    policies: PolicySet
+    methods: Methods
+    intervals: BootstrapOptions = field(default_factory=BootstrapOptions)
+    target: TargetPlan = field(default_factory=TargetPlan)
+    scale: str = DIFFERENCE
+    axis: Axis = field(default_factory=Axis)
+
+    def __post_init__(self) -> None:
+        scale = validation.validate_choice("scale", self.scale, EFFECT_SCALES)
+        if scale == DIFFERENCE:
+            return
+        if not self.policies.baseline:
+            raise ConfsensError(
+                f"scale={scale!r} is for a contrast. Pass baseline= too."
+            )
+        if self.target.by is not None:
+            raise ConfsensError(
+                f"by= fits a linear model of the difference, and cannot take "
+                f"scale={scale!r}. Leave by= out, and use subgroups= for the effect at "
+                "each level."
+            )
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, DecisionModel):
+        raise ConfsensError(
+            "The first argument must be a DecisionModel, not a "
+            f"{type(model).__name__}. Build one with DecisionModel(data, propensity, "
+            "outcome)."
+        )
+
+
+def parse_policies(policies: NamedPolicies) -> PolicySet:
+    named = coerce_named_policies(policies)
+    return PolicySet(named, tuple(named))
+
+
+def parse_contrasts(policies: NamedPolicies, baseline: object) -> PolicySet:
+    """`baseline` is a policy, or one of the names in `policies`."""
+    named = coerce_named_policies(policies)
+    if isinstance(baseline, Policy) or callable(baseline):
+        policy = coerce_policy(baseline)
+        name = next((key for key, value in named.items() if value is policy), None)
+        if name is None:
+            name = f"{policy!r} (baseline)" if repr(policy) in named else repr(policy)
+        return PolicySet({**named, name: policy}, tuple(named), (name,))
+    if not isinstance(baseline, Hashable) or baseline not in named:
+        raise PolicyError(
+            f"baseline={baseline!r} is neither a policy, such as always(0), nor one of "
+            f"the policies' names. {validation.suggest_name(baseline, named)}"
+        )
+    names = tuple(name for name in named if name != baseline)
+    return PolicySet(named, names or (baseline,), (baseline,))
+
+
+def parse_arms(treated: PolicyLike, control: PolicyLike) -> PolicySet:
+    named = dict(zip(ARM_NAMES, map(coerce_policy, (treated, control)), strict=True))
+    return PolicySet(named, ARM_NAMES[:1], ARM_NAMES[1:], is_effect=True)
+
+
+def parse_intervals(
+    level: float, n_boot: int, bootstrap: str, n_jobs: int, progress: bool | None
+) -> BootstrapOptions:
+    n_boot = validation.validate_integer("n_boot", n_boot, 0)
+    if n_boot == 1:
+        raise ConfsensError(
+            "One replicate gives no interval. Use n_boot=999, or 0 for none."
+        )
+    if n_boot > MAX_REPLICATES:
+        raise LimitError(
+            f"n_boot may be at most {MAX_REPLICATES:,}; 999 is usually enough."
+        )
+    kind = validation.validate_choice(
+        "bootstrap", bootstrap, ("auto", "scores", "refit")
+    )
+    level = validation.validate_fraction("level", level)
+    if isinstance(n_jobs, bool) or not isinstance(n_jobs, Integral) or n_jobs == 0:
+        raise ConfsensError(
+            f"n_jobs must be a number of workers, or -1 for all, not {n_jobs!r}."
+        )
+    if progress is not None:
+        progress = validation.validate_flag("progress", progress)
+    return BootstrapOptions(level, n_boot, kind, ParallelConfig(int(n_jobs), progress))
+
+
+def parse_methods(
+    model: DecisionModel,
+    *,
+    gamma: float | Sequence[float] = 1,
+    confounded: Steps = None,
+    basis: str | Sequence[str] | None = None,
+    bound: str | Sequence[str] = "tight",
+    solver: str = "newton",
+    sensitivity_model: str | SensitivityModel = "rosenbaum",
+    estimator: str | Sequence[str] | None = None,
+    gamma_power: Mapping[int, float] | None = None,
+    penalty: float = 0.0,
+    normalize: bool = False,
+) -> Methods:
+    """Validate the arguments of these names, which are as in `compare_policies`."""
+    require_model(model)
+    gammas = validation.validate_gamma_grid(gamma)
+    solver = validation.validate_choice("solver", solver, list(SOLVERS))
+    penalty = validation.validate_number("penalty", penalty, 0)
+    steps = _parse_confounded_steps(model, gammas, confounded)
+    powers = _parse_powers(steps, gamma_power, model.n_steps)
+    if max(gammas) ** max(powers.values(), default=1) > validation.MAX_GAMMA:
+        raise LimitError(
+            f"gamma_power takes a step's Gamma past {validation.MAX_GAMMA:,.0f}."
+            " Lower it."
+        )
+    bases = _parse_bases(model, list(powers), basis, penalty)
+    sensitivity = Sensitivity(
+        parse_sensitivity_model(sensitivity_model), powers, bases, penalty, not bases
+    )
+    bounds = _parse_bounds(model, sensitivity, bound, normalize)
+    estimators = _select_estimators(estimator, bounds, max(gammas) > 1)
+    if basis is not None or penalty:
+        _require_basis_use("penalty" if basis is None else "basis", model, estimators)
+    return Methods(estimators, sensitivity, gammas, solver, basis)
+
+
+def parse_estimators(estimator: str | Sequence[str]) -> tuple[Estimator, ...]:
+    names = validation.validate_choices("estimator", estimator, list(ESTIMATORS))
+    return tuple(ESTIMATORS[name] for name in names)
+
+
+def parse_sensitivity_model(declared: str | SensitivityModel) -> SensitivityModel:
+    if isinstance(declared, SensitivityModel):
+        return declared
+    names = list(SENSITIVITY_MODELS)
+    name = validation.validate_choice("sensitivity_model", declared, names)
+    return SENSITIVITY_MODELS[name]
+
+
+def parse_target(
+    model: DecisionModel,
+    policies: PolicySet,
+    target: str = "all",
+    trim: tuple[float, float] | None = None,
+    subgroups: Columns = None,
+    by: str | None = None,
+) -> TargetPlan:
+    """Validate the arguments of these names, which are as in `treatment_effect`."""
+    require_model(model)
+    context, action_count = model.context, len(model.actions)
+    members = arm_masks = None
+    is_condition = isinstance(target, str) and target not in TARGET_NAMES
+    if is_condition and (not target.isidentifier() or target in context.history.frame):
+        members, arm_masks = _parse_condition(model, target)
+    else:
+        label = "target, if it is not a condition such as 'age > 65',"
+        target = validation.validate_choice(label, target, list(TARGET_NAMES))
+    population = None if members is None else Population(members)
+    if target in ARM_NAMES:
+        pair = _find_action_pair(model, policies, f"target={target!r}")
+        is_arm = np.arange(action_count) == pair[ARM_NAMES.index(target)]
+        arm_masks = np.broadcast_to(is_arm[:, None], (action_count, model.n_episodes))
+    if trim is not None or target == "overlap":
+        argument = "target='overlap'" if target == "overlap" else "trim="
+        pair = _find_action_pair(model, policies, argument)
+        population = Population(members, pair, _parse_trim(trim), target == "overlap")
+    levels = () if subgroups is None else tuple(read_subgroups(context, subgroups))
+    return TargetPlan(target, population, arm_masks, levels, by)
+
+
+def _parse_condition(
+    model: DecisionModel, text: str
+) -> tuple[BoolArray | None, BoolArray | None]:
+    """Factor a condition into members, by their covariates, and masks by action."""
+    condition = evaluate_target_condition(model.context, text)
+    if not condition.reads_action:
+        return (None if condition.mask.all() else condition.mask), None
+    masks = np.zeros((len(model.actions), model.n_episodes), dtype=bool)
+    for action, mask in condition.masks_by_action.items():
+        masks[action] = mask
+    members = masks.any(axis=0)
+    # No estimate depends on the masks of the other episodes, so they copy a member's.
+    masks[:, ~members] = masks[:, [members.argmax()]]
+    has_arms = not masks[list(condition.masks_by_action)].all()
+    return (None if members.all() else members), (masks if has_arms else None)
+
+
+def _find_action_pair(
+    model: DecisionModel, policies: PolicySet, argument: str
+) -> tuple[int, int]:
+    """Return the codes of the first actions that make an episode treated or control."""
+    observed = [model.actions[code] for code in model.fits.observed_actions[0]]
+    if policies.is_effect:
+        labels = [p.action for p in policies.by_name.values() if isinstance(p, Always)]
+        need = "two different action labels"
+    else:
+        labels = [1, 0] if set(observed) == {0, 1} else []
+        need = f"first actions of 0 and 1, not {validation.format_items(observed)}"
+    if len(set(labels)) < 2:
+        column = model.context.specs[0].action
+        raise ConfsensError(
+            f"{argument} needs {need}, to know who is treated. For those who took one "
+            f'action, write target="{column} == {observed[-1]!r}".'
+        )
+    require_all_propensities(model, argument)
+    treated, control = (get_action_code(label, model.actions) for label in labels)
+    return treated, control
+
+
+def require_all_propensities(model: DecisionModel, argument: str) -> None:
+    fits = model.fits
+    if len(fits.observed_actions[0]) > 2 and fits.propensities[0].by_action is None:
+        raise ConfsensError(
+            f"With more than two actions, {argument} needs the probabilities "
+            "of both. Give logged() a dict of action to column."
+        )
+
+
+def _parse_trim(trim: object) -> tuple[float, float] | None:
+    if trim is None:
+        return None
+    limits = [
+        validation.validate_number("trim", limit, 0, 1)
+        for limit in validation.coerce_list("trim", trim)
+    ]
+    if len(limits) != 2 or limits[0] >= limits[1]:
+        raise ConfsensError(
+            "trim must be the lowest and the highest propensity to keep, such as "
+            f"(0.1, 0.9), not {trim!r}."
+        )
+    return limits[0], limits[1]
+
+
+def _parse_bases(
+    model: DecisionModel,
+    steps: Sequence[int],
+    basis: str | Sequence[str] | None,
+    penalty: float,
+) -> dict[int, Regressors]:
+    if basis is None and not penalty:
+        return {}
+    context = model.context
+    formulas = [spec.outcome for spec in context.specs]
+    if basis is not None:
+        formulas = context.parse_right_sides("basis", basis)
+    return {
+        t: context.build_regressors(
+            formulas[t], t, model.fits.steps[t].actions, use_groups=not penalty
+        )
+        for t in steps
+    }
+
+
+def _require_basis_use(
+    argument: str, model: DecisionModel, estimators: Sequence[Estimator]
+) -> None:
+    names = [each.name for each in estimators]
+    if model.fits.data.has_durations:
+        subject = "Surv(), whose bounds have a closed form"
+    elif set(names) == {"naive"}:
+        subject = "bound='naive', which only rescales weights"
+    elif not any(isinstance(each, Bound) for each in estimators):
+        subject = f"estimator={validation.format_items(names)}, which has no bounds"
+    else:
+        return
+    raise ConfsensError(f"{argument}= does not apply to {subject}. Remove it.")
+
+
+def _select_estimators(
+    estimator: str | Sequence[str] | None, bounds: tuple[Bound, ...], is_bounded: bool
+) -> tuple[Estimator, ...]:
+    """Return the bounds, or at Γ = 1 the point estimators that `estimator` names."""
+    if estimator is None:
+        return bounds
+    estimators = parse_estimators(estimator)
+    if is_bounded and len(estimators) == 1 and estimators[0].default_bound:
+        return bounds
+    if is_bounded or [bound.name for bound in bounds] != ["tight"]:
+        raise ConfsensError(
+            "estimator= is for gamma=1, which assumes no hidden confounding. For"
+            " bounds, leave it out and choose with bound=."
+        )
+    # The bound gives the same estimate, and also a critical Γ.
+    return tuple(
+        replace(bounds[0], name=each.name) if each.default_bound else each
+        for each in estimators
+    )
+
+
+def _parse_bounds(
+    model: DecisionModel,
+    sensitivity: Sensitivity,
+    declared: str | Sequence[str],
+    normalize: bool,
+) -> tuple[Bound, ...]:
+    by_name, model_name = {b.name: b for b in BOUNDS}, sensitivity.model.scale.name
+    names = validation.validate_choices("bound", declared, list(by_name))
+    available = {
+        bound.name: bound
+        for bound in BOUNDS
+        if bound.model_names is None or model_name in bound.model_names
+    }
+    if absent := [name for name in names if name not in available]:
+        models = " or ".join(map(repr, by_name[absent[0]].model_names or ()))
+        raise ConfsensError(
+            f"bound={absent[0]!r} is for sensitivity_model={models} only. "
+            f"Under {model_name!r}, use {validation.format_items(available)}."
+        )
+    bounds = [available[name] for name in names]
+    normalize = validation.validate_flag("normalize", normalize)
+    if normalize and not any(bound.supports_normalize for bound in bounds):
+        names = tuple(bound.name for bound in BOUNDS if bound.supports_normalize)
+        raise ConfsensError(
+            f"normalize=True applies to bound={validation.format_items(names)} only."
+            " Remove it."
+        )
+    if normalize and model.n_steps == 1:
+        raise ConfsensError(
+            "normalize=True applies to the weights of earlier steps, but this model "
+            "has one step. Remove it."
+        )
+    return tuple(
+        bound(sensitivity, normalize=normalize and bound.supports_normalize)
+        for bound in bounds
+    )
+
+
+def _parse_confounded_steps(
+    model: DecisionModel, gammas: Sequence[float], confounded: Steps
+) -> list[int]:
+    n_steps = model.fits.data.n_decision_steps
+    if confounded is None:
+        if n_steps == 1:
+            return [0]
+        if max(gammas) > 1:
+            raise ConfsensError(
+                f"The data have {n_steps} steps, so say which decisions may be "
+                "confounded: confounded=1, confounded=[1, 2] or confounded='all'."
+            )
+        return []
+    if isinstance(confounded, str):
+        name = "confounded, if it is not a step or a list of steps,"
+        validation.validate_choice(name, confounded, ["all"])
+        return list(range(n_steps))
+    steps = validation.coerce_list("confounded", confounded)
+    return sorted(
+        {validation.validate_step("confounded", step, n_steps) for step in steps}
+    )
+
+
+def _parse_powers(
+    steps: list[int], gamma_power: object, n_steps: int
+) -> dict[int, float]:
+    if gamma_power is not None and not isinstance(gamma_power, Mapping):
+        raise ConfsensError(
+            "gamma_power must be a dict of step to power, such as {2: 0.5}."
+        )
+    powers = dict.fromkeys(steps, 1.0)
+    for step, power in (gamma_power or {}).items():
+        t = validation.validate_step("gamma_power", step, n_steps)
+        if t not in powers:
+            raise ConfsensError(
+                f"gamma_power names step {step}. Add it to confounded= too."
+            )
+        powers[t] = validation.validate_number("gamma_power", power, 0, 20)
+    if steps and not any(powers.values()):
+        raise ConfsensError(
+            "gamma_power leaves no step confounded. Use gamma=1 for that."
+        )
+    return {t: power for t, power in powers.items() if power > 0}
