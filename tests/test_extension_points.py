@@ -4,16 +4,18 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
 
 import confsens as cs
-from confsens.api import plan as arguments
 from confsens.data.outcome import Outcome
-from confsens.estimators.backward_pass import run_backward_pass
+from confsens.estimators.backward_pass import BackwardPass
 from confsens.estimators.registry import ESTIMATORS
 from confsens.models.folds import FoldContext
-from confsens.sensitivity.registry import BOUNDS
+from confsens.sensitivity.marginal import Marginal
+from confsens.sensitivity.model import SensitivityModel
+from confsens.sensitivity.rosenbaum import Rosenbaum
 from tests.oracles.samples import build_wide_model, estimate_value, simulate_wide_data
 
 CODE_PAGE = Path(__file__).parents[1] / "docs" / "code.md"
@@ -43,16 +45,77 @@ def test_registered_estimator_gets_intervals_and_a_summary(examples, data, monke
     assert "unadjusted" in str(result.summary())
 
 
-def test_registered_sensitivity_model_gets_a_critical_gamma(
-    examples, data, monkeypatch
-):
-    monkeypatch.setattr(arguments, "BOUNDS", [*BOUNDS, examples["ShiftBound"]])
-    result = cs.treatment_effect(
-        build_wide_model(data), 1, 0, gamma=[1, 2], bound="shift"
+@pytest.fixture(scope="module")
+def trial():
+    """Equal arms with risks of 0.3 and 0.2, which are also events by time 1."""
+    event = np.repeat([1, 0, 1, 0], [300, 700, 200, 800])
+    return pd.DataFrame(
+        {"a": np.repeat([1, 0], 1000), "event": event, "time": 2.0 - event}
     )
-    expected = np.exp(result.tidy().estimate[0] / 2)
-    assert result.critical_gamma().gamma.item() == pytest.approx(expected, rel=1e-3)
-    assert "shift" in str(result.summary())
+
+
+def test_new_sensitivity_model_gets_a_critical_strength(examples, trial):
+    model = cs.DecisionModel(trial, "a ~ 1", "event ~ 1", folds=1)
+    result = cs.compare_policies(
+        model,
+        cs.always(1),
+        cs.always(0),
+        [1, 1.05],
+        sensitivity_model=examples["RiskRatio"](),
+    )
+    # Half of each arm's population has the worst case: 1 − 0.7·R, and 0.2·R.
+    assert result.tidy().lower.iloc[-1] == pytest.approx(0.1 - 0.45 * 0.05)
+    critical = result.critical_gamma().iloc[0]
+    assert critical.gamma == pytest.approx(1 + 0.1 / 0.45, rel=1e-3)
+    assert "risk ratio model, of strength R" in str(result.summary())
+
+
+def test_new_sensitivity_model_bounds_a_survival_outcome(examples, trial):
+    model = cs.DecisionModel(
+        trial, "a ~ 1", "Surv(time, event) ~ 1", horizon=1.5, folds=1
+    )
+    result = cs.policy_bounds(
+        model, cs.always(1), 1.2, sensitivity_model=examples["RiskRatio"]()
+    )
+    row = result.tidy().iloc[-1]
+    assert (row.lower, row.upper) == pytest.approx((0.23, 0.33), abs=1e-6)
+    assert row.ci_lower < row.lower < row.upper < row.ci_upper
+
+
+def test_published_bounds_refuse_a_new_sensitivity_model(examples, trial):
+    model = cs.DecisionModel(trial, "a ~ 1", "event ~ 1")
+    with pytest.raises(cs.ConfsensError, match="Under 'risk ratio', use 'tight'"):
+        cs.policy_bounds(
+            model,
+            cs.always(1),
+            2,
+            bound="naive",
+            sensitivity_model=examples["RiskRatio"](),
+        )
+
+
+@pytest.mark.parametrize("step_count", [1, 2])
+@pytest.mark.parametrize(
+    ("built_in", "max_width_ratio"), [(Marginal(), 1.1), (Rosenbaum(), 1.4)]
+)
+def test_default_general_bound_is_valid_and_near_sharp(
+    built_in, max_width_ratio, step_count
+):
+    class ClosedFormOnly(SensitivityModel):
+        scale, tilt_risk = built_in.scale, built_in.tilt_risk
+
+    model = build_wide_model(
+        simulate_wide_data(3000, steps=step_count), folds=2, repeats=1
+    )
+    distances = []
+    for sensitivity_model in (built_in, ClosedFormOnly()):
+        result = cs.policy_bounds(
+            model, cs.always(1), 2, "all", sensitivity_model=sensitivity_model, n_boot=0
+        )
+        row = result.tidy().iloc[-1]
+        distances.append(np.array([row.estimate - row.lower, row.upper - row.estimate]))
+    ratios = distances[1] / distances[0]
+    assert (ratios > 0.98).all() and (ratios < max_width_ratio).all()
 
 
 def test_backward_pass_scores_several_outcomes_at_once():
@@ -62,7 +125,7 @@ def test_backward_pass_scores_several_outcomes_at_once():
     policy = cs.policy_bounds(model, cs.stochastic({0: 0.5, 1: 0.5}), 1, n_boot=0)
     (evaluated,) = policy._results[0].estimand.policies
     outcome = Outcome(model.fits.data, rewards)
-    (state,) = run_backward_pass([FoldContext(model.fits)], evaluated, outcome)
+    (state,) = BackwardPass([FoldContext(model.fits)], evaluated, outcome).run_steps()
     expected = [
         estimate_value(
             build_wide_model(data.assign(y=y), folds=1), cs.stochastic({0: 0.5, 1: 0.5})

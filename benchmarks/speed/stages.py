@@ -20,9 +20,7 @@ STAGES = {
     "solving the ℓ_Γ programs": (
         "confsens.sensitivity.rosenbaum.solve_expectile_problems"
     ),
-    "the bounds' scores": (
-        "confsens.sensitivity.confounded_step.ConfoundingAdjustment.__call__"
-    ),
+    "the bounds' scores": ("confsens.sensitivity.confounded_step._add_worst_cases"),
     "outcome models, with hinge terms": "confsens.estimators.outcome_based.cross_fit",
     "reading the frame, and the propensity model": (
         "benchmarks.speed.studies.build_single_step_model"

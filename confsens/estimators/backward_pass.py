@@ -1,6 +1,11 @@
-"""The backward pass: doubly robust scores, from the last step to the first."""
+"""The backward pass: doubly robust scores, from the last step to the first.
 
-from collections.abc import Callable, Sequence
+`BackwardPass.run_steps` is the whole loop. A caller that changes or records a step's
+update writes the same loop itself. No step modifies the arrays that it is given, so
+the caller may keep them. The symbols are those of docs/method.md.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import batched
 
@@ -12,52 +17,24 @@ from confsens.data.outcome import Outcome
 from confsens.estimators.scores import FitLog
 from confsens.estimators.weights import get_inverse_propensities, list_stage_weights
 from confsens.models.folds import FoldContext, RowSelection
-from confsens.models.pooled import PooledRegression
-from confsens.models.regressions import OutcomeRegression, fit_together
-
-
-@dataclass(frozen=True, eq=False)
-class PassState:
-    """Each episode's score g, fitted value v and weight k of the later steps.
-
-    Each array has shape (batch, episodes). The batch is that of the outcome until an
-    adjustment adds a row for each bound.
-    """
-
-    dr_score: FloatArray
-    fitted_value: FloatArray
-    weight: FloatArray
-    log: FitLog = field(default_factory=FitLog)
-    is_adjusted: bool = False
-
-    def map_arrays(self, function: Callable[[FloatArray], FloatArray]) -> PassState:
-        return replace(
-            self,
-            dr_score=function(self.dr_score),
-            fitted_value=function(self.fitted_value),
-            weight=function(self.weight),
-        )
-
-    def take_rows(self, rows: RowIndex) -> PassState:
-        return self.map_arrays(lambda values: take_rows(values, rows))
-
-    def write_rows(self, rows: RowIndex, new: PassState) -> PassState:
-        """Return the state with `rows` set to `new`. It reuses this state's arrays."""
-        return replace(
-            new,
-            dr_score=_write_rows(self.dr_score, rows, new.dr_score),
-            fitted_value=_write_rows(self.fitted_value, rows, new.fitted_value),
-            weight=_write_rows(self.weight, rows, new.weight),
-        )
+from confsens.models.pooled import build_outcome_regression
+from confsens.models.regressions import OutcomeRegression, fit_in_batches
 
 
 @dataclass(frozen=True)
 class PassOptions:
     """The options of a pass, which scores the return from `first_step` on.
 
-    `use_fitted_values` reports the fitted value v in place of the score g. `test_only`
-    returns only each fold's test episodes. `row_signs` has the sign of each row's
-    bound, and 0 for the estimate.
+    Attributes
+    ----------
+    use_fitted_values : bool
+        Whether the result is the fitted value v, in place of the score g.
+    test_only : bool
+        Whether to return each fold's test episodes, in place of all running ones.
+    use_hinges : bool
+        Whether hinge terms join the least-squares outcome formulas.
+    row_signs : tuple of float
+        The sign of each row's bound, and 0 for the estimate.
     """
 
     use_fitted_values: bool = False
@@ -71,6 +48,142 @@ DEFAULT_OPTIONS = PassOptions()
 
 
 @dataclass(frozen=True, eq=False)
+class PassState:
+    """Each episode's score g, fitted value v and weight k of the later steps.
+
+    Each array has shape (batch, episodes), for the episodes that are still running.
+    Its batch is that of the outcome until it needs a row for each bound.
+    """
+
+    dr_score: FloatArray
+    fitted_value: FloatArray
+    weight: FloatArray
+    log: FitLog = field(default_factory=FitLog)
+
+    def take_rows(self, rows: RowIndex) -> PassState:
+        return replace(
+            self,
+            dr_score=take_rows(self.dr_score, rows),
+            fitted_value=take_rows(self.fitted_value, rows),
+            weight=take_rows(self.weight, rows),
+        )
+
+    def replace_rows(self, rows: RowIndex, new: PassState) -> PassState:
+        return replace(
+            new,
+            dr_score=_replace_rows(self.dr_score, rows, new.dr_score),
+            fitted_value=_replace_rows(self.fitted_value, rows, new.fitted_value),
+            weight=_replace_rows(self.weight, rows, new.weight),
+        )
+
+    def add_reward(self, reward: FloatArray) -> PassState:
+        """Add a step's `reward`, whose last episodes are those that end at the step."""
+        weight, added_count = self.weight, reward.shape[1] - self.weight.shape[1]
+        if added_count:
+            weight = np.hstack([weight, np.ones((len(weight), added_count))])
+        return replace(
+            self,
+            dr_score=_add_prefix(reward, self.dr_score),
+            fitted_value=_add_prefix(reward, self.fitted_value),
+            weight=weight,
+        )
+
+    def add_log(self, log: FitLog) -> PassState:
+        return replace(self, log=self.log + log)
+
+
+@dataclass(frozen=True, eq=False)
+class BackwardPass:
+    """One policy's pass on a batch of folds, which share small fits and solver calls.
+
+    `later_states` has each fold's state at the step after `options.first_step`, if an
+    earlier pass has computed it.
+    """
+
+    folds: Sequence[FoldContext]
+    policy: EvaluatedPolicy
+    outcome: Outcome
+    options: PassOptions = DEFAULT_OPTIONS
+    later_states: Sequence[PassState] | None = None
+
+    @property
+    def steps(self) -> range:
+        """The steps to update, last first."""
+        first, count = self.options.first_step, len(self.outcome.data.steps)
+        return range(count - 1 if self.later_states is None else first, first - 1, -1)
+
+    @property
+    def initial_states(self) -> list[PassState]:
+        """Each fold's state before the first update. By default no episode runs."""
+        empty = PassState(np.zeros((1, 0)), np.zeros((1, 0)), np.ones((1, 0)))
+        return list(self.later_states or [empty] * len(self.folds))
+
+    def run_steps(self) -> list[PassState]:
+        """Return each fold's final state, without confounding."""
+        states = self.initial_states
+        for step in self.steps:
+            inputs = self.prepare_step(step, states)
+            states = [each.merge_update(each.apply_policy()) for each in inputs]
+        return states
+
+    def prepare_step(self, step: int, states: Sequence[PassState]) -> list[StepInputs]:
+        """Return each fold's inputs at `step`, given its state at the next step."""
+        inputs = [
+            self._prepare_fold(fold, step, state)
+            for fold, state in zip(self.folds, states, strict=True)
+        ]
+        # A batch keeps no bases, so it saves nothing if the only step needs them.
+        needs_bases = len(self.options.row_signs) > 1 and len(self.policy) == 1
+        size = 1 if needs_bases else len(inputs)
+        for batch in batched((each.regression for each in inputs), size, strict=True):
+            fit_in_batches(batch, self.policy[step].action_probabilities)
+        return inputs
+
+    def _prepare_fold(
+        self, fold: FoldContext, step: int, state: PassState
+    ) -> StepInputs:
+        """Add the step's reward to `state`, and adjust for the step's censoring."""
+        policy, outcome, options = self.policy, self.outcome, self.options
+        running = state.add_reward(outcome.rewards[step])
+        incoming = running.take_rows(outcome.data.steps[step].rows)
+        regression = build_outcome_regression(
+            fold,
+            step,
+            outcome,
+            incoming.fitted_value,
+            policy[step + 1 :],
+            use_hinges=options.use_hinges,
+        )
+        censoring: list[CensoringUpdate] = []
+        for stage, weights in list_stage_weights(fold.fits, outcome, policy, step)[
+            ::-1
+        ]:
+            stage_regression = replace(regression, stage=stage)
+            incoming = _adjust_for_censoring(
+                stage_regression,
+                policy[step].is_unobservable,
+                weights,
+                incoming,
+                options,
+            )
+            censoring.insert(
+                0, CensoringUpdate(stage_regression, weights, incoming.dr_score)
+            )
+            regression = replace(regression, target=incoming.fitted_value)
+        return StepInputs(
+            fold,
+            step,
+            policy,
+            outcome,
+            options,
+            running,
+            incoming,
+            regression,
+            censoring,
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class CensoringUpdate:
     """One stage's regression and weights, and the score g that resulted."""
 
@@ -81,142 +194,94 @@ class CensoringUpdate:
 
 @dataclass(frozen=True, eq=False)
 class StepInputs:
-    """The inputs of one step's update, which is evaluated on `rows`.
+    """The inputs of one fold's update at one step.
 
-    `incoming` is the state after the step, on all of the step's rows.
+    Attributes
+    ----------
+    running : PassState
+        The state after the step plus its reward, for all running episodes.
+    incoming : PassState
+        The same on the step's rows, adjusted for censoring.
+    regression : OutcomeRegression
+        The outcome model q of `incoming.fitted_value`.
+    censoring : sequence of CensoringUpdate
+        The adjustments for censoring, first stage first.
     """
 
     fold: FoldContext
     step: int
     policy: EvaluatedPolicy
     outcome: Outcome
+    options: PassOptions
+    running: PassState
     incoming: PassState
     regression: OutcomeRegression
-    censoring: tuple[CensoringUpdate, ...]  # first stage first
-    rows: RowSelection
+    censoring: Sequence[CensoringUpdate]
 
-    def copy_arrays(self) -> StepInputs:
-        """Return inputs that stay valid after the pass has moved on."""
-        incoming = self.incoming.map_arrays(np.copy)
-        return replace(
-            self,
-            incoming=incoming,
-            regression=self.regression.replace_target(incoming.fitted_value),
-            censoring=tuple(
-                CensoringUpdate(
-                    c.regression.replace_target(c.regression.target.copy()),
-                    c.weights,
-                    c.dr_score.copy(),
+    @property
+    def is_final(self) -> bool:
+        """Whether no model follows, so that only the test episodes need a score."""
+        return self.options.test_only and self.step == self.options.first_step
+
+    @property
+    def rows(self) -> RowSelection:
+        """The rows on which the update is evaluated."""
+        if self._has_only_test_rows:
+            return self.fold.get_test_rows(self.step)
+        return self.fold.get_all_rows(self.step)
+
+    @property
+    def _has_only_test_rows(self) -> bool:
+        fits = self.fold.fits
+        return self.is_final and len(fits.steps[self.step].actions) == fits.n_episodes
+
+    def apply_policy(self) -> PassState:
+        """Return the doubly robust update on `rows`."""
+        rows, policy = self.rows, self.policy[self.step]
+        state = self.incoming.take_rows(rows.index)
+        if not policy.action_probabilities:
+            return state
+        fitted_value = np.zeros(state.fitted_value.shape)
+        predicted_taken = np.zeros(state.fitted_value.shape)
+        ratio = np.zeros(len(rows.actions))
+        for action, probability in policy.action_probabilities.items():
+            unsupported = policy.unsupported_probabilities.get(action)
+            total = probability if unsupported is None else probability + unsupported
+            predicted = self.regression.predict_where(
+                action, rows, take_rows(total, rows.index)
+            )
+            positions, step_rows = rows.get_action_rows(action)
+            predicted_taken[:, positions] = take_rows(predicted, positions)
+            ratio[positions] = take_rows(probability, step_rows)
+            if unsupported is not None:
+                imputed = _impute_unsupported(
+                    self.regression, predicted, rows, self.options
                 )
-                for c in self.censoring
-            ),
-        )
+                fitted_value = (
+                    fitted_value + take_rows(unsupported, rows.index) * imputed
+                )
+            predicted *= take_rows(probability, rows.index)
+            fitted_value += predicted
+        inverse = get_inverse_propensities(self.fold.fits, self.policy, self.step)
+        ratio *= inverse[rows.index]
+        dr_score = fitted_value + ratio * (state.dr_score - predicted_taken)
+        if np.any(observed := take_rows(policy.observed_probability, rows.index)):
+            dr_score += observed * state.dr_score
+            fitted_value += observed * state.fitted_value
+            ratio += observed
+        return PassState(dr_score, fitted_value, ratio * state.weight, state.log)
 
-
-# Maps each fold's inputs and doubly robust update to its adjusted update.
-type StepAdjustment = Callable[[list[StepInputs], list[PassState]], list[PassState]]
-
-
-def run_backward_pass(
-    folds: Sequence[FoldContext],
-    policy: EvaluatedPolicy,
-    outcome: Outcome,
-    adjust_step: StepAdjustment | None = None,
-    options: PassOptions = DEFAULT_OPTIONS,
-    resume_from: tuple[int, list[PassState]] | None = None,
-) -> list[PassState]:
-    """Return each fold's final state.
-
-    `adjust_step` may replace the doubly robust update of any step. It receives all
-    folds at once, so that they can share a solver call. `resume_from` has the first
-    step of a finished pass and its states on all episodes, which are overwritten.
-    """
-    steps, n = outcome.data.steps, outcome.data.n_episodes
-    shape = (len(outcome.rewards[0]), n)
-    stop, states = resume_from or (
-        len(steps),
-        [PassState(np.zeros(shape), np.zeros(shape), np.ones((1, n))) for _ in folds],
-    )
-    for t in reversed(range(options.first_step, stop)):
-        # No model is fitted after the first step, so its training rows need no scores.
-        is_final = (
-            options.test_only and t == options.first_step and len(steps[t].actions) == n
-        )
-        inputs = [
-            _prepare_step(fold, t, policy, outcome, state, options, is_final)
-            for fold, state in zip(folds, states, strict=True)
-        ]
-        # A batch keeps no bases, so it saves nothing if the only step needs them.
-        size = 1 if adjust_step is not None and len(steps) == 1 else len(folds)
-        for batch in batched((each.regression for each in inputs), size, strict=True):
-            fit_together(batch, policy[t].action_probabilities)
-        updates = [_apply_policy(step, options) for step in inputs]
-        if adjust_step is not None:
-            updates = adjust_step(inputs, updates)
-        if is_final:
-            return updates
-        states = [
-            state.write_rows(steps[t].rows, update)
-            for state, update in zip(states, updates, strict=True)
-        ]
-    return [
-        state.take_rows(fold.test_episodes) if options.test_only else state
-        for fold, state in zip(folds, states, strict=True)
-    ]
-
-
-def _prepare_step(
-    fold: FoldContext,
-    step: int,
-    policy: EvaluatedPolicy,
-    outcome: Outcome,
-    state: PassState,
-    options: PassOptions,
-    test_only: bool,
-) -> StepInputs:
-    """Add the step's reward to `state` in place, and adjust for its censoring."""
-    reward = outcome.rewards[step]
-    state.dr_score[:, : reward.shape[1]] += reward
-    state.fitted_value[:, : reward.shape[1]] += reward
-    target_key = None if state.is_adjusted else policy[step + 1 :]
-    incoming = state.take_rows(outcome.data.steps[step].rows)
-    regression = OutcomeRegression(
-        fold,
-        step,
-        outcome,
-        incoming.fitted_value,
-        target_key,
-        use_hinges=options.use_hinges,
-    )
-    if outcome.is_pooled:
-        regression = PooledRegression(
-            fold,
-            step,
-            outcome,
-            incoming.fitted_value,
-            target_key,
-            later=policy[step + 1 :],
-        )
-    censoring: tuple[CensoringUpdate, ...] = ()
-    for stage, weights in reversed(
-        list_stage_weights(fold.fits, outcome, policy, step)
-    ):
-        stage_regression = replace(regression, stage=stage)
-        incoming = _adjust_for_censoring(
-            stage_regression, policy[step].is_unobservable, weights, incoming, options
-        )
-        censoring = (
-            CensoringUpdate(stage_regression, weights, incoming.dr_score),
-            *censoring,
-        )
-        target_key = None if incoming.is_adjusted else target_key
-        regression = replace(
-            regression, target=incoming.fitted_value, target_key=target_key
-        )
-    rows = fold.get_test_rows(step) if test_only else fold.get_all_rows(step)
-    return StepInputs(
-        fold, step, policy, outcome, incoming, regression, censoring, rows
-    )
+    def merge_update(self, update: PassState) -> PassState:
+        """Return the state at this step, given the `update` of `rows`."""
+        if self._has_only_test_rows:
+            return update
+        fits = self.fold.fits
+        state = self.running.replace_rows(fits.steps[self.step].rows, update)
+        if not self.is_final:
+            return state
+        # The episodes that ended before this step have no return to go.
+        state = state.add_reward(np.zeros((1, fits.n_episodes)))
+        return state.take_rows(self.fold.test_episodes)
 
 
 def _adjust_for_censoring(
@@ -243,41 +308,6 @@ def _adjust_for_censoring(
         dr_score=predicted + weights * (state.dr_score - predicted),
         fitted_value=predicted,
         weight=weights * state.weight,
-        is_adjusted=state.is_adjusted or is_unobservable is not None,
-    )
-
-
-def _apply_policy(inputs: StepInputs, options: PassOptions) -> PassState:
-    """Return the doubly robust update on `inputs.rows`."""
-    rows, fits, policy = inputs.rows, inputs.fold.fits, inputs.policy[inputs.step]
-    state = inputs.incoming.take_rows(rows.index)
-    if not policy.action_probabilities:
-        return state
-    fitted_value, predicted_taken = np.zeros((2, *state.fitted_value.shape))
-    ratio = np.zeros(len(rows.actions))
-    for action, probability in policy.action_probabilities.items():
-        unsupported = policy.unsupported_probabilities.get(action)
-        total = probability if unsupported is None else probability + unsupported
-        predicted = inputs.regression.predict_where(
-            action, rows, take_rows(total, rows.index)
-        )
-        positions, step_rows = rows.get_action_rows(action)
-        predicted_taken[:, positions] = take_rows(predicted, positions)
-        ratio[positions] = take_rows(probability, step_rows)
-        if unsupported is not None:
-            imputed = _impute_unsupported(inputs.regression, predicted, rows, options)
-            fitted_value = fitted_value + take_rows(unsupported, rows.index) * imputed
-        predicted *= take_rows(probability, rows.index)
-        fitted_value += predicted
-    ratio *= get_inverse_propensities(fits, inputs.policy, inputs.step)[rows.index]
-    dr_score = fitted_value + ratio * (state.dr_score - predicted_taken)
-    if np.any(observed := take_rows(policy.observed_probability, rows.index)):
-        dr_score += observed * state.dr_score
-        fitted_value += observed * state.fitted_value
-        ratio += observed
-    is_adjusted = state.is_adjusted or bool(policy.unsupported_probabilities)
-    return PassState(
-        dr_score, fitted_value, ratio * state.weight, state.log, is_adjusted
     )
 
 
@@ -295,10 +325,25 @@ def _impute_unsupported(
     return np.where(signs == 0, predicted, extremes)
 
 
-def _write_rows(values: FloatArray, rows: RowIndex, new: FloatArray) -> FloatArray:
+def _add_prefix(values: FloatArray, prefix: FloatArray) -> FloatArray:
+    """Return `values` plus `prefix`, which covers its first episodes."""
+    if not prefix.size:
+        return values
+    if prefix.shape[1] == values.shape[1]:
+        return values + prefix
+    total = _copy_batch(values, len(prefix))
+    total[:, : prefix.shape[1]] += prefix
+    return total
+
+
+def _replace_rows(values: FloatArray, rows: RowIndex, new: FloatArray) -> FloatArray:
     if new.shape[1] == values.shape[1]:
         return new
-    if len(new) > len(values):
-        values = np.repeat(values, len(new), axis=0)
-    values[:, rows] = new
-    return values
+    result = _copy_batch(values, len(new))
+    result[:, rows] = new
+    return result
+
+
+def _copy_batch(values: FloatArray, min_size: int) -> FloatArray:
+    """Copy `values`, and repeat a single row if `min_size` rows are needed."""
+    return values.repeat(min_size if len(values) == 1 else 1, axis=0)

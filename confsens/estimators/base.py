@@ -9,6 +9,7 @@ from confsens.arrays import FloatArray
 from confsens.cache import Cache
 from confsens.data.episodes import EpisodeData, EvaluatedPolicy
 from confsens.data.outcome import Outcome
+from confsens.estimators.backward_pass import PassState
 from confsens.estimators.horizons import restrict_outcome
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.models.fits import NuisanceFits
@@ -20,10 +21,18 @@ from confsens.parallel import SERIAL, ParallelConfig
 class ScoringTask:
     """The policies and the outcome to score.
 
-    `is_traced` requests residual traces. (terms, episodes) `multipliers` request the
-    nuisance correction of each estimate `multipliers @ scores`, and `corrections` is
-    their own store for those that do not depend on Γ. A policy with an entry of ±1 in
-    `sides` needs only the bounds of that sign.
+    Attributes
+    ----------
+    is_traced : bool
+        Whether to record the residuals of the worst-case fits, for the basis check.
+    multipliers : (terms, episodes) array, optional
+        They request the nuisance correction of each estimate `multipliers @ scores`.
+    sides : dict of policy to float
+        A policy with an entry of ±1 needs only the bounds of that sign.
+    corrections : Cache
+        What does not depend on Γ. It is valid for these folds and `multipliers` only.
+    later_states : sequence of PassState, optional
+        For each fold, the `BackwardPass.later_states` that all policies share.
     """
 
     folds: FoldSet
@@ -36,15 +45,11 @@ class ScoringTask:
     multipliers: FloatArray | None = None
     sides: Mapping[EvaluatedPolicy, float] = field(default_factory=dict)
     corrections: Cache = field(default_factory=Cache)
+    later_states: Sequence[PassState] | None = None
 
     @property
     def fits(self) -> NuisanceFits:
         return self.folds.fits
-
-    @property
-    def allows_hinges(self) -> bool:
-        """In sample, and where the model extrapolates, a formula stays as declared."""
-        return bool(self.folds.splits) and not self.fits.extrapolate
 
     def restrict_to_horizon(self, time: float) -> ScoringTask:
         """Return the task for the event by `time`."""

@@ -1,9 +1,8 @@
-"""Cross-fitting: the backward pass in every fold, and the influence of its fits.
+"""Cross-fitted scores of the backward pass, and the influence of its fitted models.
 
-The influence of each episode through the formula models of the backward pass.
-
-The estimate is differentiated in reverse mode, which runs from the first step to the
-last. It is evaluated on one in-sample pass at Γ = 1.
+The pass runs once in every fold, and each fold scores its test episodes. For the
+influence, one in-sample pass at Γ = 1 is differentiated in reverse mode, which runs
+from the first step to the last.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,107 +11,242 @@ from functools import partial
 
 import numpy as np
 
-from confsens.arrays import FloatArray, make_chunks, take_rows
+from confsens.arrays import FloatArray, IntArray, make_chunks, take_rows
+from confsens.cache import compute_digest
 from confsens.data.episodes import EvaluatedPolicy, shares_actions
-from confsens.data.outcome import Outcome
 from confsens.estimators.backward_pass import (
-    DEFAULT_OPTIONS,
+    BackwardPass,
     PassOptions,
     PassState,
-    StepAdjustment,
     StepInputs,
-    run_backward_pass,
 )
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import BoundGrid, FitLog, Scores
 from confsens.estimators.weights import compute_action_ratio
-from confsens.models.folds import FoldContext
 from confsens.models.pooled import PooledAdjoint
 from confsens.models.propensity_influence import PropensityGradient
-from confsens.models.regressions import OutcomeRegression
+from confsens.models.regressions import FormulaRegression, OutcomeRegression
+
+# The most scores that one pass holds in each array. Larger grids take several passes.
+_MAX_PASS_ENTRIES = 6_000_000
+# Up to this many scores, folds share a pass, since a cvxpy call has a fixed cost.
+_MAX_BATCH_ENTRIES = 1_000_000
+# Without bounds, folds share a pass only for the batched fits of small samples.
+_MAX_SMALL_EPISODES = 10_000
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PassRequest(BackwardPass):
+    """A pass with a row for each bound in `grid`. `is_traced` asks for residuals."""
+
+    grid: BoundGrid
+    solver: str
+    is_traced: bool
+
+    def select_bounds(self, bounds: IntArray, is_traced: bool) -> PassRequest:
+        grid = BoundGrid(self.grid.gamma[bounds], self.grid.sign[bounds])
+        options = replace(self.options, row_signs=tuple(grid.row_signs))
+        return replace(self, grid=grid, options=options, is_traced=is_traced)
+
+    def add_bound_shifts(
+        self, state: PassState, score_shifts: FloatArray, value_shifts: FloatArray
+    ) -> PassState:
+        """Add the shifts, which are negated for an upper bound, to the bounds' rows."""
+
+        def add_shifts(values: FloatArray, shifts: FloatArray) -> FloatArray:
+            bounds = values[-len(self.grid) :] + self.grid.sign * shifts
+            return np.vstack([values[:1], bounds])
+
+        return replace(
+            state,
+            dr_score=add_shifts(state.dr_score, score_shifts),
+            fitted_value=add_shifts(state.fitted_value, value_shifts),
+        )
+
+
+type PassRunner = Callable[[PassRequest], list[PassState]]
+
+
+def cross_fit(
+    task: ScoringTask,
+    run_pass: PassRunner,
+    options: PassOptions,
+) -> list[Scores]:
+    """Return each policy's out-of-fold scores."""
+    # These come first, so that their arrays are freed before the scores fill memory.
+    corrections = list_pass_corrections(task, options)
+    totals = np.zeros((len(task.policies), task.grid.n_rows, task.fits.n_episodes))
+    logs = [FitLog()] * len(task.policies)
+    batches = list_fold_batches(task)
+    score_folds = partial(_score_folds, task, run_pass, options)
+    results = task.parallel.map_jobs(score_folds, batches, "cross-fitting")
+    for batch in batches:
+        for index, policy_scores in enumerate(next(results)):
+            for fold, (rows, log) in zip(
+                task.folds.folds[batch], policy_scores, strict=True
+            ):
+                # Indexing one row at a time is several times faster.
+                for total, values in zip(totals[index], rows, strict=True):
+                    earlier = total[fold.test_episodes] if fold.split_index else 0
+                    total[fold.test_episodes] = earlier + values
+                logs[index] += log
+    if len(task.folds.splits) > 1:
+        totals /= len(task.folds.splits)
+    return list(map(Scores, totals, logs, corrections, strict=True))
+
+
+def list_fold_batches(task: ScoringTask) -> list[slice]:
+    """Return the folds that share a pass, and so their solver calls and small fits."""
+    data = task.fits.data
+    size = max(1, _MAX_BATCH_ENTRIES // (task.grid.n_rows * data.n_decisions))
+    has_large_fits = data.n_episodes > _MAX_SMALL_EPISODES or (
+        data.has_outcome_estimator or task.outcome.is_pooled
+    )
+    is_batched = len(task.grid) or not has_large_fits
+    return make_chunks(len(task.folds.folds), size if is_batched else 1)
+
+
+def build_request(
+    task: ScoringTask,
+    policy: EvaluatedPolicy,
+    options: PassOptions,
+    batch: slice,
+) -> PassRequest:
+    """Return the pass of `policy` on a `batch` of the task's folds."""
+    return PassRequest(
+        task.folds.folds[batch],
+        policy,
+        task.outcome,
+        replace(_choose_hinges(task, options), row_signs=tuple(task.grid.row_signs)),
+        None if task.later_states is None else task.later_states[batch],
+        grid=task.grid,
+        solver=task.solver,
+        is_traced=task.is_traced,
+    )
+
+
+def _choose_hinges(task: ScoringTask, options: PassOptions) -> PassOptions:
+    """Keep the formulas as declared in sample, and where the result relies on them."""
+    is_declared = options.use_fitted_values or task.fits.extrapolate
+    return replace(options, use_hinges=bool(task.folds.splits) and not is_declared)
+
+
+# A fold's scores of its test episodes, for each row of the task's grid.
+type _FoldScores = tuple[list[FloatArray], FitLog]
+
+
+def _score_folds(
+    task: ScoringTask,
+    run_pass: PassRunner,
+    options: PassOptions,
+    batch: slice,
+) -> list[list[_FoldScores]]:
+    """Return the scores by policy, and then by fold of `batch`."""
+    results = []
+    for index, policy in enumerate(task.policies):
+        request = build_request(task, policy, options, batch)
+        results.append(_score_bounds(task, run_pass, request))
+        if not shares_actions(policy, task.policies[index + 1 :]):
+            for fold in request.folds:
+                fold.trim_cache(len(task.folds.folds))
+    return results
+
+
+def _score_bounds(
+    task: ScoringTask, run_pass: PassRunner, request: PassRequest
+) -> list[_FoldScores]:
+    """Return each fold's scores. A bound that is not needed gets the estimate's."""
+    needed = np.flatnonzero(task.grid.sign != -task.sides.get(request.policy, 0))
+    pair_count = max(1, _MAX_PASS_ENTRIES // task.fits.data.n_decisions // 2)
+    chunks = make_chunks(max(len(needed), 1), 2 * pair_count)
+    rows: list[list[FloatArray]] = [[] for _ in request.folds]
+    logs = [FitLog()] * len(request.folds)
+    for chunk in chunks:
+        bounds, is_traced = needed[chunk], request.is_traced and chunk is chunks[-1]
+        for index, state in enumerate(
+            run_pass(request.select_bounds(bounds, is_traced))
+        ):
+            is_fitted = request.options.use_fitted_values
+            values = state.fitted_value if is_fitted else state.dr_score
+            rows[index] = rows[index] or [values[0]] * task.grid.n_rows
+            # A pass without confounding has only the estimate's row.
+            for bound, row in zip(bounds.tolist(), values[1:], strict=False):
+                rows[index][1 + bound] = row
+            logs[index] += state.log
+    return list(zip(rows, logs, strict=True))
 
 
 def list_pass_corrections(
     task: ScoringTask, options: PassOptions
 ) -> Sequence[FloatArray | None]:
-    """Return each policy's `Scores.nuisance_correction`.
-
-    A scikit-learn outcome model has no estimating equation, so the formula's linear fit
-    stands in for it.
-    """
+    """Return each policy's `Scores.nuisance_correction`."""
     if task.multipliers is None:
         return [None] * len(task.policies)
-    (fold,) = task.folds.in_sample.folds
-    cache, corrections = task.corrections, []
-    for policy in task.policies:
-        key = (policy, task.outcome, options)
-        compute = partial(_sum_corrections, task, policy, options)
-        corrections.append(cache.get_or_compute(key, compute)[:, None])
-        if not shares_actions(policy, task.policies[len(corrections) :]):
-            fold.trim_cache(1)
+    options, corrections = _choose_hinges(task, options), []
+    for index, policy in enumerate(task.policies):
+        compute = partial(_sum_corrections, task, task.multipliers, policy, options)
+        key = compute_digest(policy, task.outcome, options)
+        corrections.append(task.corrections.get_or_compute(key, compute)[:, None])
+        if not shares_actions(policy, task.policies[index + 1 :]):
+            task.folds.in_sample.folds[0].trim_cache(1)
     return corrections
 
 
 def _sum_corrections(
-    task: ScoringTask, policy: EvaluatedPolicy, options: PassOptions
+    task: ScoringTask,
+    multipliers: FloatArray,
+    policy: EvaluatedPolicy,
+    options: PassOptions,
 ) -> FloatArray:
     """Use one in-sample pass, unless each fold evaluates a rule of its own."""
-    assert task.multipliers is not None
-    if task.folds.training_folds is None:
-        return _compute_correction(task, task.folds.in_sample.folds[0], policy, options)
-    total = np.zeros(task.multipliers.shape)
-    for fold in task.folds.folds:
-        multipliers = np.zeros(total.shape)
-        multipliers[:, fold.test_episodes] = task.multipliers[:, fold.test_episodes]
-        total += _compute_correction(
-            replace(task, multipliers=multipliers), fold, policy, options
+    folds, outcome = task.folds, task.outcome
+    has_estimator = task.fits.data.has_outcome_estimator
+    if has_estimator:
+        # It has no estimating equation, so the formula's linear fit stands in for it.
+        outcome = replace(outcome, is_auxiliary=True)
+    total = np.zeros(multipliers.shape)
+    for fold in (folds.in_sample if folds.training_folds is None else folds).folds:
+        fold_multipliers = np.zeros(total.shape)
+        fold_multipliers[:, fold.test_episodes] = multipliers[:, fold.test_episodes]
+        correction, gradient = _differentiate_pass(
+            BackwardPass([fold], policy, outcome, options), fold_multipliers
         )
+        total += correction
+        # The propensities' term lowers the variance: too much, with a worse stand-in.
+        if not (options.use_fitted_values or has_estimator):
+            split = folds.splits[0] if folds.splits else None
+            total += folds.propensity_influence.compute_influence(
+                gradient, len(total), split
+            )
     return total
 
 
-def _compute_correction(
-    task: ScoringTask, fold: FoldContext, policy: EvaluatedPolicy, options: PassOptions
-) -> FloatArray:
-    correction, gradient = _differentiate_pass(task, fold, policy, options)
-    # The propensity's term lowers the variance, by too much if the stand-in is worse.
-    if options.use_fitted_values or task.fits.data.has_outcome_estimator:
-        return correction
-    split = task.folds.splits[0] if task.folds.splits else None
-    influence = task.folds.propensity_influence
-    return correction + influence.compute_influence(gradient, len(correction), split)
+def _record_inputs(backward_pass: BackwardPass) -> list[StepInputs]:
+    """Return the inputs of a pass on one fold, first step first."""
+    states, recorded = backward_pass.initial_states, []
+    for step in backward_pass.steps:
+        (inputs,) = backward_pass.prepare_step(step, states)
+        recorded.insert(0, inputs)
+        if not inputs.is_final:
+            states = [inputs.merge_update(inputs.apply_policy())]
+    return recorded
 
 
 def _differentiate_pass(
-    task: ScoringTask, fold: FoldContext, policy: EvaluatedPolicy, options: PassOptions
+    backward_pass: BackwardPass, multipliers: FloatArray
 ) -> tuple[FloatArray, PropensityGradient]:
     """Return the outcome models' influence, and the gradient in the propensities."""
-    assert task.multipliers is not None
-    fits = task.fits
-    tape: list[StepInputs] = []
-
-    def record_step(
-        inputs: list[StepInputs], states: list[PassState]
-    ) -> list[PassState]:
-        # The pass overwrites its arrays when only some episodes decide.
-        (step,) = inputs
-        tape.append(step.copy_arrays())
-        return states
-
-    has_estimator = fits.data.has_outcome_estimator
-    outcome = (
-        replace(task.outcome, is_auxiliary=True) if has_estimator else task.outcome
-    )
-    run_backward_pass([fold], policy, outcome, record_step, options)
+    (fold,), policy = backward_pass.folds, backward_pass.policy
+    fits, outcome = fold.fits, backward_pass.outcome
     # The derivatives of the estimates in the step's fitted value v and score g.
-    value_adjoint, score_adjoint = np.zeros((2, *task.multipliers.shape))
-    (value_adjoint if options.use_fitted_values else score_adjoint)[:] = (
-        task.multipliers
-    )
-    correction, gradient = np.zeros(task.multipliers.shape), PropensityGradient()
+    value_adjoint, score_adjoint = np.zeros((2, *multipliers.shape))
+    is_fitted = backward_pass.options.use_fitted_values
+    (value_adjoint if is_fitted else score_adjoint)[:] = multipliers
+    correction, gradient = np.zeros(multipliers.shape), PropensityGradient()
     pooled = None
     if outcome.is_pooled:
-        pooled = PooledAdjoint(fold, outcome, policy, len(task.multipliers))
-    for inputs in reversed(tape):
+        pooled = PooledAdjoint(fold, outcome, policy, len(multipliers))
+    for inputs in _record_inputs(backward_pass):
         t, step = inputs.step, policy[inputs.step]
         rows, actions = fits.steps[t].rows, fits.steps[t].actions
         value, score = take_rows(value_adjoint, rows), take_rows(score_adjoint, rows)
@@ -167,131 +301,6 @@ def _backpropagate_regression(
         pooled.add_adjoints(adjoints)
         zeros = np.zeros((len(pooled.influence), len(predicted)))
         return zeros, zeros.copy(), predicted
+    assert isinstance(regression, FormulaRegression)
     target_adjoint, residuals = regression.backpropagate_adjoints(adjoints)
     return target_adjoint, target_adjoint * residuals, predicted
-
-
-# The most scores that one pass holds in each array. Larger grids take several passes.
-_MAX_PASS_ENTRIES = 6_000_000
-# Up to this many scores, folds share a pass, since a cvxpy call has a fixed cost.
-_MAX_BATCH_ENTRIES = 1_000_000
-_MAX_SMALL_EPISODES = 10_000
-
-
-@dataclass(frozen=True, eq=False)
-class PassRequest:
-    """One policy's pass on a batch of folds, for the bounds in `grid`."""
-
-    folds: Sequence[FoldContext]
-    policy: EvaluatedPolicy
-    outcome: Outcome
-    grid: BoundGrid
-    options: PassOptions
-    solver: str
-    is_traced: bool
-
-    def run_pass(self, adjust_step: StepAdjustment | None = None) -> list[PassState]:
-        return run_backward_pass(
-            self.folds, self.policy, self.outcome, adjust_step, self.options
-        )
-
-    def add_bound_shifts(self, state: PassState, shifts: PassState) -> PassState:
-        """Add `shifts`, which are negated for an upper bound, to the bounds' rows."""
-        scores, values = (
-            np.vstack([array[:1], array[-len(shift) :] + self.grid.sign * shift])
-            for array, shift in (
-                (state.dr_score, shifts.dr_score),
-                (state.fitted_value, shifts.fitted_value),
-            )
-        )
-        return replace(state, dr_score=scores, fitted_value=values)
-
-
-type PassRunner = Callable[[PassRequest], list[PassState]]
-
-
-def cross_fit(
-    task: ScoringTask,
-    run_pass: PassRunner = PassRequest.run_pass,
-    options: PassOptions = DEFAULT_OPTIONS,
-) -> list[Scores]:
-    """Return each policy's out-of-fold scores."""
-    folds = task.folds.folds
-    use_hinges = task.allows_hinges and not options.use_fitted_values
-    options = replace(options, use_hinges=use_hinges)
-    # These come first, so that their arrays are freed before the scores fill memory.
-    corrections = list_pass_corrections(task, options)
-    totals = np.zeros((len(task.policies), task.grid.n_rows, task.fits.n_episodes))
-    logs = [FitLog()] * len(task.policies)
-    batches = list_fold_batches(task)
-    score_batch = partial(_score_folds, task, run_pass, options)
-    results = task.parallel.map_jobs(score_batch, batches, "cross-fitting")
-    for batch, batch_scores in zip(batches, results, strict=True):
-        for index, policy_scores in enumerate(batch_scores):
-            for fold, scores in zip(folds[batch], policy_scores, strict=True):
-                # Indexing one row at a time is several times faster.
-                for total, values in zip(totals[index], scores.values, strict=True):
-                    earlier = total[fold.test_episodes] if fold.split_index else 0
-                    total[fold.test_episodes] = earlier + values
-                logs[index] += scores.log
-    if len(task.folds.splits) > 1:
-        totals /= len(task.folds.splits)
-    return list(map(Scores, totals, logs, corrections, strict=True))
-
-
-def list_fold_batches(task: ScoringTask) -> list[slice]:
-    """Return the folds that share a pass, and so their solver calls and small fits."""
-    data = task.fits.data
-    size = max(1, _MAX_BATCH_ENTRIES // (task.grid.n_rows * data.n_decisions))
-    has_large_fits = data.n_episodes > _MAX_SMALL_EPISODES or (
-        data.has_outcome_estimator or task.outcome.is_pooled
-    )
-    is_batched = len(task.grid) or not has_large_fits
-    return make_chunks(len(task.folds.folds), size if is_batched else 1)
-
-
-def _score_folds(
-    task: ScoringTask,
-    run_pass: PassRunner,
-    options: PassOptions,
-    batch: slice,
-) -> list[list[Scores]]:
-    """Return the test episodes' scores, by policy and then by fold of `batch`."""
-    folds = task.folds.folds[batch]
-    pair_count = max(1, _MAX_PASS_ENTRIES // task.fits.data.n_decisions // 2)
-    grids = task.grid.split_bounds(2 * pair_count)
-
-    def score_grid(policy: EvaluatedPolicy, grid: BoundGrid) -> list[Scores]:
-        is_traced = task.is_traced and grid is grids[-1]
-        is_needed = grid.row_signs != -task.sides.get(policy, np.nan)
-        is_needed[0] = True
-        rows = np.where(is_needed, np.cumsum(is_needed) - 1, 0)  # else the estimate's
-        grid = BoundGrid(grid.gamma[is_needed[1:]], grid.sign[is_needed[1:]])
-        grid_options = replace(options, row_signs=tuple(grid.row_signs))
-        request = PassRequest(
-            folds, policy, task.outcome, grid, grid_options, task.solver, is_traced
-        )
-        scores = []
-        for state in run_pass(request):
-            values = state.fitted_value if options.use_fitted_values else state.dr_score
-            values = np.broadcast_to(values, (grid.n_rows, values.shape[1]))
-            scores.append(
-                Scores(values if is_needed.all() else values[rows], state.log)
-            )
-        return scores
-
-    results = []
-    for index, policy in enumerate(task.policies):
-        by_grid = [score_grid(policy, grid) for grid in grids]
-        results.append(list(map(_stack_bounds, *by_grid, strict=True)))
-        if not shares_actions(policy, task.policies[index + 1 :]):
-            for fold in folds:
-                fold.trim_cache(len(task.folds.folds))
-    return results
-
-
-def _stack_bounds(first: Scores, *others: Scores) -> Scores:
-    if not others:
-        return first
-    values = np.vstack([first.values, *(scores.values[1:] for scores in others)])
-    return Scores(values, sum((scores.log for scores in others), first.log))

@@ -1,34 +1,31 @@
 """The estimators that fit outcome models: `dr`, `regression` and `wdr`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, starmap
 from math import prod
 
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray, divide_or_zero
+from confsens.cache import compute_digest
 from confsens.data.episodes import EpisodeData, EvaluatedPolicy
-from confsens.estimators import step_weights
-from confsens.estimators.backward_pass import (
-    DEFAULT_OPTIONS,
-    PassOptions,
-    PassState,
-    StepInputs,
-    run_backward_pass,
-)
+from confsens.estimators.backward_pass import DEFAULT_OPTIONS, PassOptions, PassState
 from confsens.estimators.base import Estimator, ScoringTask
 from confsens.estimators.cross_fitting import (
     PassRequest,
+    build_request,
     cross_fit,
     list_fold_batches,
     list_pass_corrections,
 )
 from confsens.estimators.horizons import get_horizon_time
-from confsens.estimators.risk_scores import Risks, compute_risk_scores, iterate_risks
+from confsens.estimators.importance_sampling import WeightedTerm, sum_normalized_terms
+from confsens.estimators.risk_scores import Risks, compute_fitted_risks, iterate_risks
 from confsens.estimators.scores import Scores
 from confsens.estimators.weights import (
+    Weights,
     compute_action_ratio,
     compute_importance_ratio,
     list_stage_weights,
@@ -40,10 +37,13 @@ class OutcomeBasedEstimator(Estimator):
     """Scores from the backward pass or, with `Surv`, from a sweep through time."""
 
     supports_durations = True
-    pass_options = DEFAULT_OPTIONS
+    pass_options: PassOptions = DEFAULT_OPTIONS
 
     def compute_scores(self, task: ScoringTask) -> list[Scores]:
-        return self.run_passes(self.choose_folds(task), self.pass_options)
+        task = self.choose_folds(task)
+        if task.fits.data.has_durations:
+            return self.score_horizon(task)
+        return self.run_passes(task)
 
     def iterate_scores(
         self, task: ScoringTask, horizons: Sequence[float]
@@ -51,42 +51,55 @@ class OutcomeBasedEstimator(Estimator):
         if not task.fits.data.has_durations:
             return super().iterate_scores(task, horizons)
         task = self.choose_folds(task)
-        risks = iterate_risks(task, horizons, self.pass_options.use_fitted_values)
-        return map(partial(self._score_risks, task), risks)
+        sweep = iterate_risks(task, horizons, self._list_residual_weights(task))
+        return starmap(partial(self._score_policies, task), sweep)
 
     def choose_folds(self, task: ScoringTask) -> ScoringTask:
         """Return `task` with the folds on which to fit the outcome models."""
         return task
 
-    def run_passes(self, task: ScoringTask, options: PassOptions) -> list[Scores]:
-        if not task.fits.data.has_durations:
-            return cross_fit(task, self.run_pass, options)
-        time, is_fitted = get_horizon_time(task.outcome), options.use_fitted_values
-        risks = task.corrections.get_or_compute(
-            (tuple(task.policies), task.outcome, is_fitted),
-            partial(next, iterate_risks(task, [time], is_fitted)),
-        )
-        return self._score_risks(task, risks)
+    def run_passes(self, task: ScoringTask) -> list[Scores]:
+        """Return each policy's scores from the backward pass."""
+        return cross_fit(task, self.run_pass, self.pass_options)
 
     def run_pass(self, request: PassRequest) -> list[PassState]:
-        return request.run_pass()
+        return request.run_steps()
 
-    def add_worst_cases(
-        self,
-        task: ScoringTask,
-        policy: EvaluatedPolicy,
-        risks: Risks,
-        values: FloatArray,
-    ) -> None:
-        """Turn the rows of `values` into bounds in place, if this estimator has any."""
+    def score_horizon(self, task: ScoringTask) -> list[Scores]:
+        """With `Surv`, return each policy's scores of the event by the horizon."""
+        times = [get_horizon_time(task.outcome)]
+        risks, corrections = task.corrections.get_or_compute(
+            compute_digest(self.name, self.pass_options, task.policies, task.outcome),
+            lambda: next(iterate_risks(task, times, self._list_residual_weights(task))),
+        )
+        return self._score_policies(task, risks, corrections)
 
-    def _score_risks(self, task: ScoringTask, risks: Risks) -> list[Scores]:
-        results, signs = [], task.grid.row_signs
-        for policy, correction in zip(task.policies, risks.corrections, strict=True):
-            values = compute_risk_scores(task.fits, policy, risks, signs)
-            self.add_worst_cases(task, policy, risks, values)
-            results.append(Scores(values, nuisance_correction=correction))
-        return results
+    def compute_residual_weights(
+        self, task: ScoringTask, policy: EvaluatedPolicy
+    ) -> FloatArray:
+        """With `Surv`, return the weight of each episode's residual in its score."""
+        if self.pass_options.use_fitted_values:
+            return np.zeros(task.fits.n_episodes)
+        return compute_importance_ratio(task.fits, policy, 0)
+
+    def score_risks(
+        self, task: ScoringTask, policy: EvaluatedPolicy, risks: Risks
+    ) -> Scores:
+        """With `Surv`, return the scores at one time, given the Cox models' fits."""
+        values = compute_fitted_risks(task.fits, policy, risks, task.grid.row_signs)
+        values += self.compute_residual_weights(task, policy) * risks.residuals
+        return Scores(values)
+
+    def _list_residual_weights(self, task: ScoringTask) -> list[FloatArray]:
+        return [self.compute_residual_weights(task, p) for p in task.policies]
+
+    def _score_policies(
+        self, task: ScoringTask, risks: Risks, corrections: Sequence[FloatArray | None]
+    ) -> list[Scores]:
+        return [
+            self.score_risks(task, policy, risks).add_correction(correction)
+            for policy, correction in zip(task.policies, corrections, strict=True)
+        ]
 
 
 class DoublyRobust(OutcomeBasedEstimator):
@@ -110,10 +123,9 @@ class Regression(OutcomeBasedEstimator):
     def compute_scores(self, task: ScoringTask) -> list[Scores]:
         if not task.outcome.is_pooled:
             return super().compute_scores(task)
+        # Each learned policy has folds of its own.
         tasks = [replace(task, policies=[policy]) for policy in task.policies]
-        return [
-            self.run_passes(self.choose_folds(t), self.pass_options)[0] for t in tasks
-        ]
+        return [self.run_passes(self.choose_folds(each))[0] for each in tasks]
 
     def choose_folds(self, task: ScoringTask) -> ScoringTask:
         rule = task.policies[0][-1].stacked_rule
@@ -131,112 +143,125 @@ class Regression(OutcomeBasedEstimator):
         return not data.has_outcome_estimator
 
 
-class WeightedDoublyRobust(Estimator):
-    """The mean fitted value v, plus each step's weighted mean residual r + v' − Q."""
+class WeightedDoublyRobust(OutcomeBasedEstimator):
+    """The mean fitted value v, plus each step's weighted mean residual r + v' − Q.
+
+    It has the outcome models of "dr", so the two differ only in the normalisation.
+    """
 
     name = "wdr"
     is_cross_fitted = True
     is_normalized_by_step = True
 
-    def compute_scores(self, task: ScoringTask) -> list[Scores]:
-        # The outcome models of "dr", so that the two differ only in the normalisation.
-        options = PassOptions(use_hinges=task.allows_hinges)
-        return [_score_policy(task, policy, options) for policy in task.policies]
-
     def has_influence_function(self, data: EpisodeData) -> bool:
         return True
 
+    def run_passes(self, task: ScoringTask) -> list[Scores]:
+        return [_score_normalized(task, policy) for policy in task.policies]
 
-@dataclass(frozen=True, eq=False)
-class _FoldResiduals:
-    """A fold's test episodes: their fitted values, and by step their residuals.
+    def compute_residual_weights(
+        self, task: ScoringTask, policy: EvaluatedPolicy
+    ) -> FloatArray:
+        (step,) = Weights(task.fits, policy, task.outcome).iterate_steps()
+        return divide_or_zero(step.after, task.fits.compute_mean(step.total))
 
-    A step has the indices of its test rows, and their residuals times its own ratio.
-    """
+    def score_risks(
+        self, task: ScoringTask, policy: EvaluatedPolicy, risks: Risks
+    ) -> Scores:
+        weights = Weights(task.fits, policy, task.outcome)
+        (step,) = weights.iterate_steps()
+        # As in "dr", the weights' models are left out, which only lower the variance.
+        scores = sum_normalized_terms(
+            task,
+            weights,
+            [(step, (step.after * risks.residuals)[None])],
+            differentiate_terms=False,
+            differentiate_normalizers=False,
+        )
+        fitted = compute_fitted_risks(task.fits, policy, risks, task.grid.row_signs)
+        return replace(scores, values=fitted + scores.values)
 
-    fitted_values: FloatArray
-    by_step: dict[int, tuple[IntArray, FloatArray]]
 
-
-def _score_policy(
-    task: ScoringTask, policy: EvaluatedPolicy, options: PassOptions
-) -> Scores:
-    fitted_values, residuals = _cross_fit_residuals(task, policy, options)
+def _score_normalized(task: ScoringTask, policy: EvaluatedPolicy) -> Scores:
+    weights = Weights(task.fits, policy, task.outcome)
+    fitted_values, residuals = _cross_fit_residuals(task, policy)
     # `list_pass_corrections` differentiates the terms. With a scikit-learn outcome
     # model it omits the propensities' influence, and then so must the normalisers.
-    scores = step_weights.sum_normalized_terms(
+    scores = sum_normalized_terms(
         task,
-        policy,
-        _weight_residuals(task, policy, residuals),
+        weights,
+        _weight_residuals(weights, residuals),
         differentiate_terms=False,
         differentiate_normalizers=not task.fits.data.has_outcome_estimator,
     )
     scores = replace(scores, values=fitted_values + scores.values)
-    if scores.nuisance_correction is None:
+    if task.multipliers is None:
         return scores
     normalized_task = replace(task, policies=[_normalize_ratios(task, policy)])
-    (correction,) = list_pass_corrections(normalized_task, options)
-    assert correction is not None
-    return replace(scores, nuisance_correction=scores.nuisance_correction + correction)
+    return scores.add_correction(
+        *list_pass_corrections(normalized_task, DEFAULT_OPTIONS)
+    )
 
 
 def _cross_fit_residuals(
-    task: ScoringTask, policy: EvaluatedPolicy, options: PassOptions
+    task: ScoringTask, policy: EvaluatedPolicy
 ) -> tuple[FloatArray, list[FloatArray]]:
     """Return the out-of-fold fitted values and residuals, averaged over the splits."""
-    folds, row_count = task.folds.folds, task.grid.n_rows
-    split_count = len(task.folds.splits) or 1
+    row_count, split_count = task.grid.n_rows, len(task.folds.splits) or 1
     fitted_values = np.zeros((row_count, task.fits.n_episodes))
     residuals = [np.zeros((row_count, len(s.actions))) for s in task.outcome.data.steps]
-    options = replace(options, row_signs=tuple(task.grid.row_signs))
     results = task.parallel.map_jobs(
-        partial(_record_residuals, task, policy, options),
+        partial(_record_residuals, task, policy),
         list_fold_batches(task),
         "cross-fitting",
     )
-    for fold, result in zip(folds, chain.from_iterable(results), strict=True):
-        fitted_values[:, fold.test_episodes] += result.fitted_values / split_count
-        for t, (rows, values) in result.by_step.items():
+    for fold, (state, by_step) in zip(
+        task.folds.folds, chain.from_iterable(results), strict=True
+    ):
+        fitted_values[:, fold.test_episodes] += state.fitted_value / split_count
+        for t, (rows, values) in by_step.items():
             residuals[t][:, rows] += values / split_count
     return fitted_values, residuals
 
 
+# By step, a fold's test rows, and their residuals times the step's own ratio.
+type _StepResiduals = dict[int, tuple[IntArray, FloatArray]]
+
+
 def _record_residuals(
-    task: ScoringTask, policy: EvaluatedPolicy, options: PassOptions, batch: slice
-) -> list[_FoldResiduals]:
-    folds = task.folds.folds[batch]
-    is_test = np.zeros((len(folds), task.fits.n_episodes), dtype=bool)
-    for mask, fold in zip(is_test, folds, strict=True):
+    task: ScoringTask, policy: EvaluatedPolicy, batch: slice
+) -> list[tuple[PassState, _StepResiduals]]:
+    """Return the final state and the residuals of each fold of `batch`."""
+    request = build_request(task, policy, DEFAULT_OPTIONS, batch)
+    is_test = np.zeros((len(request.folds), task.fits.n_episodes), dtype=bool)
+    for mask, fold in zip(is_test, request.folds, strict=True):
         mask[fold.test_episodes] = True
-    records: list[dict[int, tuple[IntArray, FloatArray]]] = [{} for _ in folds]
-
-    def record_step(
-        inputs: list[StepInputs], updates: list[PassState]
-    ) -> list[PassState]:
-        t, step = inputs[0].step, task.fits.steps[inputs[0].step]
-        for index, update in enumerate(updates):
-            rows = np.arange(len(step.actions))[inputs[index].rows.index]
+    states = request.initial_states
+    residuals: list[_StepResiduals] = [{} for _ in request.folds]
+    for t in request.steps:
+        step = task.fits.steps[t]
+        for index, inputs in enumerate(request.prepare_step(t, states)):
+            update = inputs.apply_policy()
+            rows = np.arange(len(step.actions))[inputs.rows.index]
             is_kept = is_test[index, step.rows][rows]
-            residuals = update.dr_score - update.fitted_value
-            records[index][t] = rows[is_kept], residuals[:, is_kept]
-        # With g reset to v, the next update's g − v is that step's residual alone.
-        return [replace(each, dr_score=each.fitted_value.copy()) for each in updates]
-
-    states = run_backward_pass(folds, policy, task.outcome, record_step, options)
-    for fold in folds:
+            values = (update.dr_score - update.fitted_value)[:, is_kept]
+            residuals[index][t] = rows[is_kept], values
+            # With g reset to v, the next update's g − v is that step's residual alone.
+            states[index] = inputs.merge_update(
+                replace(update, dr_score=update.fitted_value)
+            )
+    for fold in request.folds:
         fold.trim_cache(len(task.folds.folds))
-    values = [state.fitted_value for state in states]
-    return list(map(_FoldResiduals, values, records, strict=True))
+    return list(zip(states, residuals, strict=True))
 
 
 def _weight_residuals(
-    task: ScoringTask, policy: EvaluatedPolicy, residuals: Sequence[FloatArray]
-) -> Iterator[step_weights.WeightedTerm]:
-    for weights in step_weights.iterate_step_weights(task.fits, task.outcome, policy):
-        rows = task.fits.steps[weights.step].rows
-        term = np.zeros((task.grid.n_rows, task.fits.n_episodes))
-        term[:, rows] = weights.before[rows] * residuals[weights.step]
-        yield weights, term
+    weights: Weights, residuals: Sequence[FloatArray]
+) -> Iterator[WeightedTerm]:
+    for step, values in zip(weights.iterate_steps(), residuals, strict=True):
+        term = np.zeros((len(values), weights.fits.n_episodes))
+        term[:, weights.fits.steps[step.step].rows] = weights.before[step.step] * values
+        yield step, term
 
 
 def _normalize_ratios(task: ScoringTask, policy: EvaluatedPolicy) -> EvaluatedPolicy:
@@ -247,7 +272,7 @@ def _normalize_ratios(task: ScoringTask, policy: EvaluatedPolicy) -> EvaluatedPo
     """
     fits, steps = task.fits, list(policy)
     scaled_weights = np.ones(fits.n_episodes)
-    for weights in step_weights.iterate_step_weights(task.fits, task.outcome, policy):
+    for weights in Weights(fits, policy, task.outcome).iterate_steps():
         t, step = weights.step, policy[weights.step]
         rows = fits.steps[t].rows
         scale = divide_or_zero(

@@ -11,7 +11,6 @@ import numpy as np
 from confsens.arrays import FloatArray
 from confsens.data.episodes import EvaluatedPolicy, FollowUp, Probability
 from confsens.estimators.base import ScoringTask
-from confsens.estimators.weights import compute_importance_ratio
 from confsens.models.fits import NuisanceFits
 from confsens.models.risk_model import CauseInfluence, RiskCurves
 
@@ -21,12 +20,10 @@ class Risks:
     """At one time: the fitted risk m under each action, and what does not depend on Γ.
 
     `residuals` are the censoring-adjusted score g minus m, under the action taken.
-    `corrections` has each policy's influence through the Cox models, if requested.
     """
 
     fitted: Mapping[int, FloatArray]
     residuals: FloatArray
-    corrections: Sequence[FloatArray | None]
 
 
 class _CensoredScores:
@@ -61,18 +58,23 @@ class _CensoredScores:
 
 
 def iterate_risks(
-    task: ScoringTask, times: Sequence[float], use_fitted_values: bool
-) -> Iterator[Risks]:
-    """Yield the `Risks` at each of the increasing `times`."""
+    task: ScoringTask, times: Sequence[float], ratios: Sequence[FloatArray]
+) -> Iterator[tuple[Risks, list[FloatArray | None]]]:
+    """Yield the `Risks` at each of the increasing `times`.
+
+    They come with each policy's influence through the Cox models, if it is requested.
+    `ratios` has the weights that the estimator gives each policy's residuals.
+    """
     fits, follow_up = task.fits, task.fits.data.follow_up
     assert follow_up is not None
     needed = [_merge_observed(fits, policy) for policy in task.policies]
     curves = {a: RiskCurves(task.folds, a) for a in sorted(set().union(*needed))}
     scores = {a: _CensoredScores(fits, follow_up, a) for a in curves}
     influences = [
-        _list_influences(task, policy, curves, use_fitted_values)
-        for policy in task.policies
+        _list_influences(task, policy, curves, ratio)
+        for policy, ratio in zip(task.policies, ratios, strict=True)
     ]
+    has_residuals = any(ratio.any() for ratio in ratios)
     for start, stop, count in follow_up.list_intervals(times):
         for action, curve in curves.items():
             scores[action].advance_time(stop, *curve.advance_time(start, stop))
@@ -80,23 +82,20 @@ def iterate_risks(
             influence.advance_time(stop)
         if count:
             residuals = np.zeros(fits.n_episodes)
-            for action, taken in scores.items() if not use_fitted_values else ():
+            for action, taken in scores.items() if has_residuals else ():
                 residuals[taken.rows] = (
                     taken.get_scores(stop) - curves[action].risk[taken.rows]
                 )
-            risks = Risks(
-                {action: curve.risk for action, curve in curves.items()},
-                residuals,
-                [_sum_influences(task, parts) for parts in influences],
-            )
-            yield from [risks] * count
+            risks = Risks({a: curve.risk for a, curve in curves.items()}, residuals)
+            corrections = [_sum_influences(task, parts) for parts in influences]
+            yield from [(risks, corrections)] * count
 
 
-def compute_risk_scores(
+def compute_fitted_risks(
     fits: NuisanceFits, policy: EvaluatedPolicy, risks: Risks, row_signs: FloatArray
 ) -> FloatArray:
-    """Return the (rows, episodes) scores at Γ = 1."""
-    estimate = compute_importance_ratio(fits, policy, 0) * risks.residuals
+    """Return the (rows, episodes) fitted values v at Γ = 1."""
+    estimate = np.zeros(fits.n_episodes)
     for action, probability in _merge_observed(fits, policy).items():
         estimate += probability * risks.fitted[action]
     values = np.repeat(estimate[None], len(row_signs), axis=0)
@@ -110,10 +109,8 @@ def _merge_observed(
     fits: NuisanceFits, policy: EvaluatedPolicy
 ) -> dict[int, Probability]:
     """Return the action probabilities, with `observed()` as the action taken."""
-    probabilities, observed = (
-        dict(policy[0].action_probabilities),
-        policy[0].observed_probability,
-    )
+    probabilities = dict(policy[0].action_probabilities)
+    observed = policy[0].observed_probability
     for action in fits.observed_actions[0] if np.any(observed) else ():
         is_taken = fits.steps[0].actions == action
         probabilities[action] = probabilities.get(action, 0.0) + observed * is_taken
@@ -124,11 +121,10 @@ def _list_influences(
     task: ScoringTask,
     policy: EvaluatedPolicy,
     curves: Mapping[int, RiskCurves],
-    use_fitted_values: bool,
+    ratio: FloatArray,
 ) -> list[CauseInfluence]:
     """Leave out the terms of the weights' models, which only lower the variance."""
     fits, influences = task.fits, []
-    ratio = 0.0 if use_fitted_values else compute_importance_ratio(fits, policy, 0)
     for action, probability in _merge_observed(fits, policy).items():
         slopes = probability - ratio * (fits.steps[0].actions == action)
         if task.multipliers is not None and slopes.any():

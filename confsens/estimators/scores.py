@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from confsens.arrays import FloatArray, IntArray, make_chunks
+from confsens.arrays import FloatArray, IntArray
 from confsens.data.episodes import EvaluatedPolicy
 from confsens.solvers.cvxpy_backend import SolverReport
 
@@ -64,11 +64,6 @@ class BoundGrid:
     def row_gammas(self) -> FloatArray:
         return np.append(1.0, self.gamma)
 
-    def split_bounds(self, size: int) -> list[BoundGrid]:
-        """Return consecutive grids of at most `size` bounds; at least one."""
-        chunks = make_chunks(max(len(self), 1), size)
-        return [BoundGrid(self.gamma[chunk], self.sign[chunk]) for chunk in chunks]
-
     def _find_rows(self, sign: int) -> IntArray:
         rows = np.flatnonzero(self.row_signs == sign)
         return rows if (self.gamma[:1] == 1).any() else np.append(0, rows)
@@ -114,6 +109,13 @@ class Scores:
     log: FitLog = field(default_factory=FitLog)
     nuisance_correction: FloatArray | None = None
     arms: tuple[Scores, ...] = ()
+
+    def add_correction(self, correction: FloatArray | None) -> Scores:
+        if correction is None:
+            return self
+        if self.nuisance_correction is not None:
+            correction = self.nuisance_correction + correction
+        return replace(self, nuisance_correction=correction)
 
 
 def cancel_common_terms(

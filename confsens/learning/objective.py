@@ -1,8 +1,8 @@
 """The score of each option at a decision, given the rules of the later steps."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -11,28 +11,28 @@ import numpy as np
 from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.episodes import (
     OBSERVED_STEP,
+    EpisodeData,
     EvaluatedPolicy,
     StepPolicy,
     stack_rule,
 )
 from confsens.data.outcome import Outcome
 from confsens.estimators.backward_pass import (
+    BackwardPass,
     PassOptions,
     PassState,
-    StepAdjustment,
     StepInputs,
-    run_backward_pass,
 )
 from confsens.estimators.base import ScoringTask
-from confsens.estimators.cross_fitting import PassRequest, cross_fit
-from confsens.estimators.scores import BoundGrid, FitLog, Scores
+from confsens.estimators.cross_fitting import build_request, list_fold_batches
+from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.support import (
     compute_unsupported_probability,
     is_missing_by_chance,
 )
 from confsens.estimators.weights import (
+    Weights,
     compute_importance_ratio,
-    iterate_weights,
     truncate_weights,
 )
 from confsens.learning.budget import Budget, compute_excess, compute_shares
@@ -41,11 +41,13 @@ from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet
 from confsens.models.regressions import LinearModel
 from confsens.parallel import ParallelConfig
-from confsens.sensitivity.confounded_step import ConfoundingAdjustment
-from confsens.sensitivity.model import Sensitivity
+from confsens.sensitivity.model import Bound, Sensitivity
 from confsens.sensitivity.tight import TightBound
 
-type PassesRunner = Callable[[ScoringTask, PassOptions], list[Scores]]
+# Without programs, worker processes pay only for the passes of the last few steps.
+_MAX_PARALLEL_STEPS = 2
+# A fitted spread is at least this fraction of the action's mean absolute residual.
+_MIN_RELATIVE_SPREAD = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,72 +103,80 @@ class Costs:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class NetBound(TightBound):
-    """The bound on the return, plus that on the costs as a second outcome.
+class NetBound(Bound):
+    """The tight bound on the return, plus that on the costs as a second outcome.
 
     Separate passes keep a binary return's closed form. The sum of two bounds is valid,
     and conservative if costs vary with the history after a confounded step.
     """
 
     costs: Costs
+    name: str = TightBound.name
+
+    is_cross_fitted = True
+    supports_durations = True
+
+    def compute_scores(self, task: ScoringTask) -> list[Scores]:
+        return _score_net_returns(TightBound(self.sensitivity), self.costs, task)
+
+    def has_influence_function(self, data: EpisodeData) -> bool:
+        return True
 
     def compute_range_margin(self, n_steps: int) -> float:
         total = self.costs.compute_magnitude()
         return total * sum(self.costs.discount**step for step in range(n_steps))
 
-    def run_passes(self, task: ScoringTask, options: PassOptions) -> list[Scores]:
-        return run_net_passes(super().run_passes, self.costs, task, options)
 
-
-def run_net_passes(
-    run_gross_passes: PassesRunner,
+def _score_net_returns(
+    bound: TightBound,
     costs: Costs,
     task: ScoringTask,
-    options: PassOptions,
+    cost_states: Sequence[PassState] | None = None,
 ) -> list[Scores]:
-    """Return the sum of `run_gross_passes` on the return and on `costs`."""
-    step, results = options.first_step, []
-    # Policies that differ only at `step` share an outcome, and so its cached fits.
-    build_outcome = lru_cache(1)(partial(_build_later_costs, costs, task.outcome, step))
-    for policy, scores in zip(
-        task.policies, run_gross_passes(task, options), strict=True
-    ):
+    """Return the sum of the `bound` on the return and that on `costs`."""
+    step, results = bound.pass_options.first_step, []
+    for policy, scores in zip(task.policies, bound.compute_scores(task), strict=True):
         # The first step's cost is known, so it needs no weights and no bound.
         known = np.zeros(task.fits.n_episodes)
         known[task.fits.steps[step].rows] = costs.compute_rewards(policy[step], step)
         scores = replace(scores, values=scores.values + known)
-        if (outcome := build_outcome(policy[step + 1 :])) is not None:
-            # No cost follows the last action, so its weights would only add noise.
-            policies = [(*policy[:-1], OBSERVED_STEP)]
-            cost_task = replace(
-                task, policies=policies, outcome=outcome, is_traced=False
+        if cost_task := _build_cost_task(costs, task, policy, step, cost_states):
+            (later,) = bound.compute_scores(cost_task)
+            scores = replace(
+                scores.add_correction(later.nuisance_correction),
+                values=scores.values + later.values,
+                log=scores.log + later.log,
             )
-            scores = _add_scores(scores, *run_gross_passes(cost_task, options))
         results.append(scores)
     return results
 
 
-def _build_later_costs(
-    costs: Costs, outcome: Outcome, step: int, later: EvaluatedPolicy
-) -> Outcome | None:
-    """Return the costs after `step`, each as a reward of the previous step, if any.
+def _build_cost_task(
+    costs: Costs,
+    task: ScoringTask,
+    policy: EvaluatedPolicy,
+    step: int,
+    later_states: Sequence[PassState] | None,
+) -> ScoringTask | None:
+    """Return the task for the costs after `step`, if `policy` has any.
 
-    A decision's cost depends on its history, so only earlier steps confound it.
+    A decision's cost depends on its history, so only earlier steps confound it. It is
+    therefore a reward of the previous step.
     """
-    rewards = [np.zeros_like(reward) for reward in outcome.rewards]
-    for t, policy in zip(range(step + 1, costs.n_steps), later, strict=False):
-        rewards[t - 1][0, outcome.data.steps[t].rows] = costs.compute_rewards(policy, t)
+    data = task.outcome.data
+    rewards = [np.zeros_like(reward) for reward in task.outcome.rewards]
+    for t in range(step + 1, costs.n_steps):
+        rewards[t - 1][0, data.steps[t].rows] = costs.compute_rewards(policy[t], t)
     if not any(reward.any() for reward in rewards):
         return None
-    return Outcome(outcome.data, rewards, is_auxiliary=True)
-
-
-def _add_scores(returns: Scores, costs: Scores) -> Scores:
-    log = returns.log + FitLog(costs.log.solver_report)
-    correction = returns.nuisance_correction
-    if correction is not None and costs.nuisance_correction is not None:
-        correction = correction + costs.nuisance_correction
-    return Scores(returns.values + costs.values, log, correction)
+    return replace(
+        task,
+        # No cost follows the last action, so its weights would only add noise.
+        policies=[(*policy[:-1], OBSERVED_STEP)],
+        outcome=Outcome(data, rewards, is_auxiliary=True),
+        is_traced=False,
+        later_states=later_states,
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,62 +194,16 @@ class FoldSubset(FoldSet):
 
 
 @dataclass(frozen=True, eq=False)
-class Checkpoints:
-    """Pass states by first step, then by pass settings and policy from that step on.
+class LaterSteps:
+    """The `policy` after a step, and each fold's pass state at its first step.
 
-    They serve one outcome, its costs and one Γ.
+    With the states, each step is updated once for each rule, so that learning is linear
+    in the steps. Without them, the pass for the return or the costs starts at the end.
     """
 
-    by_step: dict[int, dict[Hashable, list[PassState]]] = field(default_factory=dict)
-
-    def run_passes(
-        self, bound: TightBound, task: ScoringTask, options: PassOptions
-    ) -> list[Scores]:
-        """Return `bound.run_passes(task, options)`, reusing the later steps' states."""
-        for step in [t for t in self.by_step if t > options.first_step + 2]:
-            del self.by_step[step]
-        return cross_fit(task, partial(self._run_pass, bound), options)
-
-    def _run_pass(self, bound: TightBound, request: PassRequest) -> list[PassState]:
-        return bound.run_pass(_ResumingRequest(**vars(request), checkpoints=self))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _ResumingRequest(PassRequest):
-    checkpoints: Checkpoints
-
-    def run_pass(self, adjust_step: StepAdjustment | None = None) -> list[PassState]:
-        # Other adjustments record the inputs of every step, so none can be skipped.
-        if not isinstance(adjust_step, ConfoundingAdjustment | None):
-            return super().run_pass(adjust_step)
-        run_steps = partial(
-            run_backward_pass, self.folds, self.policy, self.outcome, adjust_step
-        )
-        settings = (
-            *self.folds,
-            self.outcome.is_auxiliary,
-            adjust_step is None,
-            self.options.row_signs,
-        )
-
-        def get_key(step: int) -> tuple[Hashable, EvaluatedPolicy]:
-            return settings, self.policy[step:]
-
-        def load_states(step: int) -> tuple[int, list[PassState]] | None:
-            states = self.checkpoints.by_step.get(step, {}).get(get_key(step))
-            if states is None:
-                return None
-            return step, [state.map_arrays(np.copy) for state in states]
-
-        step = self.options.first_step + 1
-        saved = self.checkpoints.by_step.setdefault(step, {})
-        if step < len(self.policy) and get_key(step) not in saved:
-            options = replace(self.options, first_step=step, test_only=False)
-            saved[get_key(step)] = run_steps(options, load_states(step + 1))
-        return run_steps(self.options, load_states(step))
-
-
-_MAX_PARALLEL_STEPS = 2
+    policy: EvaluatedPolicy
+    return_states: Sequence[PassState] | None = None
+    cost_states: Sequence[PassState] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,7 +224,6 @@ class Objective:
     solver: str
     parallel: ParallelConfig
     is_stationary: bool = False
-    _checkpoints: Checkpoints = field(default_factory=Checkpoints, init=False)
 
     @property
     def sign(self) -> float:
@@ -283,7 +246,7 @@ class Objective:
         """The cap on each later step's importance ratio in the learning scores.
 
         Their product is then at most the cube root of the number of episodes, so the
-        bias vanishes as that grows. A cap by step lets passes resume from checkpoints.
+        bias vanishes as that grows. A cap by step lets passes reuse the later states.
         """
         return self.fits.n_episodes ** (1 / 3 / max(self.costs.n_steps - 1, 1))
 
@@ -292,10 +255,10 @@ class Objective:
         """The (limits, rules) shares of the budgeted actions in observed practice."""
         fits, shares = self.fits, []
         # A budget refers to the decisions that would occur without censoring.
-        cumulative = iterate_weights(fits, (OBSERVED_STEP,) * self.costs.n_steps)
+        before = Weights(fits, (OBSERVED_STEP,) * self.costs.n_steps).before
         for steps in self.step_groups:
             weights = np.concatenate(
-                [(fits.weights * next(cumulative))[fits.steps[t].rows] for t in steps]
+                [fits.weights[fits.steps[t].rows] * before[t] for t in steps]
             )
             taken = np.concatenate([fits.steps[t].actions for t in steps])
             shares.append(compute_shares(self.budget, taken, taken, weights))
@@ -307,7 +270,7 @@ class Objective:
         return not compute_excess(self.budget, self.practice_shares).any()
 
     @cached_property
-    def bound(self) -> TightBound:
+    def bound(self) -> Bound:
         if self.costs.compute_magnitude():
             return NetBound(self.sensitivity, costs=self.costs)
         return self.gross_bound
@@ -344,20 +307,24 @@ class Objective:
         return is_supported
 
     def compute_scores(
-        self, folds: FoldSet, step: int, later: EvaluatedPolicy
+        self, folds: FoldSet, step: int, later: LaterSteps
     ) -> FloatArray:
         """Return (options, decisions) doubly robust scores under the `later` policy."""
-        policies = self._build_policies(step, later)
-        results = self._run_passes(folds, policies, PassOptions(first_step=step))
+        if isinstance(later, tuple):  # SHIM
+            later = LaterSteps(later)
+        policies = self._build_policies(step, later.policy)
+        results = self._run_passes(folds, policies, PassOptions(first_step=step), later)
         return np.array([values[-1] for values in results])
 
     def compute_fitted_values(
-        self, folds: FoldSet, step: int, later: EvaluatedPolicy
+        self, folds: FoldSet, step: int, later: LaterSteps
     ) -> FloatArray:
         """Return (options, decisions) fitted values under the `later` policy."""
+        if isinstance(later, tuple):  # SHIM
+            later = LaterSteps(later)
         options = PassOptions(use_fitted_values=True, first_step=step)
-        policies = self._build_policies(step, later)
-        results = np.array(self._run_passes(folds, policies[self.defer :], options))
+        policies = self._build_policies(step, later.policy)[self.defer :]
+        results = np.array(self._run_passes(folds, policies, options, later))
         values = results[:, -1]
         if self.defer:
             # The observed return would leak the other episodes' outcomes.
@@ -366,6 +333,45 @@ class Objective:
             deferred = results[taken, 0, range(len(taken))]
             values = np.vstack([deferred + self.costs.get_reward(DEFER, step), values])
         return values
+
+    def prepend_step(
+        self,
+        folds: FoldSet,
+        step: int,
+        policy: StepPolicy,
+        later: LaterSteps,
+        use_fitted_values: bool,
+    ) -> LaterSteps:
+        """Return the steps from `step` on, for `folds` to score the previous one."""
+        steps = (policy, *later.policy)
+        if np.isfinite(self.fits.max_weight):  # truncation depends on the earlier steps
+            return LaterSteps(steps)
+        whole = (OBSERVED_STEP,) * step + steps
+        task = self._build_task(folds, [whole], step, later)
+        cost_task = _build_cost_task(self.costs, task, whole, step, later.cost_states)
+        options = PassOptions(use_fitted_values, first_step=step, test_only=False)
+        return LaterSteps(
+            steps,
+            self._compute_states(task, options),
+            None if cost_task is None else self._compute_states(cost_task, options),
+        )
+
+    def _compute_states(
+        self, task: ScoringTask, options: PassOptions
+    ) -> list[PassState] | None:
+        """Return each fold's state, if the previous step's pass can start from it."""
+        bound = self.gross_bound
+        if self.gamma > 1 and not bound.is_stepwise(
+            task.outcome, options.first_step - 1
+        ):
+            return None
+        states = []
+        for batch in list_fold_batches(task):
+            request = build_request(task, task.policies[0], options, batch)
+            states += bound.run_pass(request)
+            for fold in request.folds:
+                fold.trim_cache(len(task.folds.folds))
+        return states
 
     def _build_policies(
         self, step: int, later: EvaluatedPolicy
@@ -387,36 +393,45 @@ class Objective:
             )
         )
 
-    def _run_passes(
-        self, folds: FoldSet, policies: Sequence[EvaluatedPolicy], options: PassOptions
-    ) -> list[FloatArray]:
-        """Return each policy's scores, whose last row is the worst case."""
-        step, grid = options.first_step, BoundGrid.build_two_sided()
+    def _build_task(
+        self,
+        folds: FoldSet,
+        policies: Sequence[EvaluatedPolicy],
+        step: int,
+        later: LaterSteps,
+    ) -> ScoringTask:
+        """Return the task for the return from `step` on, with its one worst case."""
+        grid, parallel = BoundGrid.build_two_sided(), self.parallel
         if self.gamma > 1 and any(t >= step for t in self.sensitivity.steps):
             grid = BoundGrid(np.array([[self.gamma]]), np.array([[self.sign]]))
-        policies = list(map(self._apply_max_weight, policies))
-        parallel = self.parallel
-        run_passes: PassesRunner = self.gross_bound.run_passes
-        # Worker processes return no checkpoints, which pays only for short passes or
-        # for those that solve programs. Truncated weights depend on the first step.
-        use_workers = parallel.n_jobs != 1 and (
-            len(grid) > 0 or len(self.fits.steps) - step <= _MAX_PARALLEL_STEPS
-        )
-        is_resumable = (
-            np.isinf(self.fits.max_weight) and not self.fits.data.has_durations
-        )
-        if is_resumable and not use_workers:
+        elif later.return_states and len(later.policy) >= _MAX_PARALLEL_STEPS:
             parallel = replace(parallel, n_jobs=1)
-            run_passes = partial(self._checkpoints.run_passes, self.gross_bound)
-        if isinstance(self.bound, NetBound):
-            run_passes = partial(run_net_passes, run_passes, self.costs)
-        task = ScoringTask(folds, policies, self.outcome, grid, self.solver, parallel)
-        rows = self.fits.steps[step].rows
-        return [scores.values[:, rows] for scores in run_passes(task, options)]
+        return ScoringTask(
+            folds,
+            list(map(self._apply_max_weight, policies)),
+            self.outcome,
+            grid,
+            self.solver,
+            parallel,
+            later_states=later.return_states,
+        )
 
-
-# A fitted spread is at least this fraction of the action's mean absolute residual.
-_MIN_RELATIVE_SPREAD = 0.1
+    def _run_passes(
+        self,
+        folds: FoldSet,
+        policies: Sequence[EvaluatedPolicy],
+        options: PassOptions,
+        later: LaterSteps,
+    ) -> list[FloatArray]:
+        """Return each policy's scores, whose last row is the worst case."""
+        task = self._build_task(folds, policies, options.first_step, later)
+        bound = replace(self.gross_bound, pass_options=options)
+        if self.costs.compute_magnitude():
+            results = _score_net_returns(bound, self.costs, task, later.cost_states)
+        else:
+            results = bound.compute_scores(task)
+        rows = self.fits.steps[options.first_step].rows
+        return [scores.values[:, rows] for scores in results]
 
 
 @dataclass(frozen=True, eq=False)
@@ -507,22 +522,16 @@ def _score_steps(
 
     A product of uncapped ratios over many steps would leave only noise to learn from.
     """
-    results: list[_StepValues] = []
-
-    def record_step(
-        inputs: list[StepInputs], states: list[PassState]
-    ) -> list[PassState]:
-        results.insert(0, _score_step(inputs[0], options, use_residuals))
-        (state,), ratio = (
-            states,
-            compute_importance_ratio(fold.fits, policy, inputs[0].step),
-        )
-        residuals = (state.dr_score - state.fitted_value) / np.maximum(ratio, 1)
-        return [replace(state, dr_score=state.fitted_value + residuals)]
-
-    run_backward_pass(
-        [fold], policy, outcome, record_step, PassOptions(test_only=False)
-    )
+    backward_pass = BackwardPass([fold], policy, outcome, PassOptions(test_only=False))
+    states, results = backward_pass.initial_states, []
+    for step in backward_pass.steps:
+        (inputs,) = backward_pass.prepare_step(step, states)
+        results.insert(0, _score_step(inputs, options, use_residuals))
+        update = inputs.apply_policy()
+        residuals = update.dr_score - update.fitted_value
+        residuals /= np.maximum(compute_importance_ratio(fold.fits, policy, step), 1)
+        capped = replace(update, dr_score=update.fitted_value + residuals)
+        states = [inputs.merge_update(capped)]
     return results
 
 

@@ -1,19 +1,17 @@
-"""The adjustment that turns a confounded step's doubly robust update into a bound.
+"""The update that turns a confounded step's doubly robust score into a bound.
 
-The basis in which one action's worst case is fitted at a confounded step.
-
-Values are standardised, and negated for an upper bound so that every bound is a lower
-one. The symbols are those of docs/method.md.
+A sensitivity model supplies each action's `WorstCase`, and `run_confounded_pass` adds
+it to the backward pass. Values are standardised, and negated for an upper bound so
+that every bound is a lower one. The symbols are those of docs/method.md.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from confsens.arrays import FloatArray, take_rows
-from confsens.cache import Cache
+from confsens.arrays import BoolArray, FloatArray, make_chunks, take_rows
 from confsens.data.episodes import EvaluatedPolicy, Probability, Regressors, Stage
 from confsens.data.outcome import ReturnToGo
 from confsens.estimators.backward_pass import PassState, StepInputs
@@ -24,207 +22,59 @@ from confsens.formula.design import Design
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import RowSelection
 from confsens.models.regressions import (
+    FormulaRegression,
     HingeIndex,
     evaluate_hinges,
     extend_basis,
     find_knots,
     stack_regressors,
 )
-from confsens.sensitivity.model import Sensitivity
-from confsens.solvers.basis import OrthonormalBasis
+from confsens.sensitivity.model import Sensitivity, WorstCase
+from confsens.solvers.basis import LinearFit, OrthonormalBasis
 from confsens.solvers.cvxpy_backend import SolverReport
 
 # Larger than the solvers' error, so that rounding does not decide a tie with κ.
 TIE_TOLERANCE = 1e-7
-
-
-@dataclass(frozen=True, eq=False)
-class ConfoundedStep:
-    """One confounded step of one fold. `grid.gamma` holds the step's own strength.
-
-    `incoming` is `inputs.incoming` without the row of the point estimate.
-    """
-
-    inputs: StepInputs
-    grid: BoundGrid
-    incoming: PassState
-    regressors: Regressors
-    penalty: float
-    use_hinges: bool
-    stage: Stage | None = None
-
-    @property
-    def returns(self) -> ReturnToGo:
-        return self.inputs.outcome.get_return_to_go(self.inputs.step)
-
-    @cached_property
-    def excess_strength(self) -> FloatArray:
-        return self.grid.gamma - 1
-
-    @cached_property
-    def value_range(self) -> tuple[FloatArray, FloatArray]:
-        first = self.standardize_signed(self.returns.minimum)
-        second = self.standardize_signed(self.returns.maximum)
-        return np.minimum(first, second), np.maximum(first, second)
-
-    def standardize_unsigned(self, values: FloatArray) -> FloatArray:
-        return (values - self.returns.center) / self.returns.scale
-
-    def standardize_signed(self, values: FloatArray) -> FloatArray:
-        return (values - self.returns.center) * (self.grid.sign / self.returns.scale)
-
-    def clip_to_range(self, values: FloatArray) -> FloatArray:
-        minimum, maximum = self.value_range
-        clipped = np.maximum(values, minimum)
-        return np.minimum(clipped, maximum, out=clipped)
-
-    def get_base_basis(self, action: int) -> OrthonormalBasis:
-        design = self.regressors.get_design(action)
-        return self.inputs.fold.get_basis(
-            self.inputs.step, design, action, self.stage, self.penalty
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class ActionModel:
-    """One action's basis, extended by the outcome model's fit, its hinges and `by=`."""
-
-    step: ConfoundedStep
-    action: int
-    basis: OrthonormalBasis
-    design: Design
-    given: FloatArray | None  # on all rows
-    index: HingeIndex | None = None  # adds the hinges of a linear fit to them
-    _extras: Cache = field(default_factory=Cache, init=False)
-
-    @property
-    def extra(self) -> FloatArray | None:
-        """The appended regressors, on all rows."""
-        inputs = self.step.inputs
-        return self._get_extra(inputs.fold.get_all_rows(inputs.step))
-
-    @cached_property
-    def mean_coefficients(self) -> FloatArray:
-        """The least-squares fit of the score g, without the bounds' signs."""
-        scores = take_rows(self.step.incoming.dr_score, self.basis.rows)
-        return self.basis.fit_least_squares(self.step.standardize_unsigned(scores))
-
-    @property
-    def ols_coefficients(self) -> FloatArray:
-        return self.step.grid.sign * self.mean_coefficients
-
-    @cached_property
-    def response(self) -> FloatArray:
-        """The returns of the training rows, without the bounds' signs."""
-        values = take_rows(self.step.returns.values, self.basis.rows)
-        return self.step.standardize_unsigned(values)
-
-    def predict_raw(self, coefficients: FloatArray, rows: RowSelection) -> FloatArray:
-        fit = self.basis.build_fit(coefficients)
-        return fit.predict(rows.get_design(self.design), self._get_extra(rows))
-
-    def predict_mean(self, rows: RowSelection) -> FloatArray:
-        """Return m, signed for each bound."""
-        unsigned = self.predict_raw(self.mean_coefficients, rows)
-        return self.step.clip_to_range(self.step.grid.sign * unsigned)
-
-    def predict_value(self, coefficients: FloatArray, rows: RowSelection) -> FloatArray:
-        return self.step.clip_to_range(self.predict_raw(coefficients, rows))
-
-    def _get_extra(self, rows: RowSelection) -> FloatArray | None:
-        def build_extra() -> FloatArray | None:
-            given = None if self.given is None else take_rows(self.given, rows.index)
-            if self.index is None:
-                return given
-            return self.index.build_regressors(rows.get_design(self.design), given)
-
-        return self._extras.get_or_compute(rows, build_extra)
-
-
-def build_shared_model(
-    inputs: StepInputs, sensitivity: Sensitivity, action: int
-) -> ActionModel:
-    """Return one unsigned model for all bounds, on the step's uncensored rows."""
-    step = ConfoundedStep(
-        inputs,
-        BoundGrid(np.ones((1, 1)), np.ones((1, 1))),
-        inputs.incoming,
-        sensitivity.bases.get(inputs.step, inputs.regression.regressors),
-        sensitivity.penalty if inputs.step in sensitivity.bases else 0.0,
-        sensitivity.use_hinges,
-        Stage.BEFORE_OUTCOME if inputs.censoring else None,
-    )
-    return build_action_model(step, action)
-
-
-def build_action_model(step: ConfoundedStep, action: int) -> ActionModel:
-    inputs, regression = step.inputs, step.inputs.regression
-    design, basis = step.regressors.get_design(action), step.get_base_basis(action)
-    modifiers = inputs.outcome.get_modifiers(inputs.step) if step.use_hinges else None
-    fitted = hinges = None
-    is_linear = regression.is_linear_in(design, action) and not step.penalty
-    # The hinges of a fit that all actions share have other knots than this action's.
-    has_own_hinges = step.use_hinges and not step.regressors.counterfactual_designs
-    if not is_linear or (regression.use_hinges and not has_own_hinges):
-        if regression.uses_estimator:
-            # In sample, a forest's fit is nearly the outcome, so κ has no residual.
-            predicted = regression.predict_out_of_sample(action)
-        else:
-            predicted = regression.predict(
-                action, inputs.fold.get_all_rows(inputs.step)
-            )
-        fitted = step.standardize_unsigned(predicted[-len(step.grid) :])[:, None]
-    if step.use_hinges and is_linear:
-        if (
-            fitted is None
-            and basis is regression.get_basis(action)
-            and regression.has_hinges
-        ):
-            model = regression.get_linear_model(action)
-            build = partial(regression.get_extended_basis, action)
-            basis = inputs.fold.keep_basis(model, build)
-            return ActionModel(step, action, basis, design, modifiers, model.index)
-        target = take_rows(inputs.incoming.fitted_value[:1], basis.rows)
-        index, extended = extend_basis(
-            basis, target, modifiers, step.returns.scale.item()
-        )
-        if fitted is None:
-            return ActionModel(step, action, extended, design, modifiers, index)
-        if index is not None:
-            modifiers = index.build_regressors(design, modifiers)
-    elif step.use_hinges:
-        assert fitted is not None
-        knots = find_knots(take_rows(fitted[:, 0], basis.rows), basis)
-        hinges = evaluate_hinges(fitted[:, 0], knots)
-    extra = stack_regressors(fitted, modifiers, hinges)
-    if extra is not None:
-        basis = basis.append_regressors(take_rows(extra, basis.rows))
-    return ActionModel(step, action, basis, design, extra)
-
-
+# Bounds × rows in one block of the update, whose arrays then fit in the CPU cache.
+_BLOCK_ENTRIES = 32_000
+# The rows of a fold and an action that the basis check tests.
 _MAX_TRACED_ROWS = 10_000
+# It keeps the likelihood ratios finite where a fitted risk is 0 or 1.
+_MIN_RISK = 1e-12
 
-
-@dataclass(frozen=True, eq=False)
-class WorstCaseFit:
-    """One action's worst case. `mean` (m) and `kappa` cover the evaluated rows.
-
-    The rest cover those of them that took the action. `residuals` are their influence
-    on κ. `tail_weight` is their weight k where the return is below κ.
-    """
-
-    mean: FloatArray
-    kappa: FloatArray
-    residuals: FloatArray
-    tail_weight: FloatArray
-    likelihood_ratio: FloatArray | None = None  # for an earlier confounded step
-
-
+# Evaluates one action's worst case on a block of the step's evaluated rows.
+type WorstCaseFit = Callable[[slice], WorstCase]
 # Maps each fold's step, and the actions, to their fits by fold and then by action.
 type WorstCaseFitter = Callable[
     [Sequence[ConfoundedStep], Sequence[int]],
     tuple[list[list[WorstCaseFit]], SolverReport],
 ]
+
+
+def run_confounded_pass(
+    request: PassRequest, sensitivity: Sensitivity, fit_worst_cases: WorstCaseFitter
+) -> list[PassState]:
+    """Run the backward pass, with the worst cases at each confounded step."""
+    states, fits = request.initial_states, request.folds[0].fits
+    for t in request.steps:
+        inputs = request.prepare_step(t, states)
+        updates = [each.apply_policy() for each in inputs]
+        if t in sensitivity.powers and (
+            probabilities := find_confounded_actions(fits, request.policy, t)
+        ):
+            strength = sensitivity.compute_strength(request.grid.gamma, t)
+            grid = BoundGrid(strength, request.grid.sign)
+            steps = [ConfoundedStep(each, sensitivity, grid) for each in inputs]
+            by_fold, report = fit_worst_cases(steps, list(probabilities))
+            updates = [
+                _add_worst_cases(
+                    update, step, probabilities, fold_fits, request.is_traced
+                )
+                for update, step, fold_fits in zip(updates, steps, by_fold, strict=True)
+            ]
+            updates[0] = updates[0].add_log(FitLog(report))
+        states = list(map(StepInputs.merge_update, inputs, updates, strict=True))
+    return states
 
 
 def find_confounded_actions(
@@ -239,157 +89,322 @@ def find_confounded_actions(
     }
 
 
+def make_blocks(row_count: int, bound_count: int) -> list[slice]:
+    """Split the rows into the blocks on which a worst case is evaluated."""
+    return make_chunks(row_count, max(_BLOCK_ENTRIES // bound_count, 1))
+
+
 @dataclass(frozen=True, eq=False)
-class ConfoundingAdjustment:
-    """A `StepAdjustment` for the bounds that `request` asks for."""
+class ConfoundedStep:
+    """One confounded step of one fold. `grid.gamma` holds the step's own strength.
 
+    With `stage`, its models are fitted on the rows that pass that censoring.
+    """
+
+    inputs: StepInputs
     sensitivity: Sensitivity
-    request: PassRequest
-    fit_worst_cases: WorstCaseFitter
+    grid: BoundGrid
+    stage: Stage | None = None
 
-    def __call__(
-        self, inputs: list[StepInputs], states: list[PassState]
-    ) -> list[PassState]:
-        t, sensitivity, grid = inputs[0].step, self.sensitivity, self.request.grid
-        if t not in sensitivity.powers or not (
-            probabilities := find_confounded_actions(
-                inputs[0].fold.fits, self.request.policy, t
+    @property
+    def returns(self) -> ReturnToGo:
+        return self.inputs.outcome.get_return_to_go(self.inputs.step)
+
+    @property
+    def regressors(self) -> Regressors:
+        return self.sensitivity.get_basis(self.inputs.fold.fits, self.inputs.step)
+
+    @property
+    def penalty(self) -> float:
+        is_declared = self.inputs.step in self.sensitivity.bases
+        return self.sensitivity.penalty if is_declared else 0.0
+
+    @cached_property
+    def value_range(self) -> tuple[FloatArray, FloatArray]:
+        """The lowest and the highest signed return, for each bound."""
+        first = self.standardize_signed(self.returns.minimum)
+        second = self.standardize_signed(self.returns.maximum)
+        return np.minimum(first, second), np.maximum(first, second)
+
+    def take_bounds(self, values: FloatArray) -> FloatArray:
+        """Drop the estimate's row of `values`, if the bounds have their own."""
+        return values[-len(self.grid) :]
+
+    def take_block(self, values: FloatArray, block: slice) -> FloatArray:
+        """Return a `block` of the evaluated rows, given `values` on all rows."""
+        index = self.inputs.rows.index
+        return take_rows(values, block if isinstance(index, slice) else index[block])
+
+    def get_scores(self, block: slice) -> FloatArray:
+        """Return the signed score g of what follows the step."""
+        scores = self.take_bounds(self.inputs.incoming.dr_score)
+        return self.standardize_signed(self.take_block(scores, block))
+
+    def get_returns(self, block: slice) -> FloatArray:
+        """Return the signed return to go y."""
+        return self.standardize_signed(self.take_block(self.returns.values, block))
+
+    def standardize_unsigned(self, values: FloatArray) -> FloatArray:
+        return (values - self.returns.center) / self.returns.scale
+
+    def standardize_signed(self, values: FloatArray) -> FloatArray:
+        return (values - self.returns.center) * (self.grid.sign / self.returns.scale)
+
+    def clip_to_range(self, values: FloatArray) -> FloatArray:
+        """Clip signed (bounds, rows) `values` in place."""
+        minimum, maximum = self.value_range
+        return np.minimum(np.maximum(values, minimum, out=values), maximum, out=values)
+
+    def get_base_basis(self, action: int) -> OrthonormalBasis:
+        design = self.regressors.get_design(action)
+        return self.inputs.fold.get_basis(
+            self.inputs.step, design, action, self.stage, self.penalty
+        )
+
+    def fit_mean(self, basis: OrthonormalBasis) -> FloatArray:
+        """Return the least-squares coefficients of g, without the bounds' signs."""
+        scores = take_rows(self.take_bounds(self.inputs.incoming.dr_score), basis.rows)
+        return basis.fit_least_squares(self.standardize_unsigned(scores))
+
+    def compute_response(self, basis: OrthonormalBasis) -> FloatArray:
+        """Return the returns of the training rows, without the bounds' signs."""
+        return self.standardize_unsigned(take_rows(self.returns.values, basis.rows))
+
+
+def build_shared_step(inputs: StepInputs, sensitivity: Sensitivity) -> ConfoundedStep:
+    """Return a step whose unsigned models serve all bounds, on its uncensored rows."""
+    grid = BoundGrid(np.ones((1, 1)), np.ones((1, 1)))
+    stage = Stage.BEFORE_OUTCOME if inputs.censoring else None
+    return ConfoundedStep(inputs, sensitivity, grid, stage)
+
+
+@dataclass(frozen=True, eq=False)
+class ActionTerms:
+    """One action's terms: the basis, the outcome model's fit, its hinges and `by=`.
+
+    `basis` spans them on the training rows. `appended` are the regressors beyond
+    `design`, and `hinges` adds those of a linear fit.
+    """
+
+    basis: OrthonormalBasis
+    design: Design
+    appended: FloatArray | None
+    hinges: HingeIndex | None = None
+
+    def select_rows(self, rows: RowSelection) -> ActionTerms:
+        appended = take_rows(self.appended, rows.index)
+        return replace(self, design=rows.get_design(self.design), appended=appended)
+
+    def build_extra(self) -> FloatArray | None:
+        """Return all regressors beyond `design`."""
+        if self.hinges is None:
+            return self.appended
+        return self.hinges.build_regressors(self.design, self.appended)
+
+    def predict_values(self, coefficients: FloatArray) -> FloatArray:
+        return self.basis.build_fit(coefficients).predict(
+            self.design, self.build_extra()
+        )
+
+    def predict_block(
+        self, fits: Sequence[LinearFit], block: slice
+    ) -> list[FloatArray]:
+        """Return each of `fits` on a `block` of the rows."""
+        design, appended = self.design.take_rows(block), take_rows(self.appended, block)
+        extra = ActionTerms(self.basis, design, appended, self.hinges).build_extra()
+        return [fit.predict(design, extra) for fit in fits]
+
+
+def build_action_terms(step: ConfoundedStep, action: int) -> ActionTerms:
+    """Return the terms in which the worst case of `action` is fitted."""
+    inputs, regression = step.inputs, step.inputs.regression
+    use_hinges = step.sensitivity.use_hinges
+    design, basis = step.regressors.get_design(action), step.get_base_basis(action)
+    modifiers = inputs.outcome.get_modifiers(inputs.step) if use_hinges else None
+    fitted = hinges = None
+    is_linear = regression.is_linear_in(design, action) and not step.penalty
+    # The hinges of a fit that all actions share have other knots than this action's.
+    has_own_hinges = use_hinges and not step.regressors.counterfactual_designs
+    if not is_linear or (regression.use_hinges and not has_own_hinges):
+        if regression.uses_estimator:
+            # In sample, a forest's fit is nearly the outcome, so κ has no residual.
+            predicted = regression.predict_out_of_sample(action)
+        else:
+            predicted = regression.predict(
+                action, inputs.fold.get_all_rows(inputs.step)
             )
+        fitted = step.standardize_unsigned(step.take_bounds(predicted))[:, None]
+    if use_hinges and is_linear:
+        assert isinstance(regression, FormulaRegression)
+        if (
+            fitted is None
+            and regression.has_hinges
+            and basis is regression.get_basis(action)
         ):
-            return states
-        grid = BoundGrid(sensitivity.compute_strength(grid.gamma, t), grid.sign)
-        settings = (
-            sensitivity.get_basis(inputs[0].fold.fits, t),
-            sensitivity.penalty,
-            sensitivity.use_hinges,
+            index = regression.get_linear_model(action).index
+            return ActionTerms(
+                regression.get_extended_basis(action), design, modifiers, index
+            )
+        target = take_rows(inputs.incoming.fitted_value[:1], basis.rows)
+        index, extended = extend_basis(
+            basis, target, modifiers, step.returns.scale.item()
         )
-        steps = [
-            ConfoundedStep(i, grid, self._take_bounds(i.incoming), *settings)
-            for i in inputs
-        ]
-        fits, report = self.fit_worst_cases(steps, list(probabilities))
-        states = [
-            self._update_state(state, step, probabilities, step_fits)
-            for state, step, step_fits in zip(states, steps, fits, strict=True)
-        ]
-        return [replace(states[0], log=states[0].log + FitLog(report)), *states[1:]]
-
-    def _take_bounds(self, state: PassState) -> PassState:
-        """Return a view of `state` without the row of the point estimate."""
-        return state.map_arrays(lambda values: values[-len(self.request.grid) :])
-
-    def _update_state(
-        self,
-        state: PassState,
-        step: ConfoundedStep,
-        probabilities: Mapping[int, Probability],
-        fits: Sequence[WorstCaseFit],
-    ) -> PassState:
-        n_rows = self.request.grid.n_rows
-        state = state.map_arrays(
-            lambda values: values if len(values) == n_rows else values.repeat(n_rows, 0)
-        )
-        bounds, traces = self._take_bounds(state), []
-        for (action, probability), fit in zip(probabilities.items(), fits, strict=True):
-            odds = _add_worst_case(bounds, step, action, probability, fit)
-            if self.request.is_traced and step.inputs.fold.split_index == 0:
-                traces.append(_build_trace(step, action, fit, odds))
-        return replace(
-            state, log=state.log + FitLog(traces=tuple(traces)), is_adjusted=True
-        )
-
-
-def _add_worst_case(
-    state: PassState,
-    step: ConfoundedStep,
-    action: int,
-    probability: Probability,
-    fit: WorstCaseFit,
-) -> FloatArray:
-    """Add one action's terms to `state` in place. Return its odds o."""
-    fits, t, selection = step.inputs.fold.fits, step.inputs.step, step.inputs.rows
-    positions, rows = selection.get_action_rows(action)
-    unit = step.grid.sign * step.returns.scale
-    shift = fit.kappa - fit.mean
-    shift *= take_rows(probability, selection.index) * (selection.actions != action)
-    shift *= unit
-    state.fitted_value[:] += shift
-    state.dr_score[:] += shift
-
-    odds = (1 - fits.propensities[t].taken[rows]) * take_rows(probability, rows)
-    odds *= get_inverse_propensities(fits, step.inputs.policy, t)[rows]
-    scores = step.standardize_signed(take_rows(step.incoming.dr_score, rows))
-    ordinary_residuals = scores - take_rows(fit.mean, positions)
-    state.dr_score[:, positions] += unit * odds * (fit.residuals - ordinary_residuals)
-    if fit.likelihood_ratio is not None:
-        weights = take_rows(step.incoming.weight, rows)
-        state.weight[:, positions] += odds * weights * (fit.likelihood_ratio - 1)
-    return odds
-
-
-def _build_trace(
-    step: ConfoundedStep, action: int, fit: WorstCaseFit, odds: FloatArray
-) -> ResidualTrace:
-    """Record a subsample of the test rows with positive `odds`, at the largest Γ."""
-    fold, t = step.inputs.fold, step.inputs.step
-    episodes = fold.fits.steps[t].rows
-    positions, rows = step.inputs.rows.get_action_rows(action)
-    is_used = odds > 0
-    if fold.is_training is not None:
-        is_used &= ~fold.is_training[episodes][rows]
-    kappa = take_rows(fit.kappa, positions)
-    returns = step.standardize_signed(take_rows(step.returns.values, rows))
-    shortfall = (fit.tail_weight * np.maximum(kappa - returns, 0))[-2:]
-    shortfall *= is_used * odds * fold.fits.weights[episodes][rows]
-    kept = np.flatnonzero(is_used)
-    kept = kept[:: len(kept) // _MAX_TRACED_ROWS + 1]
-    n_columns = step.regressors.design.n_columns
-    return ResidualTrace(
-        t,
-        action,
-        rows[kept],
-        take_rows(kappa[-2:], kept),
-        take_rows(fit.residuals[-2:], kept),
-        np.array([shortfall.sum(axis=1), np.vecdot(shortfall, shortfall)]),
-        len(step.get_base_basis(action).columns) == n_columns,
-    )
-
-
-# A function of the risk of the low return, and of the step's strength.
-type RiskFunction = Callable[[FloatArray, FloatArray], FloatArray]
+        if fitted is None:
+            return ActionTerms(extended, design, modifiers, index)
+        if index is not None:
+            modifiers = index.build_regressors(design, modifiers)
+    elif use_hinges and fitted is not None:
+        knots = find_knots(take_rows(fitted[:, 0], basis.rows), basis)
+        hinges = evaluate_hinges(fitted[:, 0], knots)
+    appended = stack_regressors(fitted, modifiers, hinges)
+    if appended is not None:
+        basis = basis.append_regressors(take_rows(appended, basis.rows))
+    return ActionTerms(basis, design, appended)
 
 
 def fit_binary_worst_cases(
-    tilt: RiskFunction,
-    steps: Sequence[ConfoundedStep],
-    actions: Sequence[int],
+    steps: Sequence[ConfoundedStep], actions: Sequence[int]
 ) -> tuple[list[list[WorstCaseFit]], SolverReport]:
-    """Raise the risk of the low return to `tilt`, whose derivative is `slope`."""
-    fits = [[_fit_action(tilt, step, a) for a in actions] for step in steps]
+    """Return the closed form for a return with two values, which needs no solver."""
+    fits: list[list[WorstCaseFit]] = [
+        [partial(_evaluate_binary, step, _predict_mean(step, a)) for a in actions]
+        for step in steps
+    ]
     return fits, SolverReport()
 
 
-def _fit_action(tilt: RiskFunction, step: ConfoundedStep, action: int) -> WorstCaseFit:
-    inputs, strength = step.inputs, step.grid.gamma
-    positions, rows = inputs.rows.get_action_rows(action)
-    minimum, maximum = step.value_range
+def _predict_mean(step: ConfoundedStep, action: int) -> FloatArray:
+    """Return m on the evaluated rows, without the bounds' signs."""
+    inputs = step.inputs
     if inputs.outcome.is_binomial and step.regressors is inputs.regression.regressors:
         # A linear refit on the same terms would only extrapolate to 0 or 1.
-        predicted = inputs.regression.predict(action, inputs.rows)[-len(step.grid) :]
-        mean = step.clip_to_range(step.standardize_signed(predicted))
-    else:
-        model = build_action_model(step, action)
-        mean = model.predict_mean(inputs.rows)
-    risk = (maximum - mean) / np.where(maximum > minimum, maximum - minimum, 1.0)
-    kappa = maximum - (maximum - minimum) * tilt(risk, strength)[0]
-    risk = take_rows(risk, positions).clip(1e-12, 1 - 1e-12)
-    scores = step.standardize_signed(take_rows(step.incoming.dr_score, rows))
-    returns = step.standardize_signed(take_rows(step.returns.values, rows))
-    is_low, (tilted, slope) = returns < (minimum + maximum) / 2, tilt(risk, strength)
-    return WorstCaseFit(
-        mean,
-        kappa,
-        slope * (scores - take_rows(mean, positions)),
-        take_rows(step.incoming.weight, rows) * is_low,
-        np.where(is_low, tilted / risk, (1 - tilted) / (1 - risk)),
+        predicted = inputs.regression.predict(action, inputs.rows)
+        return step.standardize_unsigned(step.take_bounds(predicted))
+    terms = build_action_terms(step, action)
+    return terms.select_rows(inputs.rows).predict_values(step.fit_mean(terms.basis))
+
+
+def _evaluate_binary(
+    step: ConfoundedStep, means: FloatArray, block: slice
+) -> WorstCase:
+    mean = step.clip_to_range(step.grid.sign * means[:, block])
+    return step.sensitivity.model.compute_binary_worst_case(
+        mean, step.get_scores(block), *step.value_range, step.grid.gamma
     )
+
+
+def _add_worst_cases(
+    update: PassState,
+    step: ConfoundedStep,
+    probabilities: Mapping[int, Probability],
+    fits: Sequence[WorstCaseFit],
+    is_traced: bool,
+) -> PassState:
+    """Return the ordinary `update`, with each action's worst case in the bounds' rows.
+
+    A final step shifts only the result that the pass's options ask for.
+    """
+    inputs, shape = step.inputs, (step.grid.n_rows, len(step.inputs.rows.actions))
+    fold, t, rows = inputs.fold, inputs.step, inputs.rows
+    has_values = inputs.options.use_fitted_values or not inputs.is_final
+    is_traced &= fold.split_index == 0
+    # Only the traces of earlier confounded steps read the worst-case weights k.
+    has_weights = (
+        is_traced and t > step.sensitivity.steps[0] and inputs.outcome.is_binary
+    )
+    scores, values, weights = (
+        np.broadcast_to(array, shape).copy() if is_shifted else array
+        for array, is_shifted in (
+            (update.dr_score, True),
+            (update.fitted_value, has_values),
+            (update.weight, has_weights),
+        )
+    )
+    inverse = get_inverse_propensities(fold.fits, inputs.policy, t)
+    taken_odds = take_rows((1 - fold.fits.propensities[t].taken) * inverse, rows.index)
+    unit, traces = step.grid.sign * step.returns.scale, []
+    for (action, probability), fit in zip(probabilities.items(), fits, strict=True):
+        probability, is_taken = (
+            take_rows(probability, rows.index),
+            rows.actions == action,
+        )
+        other_mass, odds = probability * ~is_taken, probability * is_taken * taken_odds
+        tracer = _Tracer(step, action, odds) if is_traced else None
+        for block in make_blocks(len(odds), len(step.grid)):
+            worst_case = fit(block)
+            value_shift, score_shift = worst_case.compute_shifts(
+                other_mass[block], odds[block]
+            )
+            scores[1:, block] += unit * score_shift
+            if has_values:
+                values[1:, block] += unit * value_shift
+            if has_weights:
+                weights[1:, block] += odds[block] * _compute_weight_shift(
+                    step, worst_case, block
+                )
+            if tracer:
+                tracer.add_block(worst_case, block)
+        if tracer:
+            traces.append(tracer.build_trace())
+    log = update.log + FitLog(traces=tuple(traces))
+    return PassState(scores, values, weights, log)
+
+
+def _compute_weight_shift(
+    step: ConfoundedStep, worst_case: WorstCase, block: slice
+) -> FloatArray:
+    """Return k·(likelihood ratio − 1), for a return with two values."""
+    low, high = step.value_range
+    risk = (high - worst_case.mean) / np.where(high > low, high - low, 1.0)
+    risk = risk.clip(_MIN_RISK, 1 - _MIN_RISK)
+    tilted, _ = step.sensitivity.model.tilt_risk(risk, step.grid.gamma)
+    is_low = step.get_returns(block) < (low + high) / 2
+    ratio = np.where(is_low, tilted / risk, (1 - tilted) / (1 - risk))
+    return step.take_block(step.take_bounds(step.inputs.incoming.weight), block) * (
+        ratio - 1
+    )
+
+
+class _Tracer:
+    """Records the test rows with positive `odds`, for the bounds at the largest Γ."""
+
+    def __init__(self, step: ConfoundedStep, action: int, odds: FloatArray) -> None:
+        fold, index = step.inputs.fold, step.inputs.rows.index
+        episodes = fold.fits.steps[step.inputs.step].rows
+        self._step, self._action, self._is_used = step, action, odds > 0
+        if fold.is_training is not None:
+            self._is_used &= ~fold.is_training[episodes][index]
+        self._weights = odds * fold.fits.weights[episodes][index]
+        used = np.flatnonzero(self._is_used)
+        self._is_kept: BoolArray = np.zeros(len(odds), dtype=bool)
+        self._is_kept[used[:: len(used) // _MAX_TRACED_ROWS + 1]] = True
+        self._kappa: list[FloatArray] = []
+        self._residuals: list[FloatArray] = []
+        self._sums: list[FloatArray] = []
+
+    def add_block(self, worst_case: WorstCase, block: slice) -> None:
+        step, kappa = self._step, worst_case.kappa[-2:]
+        shortfall = kappa - step.get_returns(block)[-2:]
+        shortfall *= shortfall > TIE_TOLERANCE
+        shortfall *= step.take_block(step.inputs.incoming.weight[-2:], block)
+        shortfall *= self._weights[block] * self._is_used[block]
+        self._sums.append(
+            np.array([shortfall.sum(axis=1), np.vecdot(shortfall, shortfall)])
+        )
+        kept = np.flatnonzero(self._is_kept[block])
+        self._kappa.append(take_rows(kappa, kept))
+        self._residuals.append(take_rows(worst_case.residuals[-2:], kept))
+
+    def build_trace(self) -> ResidualTrace:
+        step, index = self._step, self._step.inputs.rows.index
+        kept = np.flatnonzero(self._is_kept)
+        rank = len(step.get_base_basis(self._action).columns)
+        return ResidualTrace(
+            step.inputs.step,
+            self._action,
+            kept if isinstance(index, slice) else index[kept],
+            np.hstack(self._kappa),
+            np.hstack(self._residuals),
+            np.sum(self._sums, axis=0),
+            is_full_rank=rank == step.regressors.design.n_columns,
+        )

@@ -1,38 +1,40 @@
 """Tan's marginal sensitivity model, and its bound for any number of steps.
 
-The marginal model's bound, for any number of confounded steps.
-
 A backward sweep fits each step's cutoff. A forward sweep then transforms the return,
 and the doubly robust value of the change is added to that of the return. Values are
 negated for an upper bound. docs/several-steps.md has the derivation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import batched
+from itertools import product
 
 import numpy as np
 
 from confsens.arrays import FloatArray, take_rows
+from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.outcome import Outcome, place_final_rewards
-from confsens.estimators.backward_pass import PassState, StepInputs, run_backward_pass
+from confsens.estimators.backward_pass import BackwardPass, PassState, StepInputs
 from confsens.estimators.cross_fitting import PassRequest
 from confsens.estimators.scores import FitLog
 from confsens.estimators.support import get_propensity_ceiling
 from confsens.estimators.weights import (
+    Weights,
     compute_effective_size,
     compute_importance_ratio,
     compute_tilted_ratio,
-    iterate_weights,
 )
+from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext
-from confsens.sensitivity import base
 from confsens.sensitivity.confounded_step import (
-    ActionModel,
-    build_shared_model,
+    ActionTerms,
+    ConfoundedStep,
+    build_action_terms,
+    build_shared_step,
     find_confounded_actions,
 )
 from confsens.sensitivity.model import Sensitivity, SensitivityModel
+from confsens.solvers.basis import OrthonormalBasis
 from confsens.solvers.cvxpy_backend import SolverReport
 from confsens.solvers.quantile import (
     QuantileProblem,
@@ -44,7 +46,29 @@ from confsens.validation import MARGINAL
 # It keeps the fit defined where no training episode follows the policy.
 _MIN_WEIGHT = 1e-9
 
-type _SolvedPrograms = Sequence[tuple[ActionModel, QuantileProblem, QuantileSolution]]
+type _Solved = Mapping[int, tuple[ActionTerms, QuantileProblem, QuantileSolution]]
+
+
+class Marginal(SensitivityModel):
+    """A hidden confounder moves an action's odds by at most Λ from their average."""
+
+    scale = MARGINAL
+
+    def tilt_risk(
+        self, risk: FloatArray, strength: FloatArray
+    ) -> tuple[FloatArray, FloatArray]:
+        tilted = np.minimum(strength * risk, 1 - (1 - risk) / strength)
+        return tilted, np.where(risk * (1 + strength) < 1, strength, 1 / strength)
+
+    def run_general_pass(
+        self, request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
+    ) -> list[PassState]:
+        """Solve a quantile regression at each confounded step."""
+        states, tilts = _fit_cutoffs(request, sensitivity, steps)
+        return [
+            request.add_bound_shifts(state, *_estimate_change(request, fold, by_step))
+            for state, fold, by_step in zip(states, request.folds, tilts, strict=True)
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,64 +77,65 @@ class _Tilt:
 
     `cutoff` is the quantile of the total return, for the action taken. `fraction` is
     the part of the episode's weight that represents those who took another action.
-    `fits` has each action's model and the weights of its training rows.
+    `by_action` has each action's terms and the weights of its training rows.
     """
 
     strength: FloatArray
     cutoff: FloatArray
     fraction: FloatArray
-    fits: Sequence[tuple[ActionModel, FloatArray]]
+    by_action: Mapping[int, tuple[ActionTerms, FloatArray]]
 
 
-def run_quantile_pass(
+def _fit_cutoffs(
     request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
-) -> list[PassState]:
-    tilts: dict[FoldContext, dict[int, _Tilt]] = {fold: {} for fold in request.folds}
-    sign, actions = request.grid.sign, {}
-    for t in steps:
-        actions[t] = find_confounded_actions(request.folds[0].fits, request.policy, t)
+) -> tuple[list[PassState], list[dict[int, _Tilt]]]:
+    """Return each fold's ordinary pass, and its tilts by step."""
+    states, sign = request.initial_states, request.grid.sign
+    tilts: list[dict[int, _Tilt]] = [{} for _ in request.folds]
+    for t in request.steps:
+        inputs = request.prepare_step(t, states)
+        updates = [each.apply_policy() for each in inputs]
+        if t in steps:
+            strength = sensitivity.compute_strength(request.grid.gamma, t)
+            shared = [build_shared_step(each, sensitivity) for each in inputs]
+            by_fold, report = _solve_programs(request, shared, strength)
+            updates[0] = updates[0].add_log(FitLog(report))
+            for index, (step, solved) in enumerate(zip(shared, by_fold, strict=True)):
+                tilts[index][t] = _build_tilt(step, solved, sign, strength)
+                # Only the programs of earlier confounded steps use the weights k.
+                if t > min(steps):
+                    factor = _compute_weight_factor(tilts[index][t], solved)
+                    weight = updates[index].weight * factor
+                    updates[index] = replace(updates[index], weight=weight)
+        states = list(map(StepInputs.merge_update, inputs, updates, strict=True))
+    return states, tilts
 
-    def fit_cutoffs(
-        inputs: list[StepInputs], states: list[PassState]
-    ) -> list[PassState]:
-        if (t := inputs[0].step) not in steps:
-            return states
-        strength = sensitivity.compute_strength(request.grid.gamma, t)
-        models = [
-            build_shared_model(i, sensitivity, a) for i in inputs for a in actions[t]
-        ]
-        problems = [_build_problem(model, sign, strength) for model in models]
-        solutions, report = solve_quantile_problems(problems, request.solver)
-        by_fold = batched(
-            zip(models, problems, solutions, strict=True), len(actions[t]), strict=True
-        )
-        updated = []
-        for step, state, solved in zip(inputs, states, by_fold, strict=True):
-            tilts[step.fold][t] = _build_tilt(step, solved, sign, strength)
-            weight = state.weight
-            # Only the programs of earlier confounded steps use the weights k.
-            if t > min(steps):
-                factor = _compute_weight_factor(tilts[step.fold][t], solved)
-                weight = weight * take_rows(factor, step.rows.index)
-            updated.append(
-                replace(state, weight=weight, log=state.log + FitLog(report))
-            )
-            report = SolverReport()
-        return updated
 
-    return [
-        request.add_bound_shifts(state, _estimate_change(request, fold, tilts[fold]))
-        for fold, state in zip(
-            request.folds, request.run_pass(fit_cutoffs), strict=True
+def _solve_programs(
+    request: PassRequest, steps: Sequence[ConfoundedStep], strength: FloatArray
+) -> tuple[list[_Solved], SolverReport]:
+    """Solve one step's programs for all folds and actions in one call."""
+    fits, t = request.folds[0].fits, steps[0].inputs.step
+    actions = find_confounded_actions(fits, request.policy, t)
+    terms, problems = [], []
+    for step, action in product(steps, actions):
+        terms.append(build_action_terms(step, action))
+        problems.append(
+            _build_problem(step, terms[-1].basis, request.grid.sign, strength)
         )
-    ]
+    solutions, report = solve_quantile_problems(problems, request.solver)
+    solved = zip(terms, problems, solutions, strict=True)
+    return [{action: next(solved) for action in actions} for _ in steps], report
 
 
 def _build_problem(
-    model: ActionModel, sign: FloatArray, strength: FloatArray
+    step: ConfoundedStep,
+    basis: OrthonormalBasis,
+    sign: FloatArray,
+    strength: FloatArray,
 ) -> QuantileProblem:
     """Weight each training row by the worst-case weight k of the later steps."""
-    inputs, basis = model.step.inputs, model.basis
+    inputs = step.inputs
     weights = take_rows(inputs.incoming.weight, basis.rows) * basis.weights
     weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
     fits, floor = inputs.fold.fits, np.full((1, 1), _MIN_WEIGHT)
@@ -122,51 +147,57 @@ def _build_problem(
     weights += floor * basis.weights
     weights /= weights.mean(axis=1, keepdims=True)
     return QuantileProblem(
-        basis.merge_columns(), sign * model.response, weights, 1 / (1 + strength)
+        basis.merge_columns(),
+        sign * step.compute_response(basis),
+        weights,
+        1 / (1 + strength),
     )
 
 
 def _build_tilt(
-    inputs: StepInputs, solved: _SolvedPrograms, sign: FloatArray, strength: FloatArray
+    step: ConfoundedStep, solved: _Solved, sign: FloatArray, strength: FloatArray
 ) -> _Tilt:
+    inputs, returns = step.inputs, step.returns
     fits, t, policy = inputs.fold.fits, inputs.step, inputs.policy
-    rows, returns = inputs.fold.get_all_rows(t), inputs.outcome.get_return_to_go(t)
     ratio = compute_importance_ratio(fits, policy, t)
     fraction = compute_tilted_ratio(fits, policy, t) / np.where(ratio > 0, ratio, 1)
     accrued = take_rows(inputs.outcome.returns, fits.steps[t].rows) - returns.values
     cutoff = accrued + returns.center
-    for model, _, solution in solved:
-        predicted = model.predict_raw(sign * solution.coefficients, rows)
-        predicted.clip(*model.step.value_range, out=predicted)
+    for action, (terms, _, solution) in solved.items():
+        predicted = step.clip_to_range(
+            terms.predict_values(sign * solution.coefficients)
+        )
         # Later models are also fitted to the episodes that leave the policy here.
-        probability = policy[t].confounded_probabilities[model.action]
-        is_taken = rows.actions == model.action
+        probability = policy[t].confounded_probabilities[action]
+        is_taken = fits.steps[t].actions == action
         predicted *= returns.scale * np.where(ratio > 0, is_taken, probability)
         cutoff = np.add(cutoff, predicted, out=predicted)
-        others = 1 - get_propensity_ceiling(fits, t, model.action)
+        others = 1 - get_propensity_ceiling(fits, t, action)
         fraction += (ratio == 0) * probability * others
     cutoff *= sign
-    weighted_fits = [(model, problem.weights) for model, problem, _ in solved]
-    return _Tilt(strength, cutoff, fraction, weighted_fits)
+    by_action = {
+        a: (terms, problem.weights) for a, (terms, problem, _) in solved.items()
+    }
+    return _Tilt(strength, cutoff, fraction, by_action)
 
 
-def _compute_weight_factor(tilt: _Tilt, solved: _SolvedPrograms) -> FloatArray:
+def _compute_weight_factor(tilt: _Tilt, solved: _Solved) -> FloatArray:
     """Return the factor by which the step changes the weights k."""
     duals = np.zeros_like(tilt.cutoff)
-    for model, _, solution in solved:
-        duals[:, model.basis.rows] = solution.duals
+    for terms, _, solution in solved.values():
+        duals[:, terms.basis.rows] = solution.duals
     # The likelihood ratio is Λ below the cutoff, 1/Λ above it, and between on it.
     return 1 + tilt.fraction * ((1 / tilt.strength - tilt.strength) * duals)
 
 
 def _estimate_change(
     request: PassRequest, fold: FoldContext, tilts: dict[int, _Tilt]
-) -> PassState:
-    """Return the test episodes' scores for the worst case minus the return."""
+) -> tuple[FloatArray, FloatArray]:
+    """Return the test episodes' g and v for the worst case minus the return."""
     change_outcome, correction = _transform_returns(request, fold, tilts)
     options = replace(request.options, row_signs=(1.0,) * len(request.grid))
-    (state,) = run_backward_pass([fold], request.policy, change_outcome, None, options)
-    return replace(state, dr_score=state.dr_score + correction)
+    (state,) = BackwardPass([fold], request.policy, change_outcome, options).run_steps()
+    return state.dr_score + correction, state.fitted_value
 
 
 def _transform_returns(
@@ -199,7 +230,8 @@ def _transform_returns(
     lowest_points = {t: values.copy() for t, values in lowest.items()}
     transformed, scale = returns.copy(), outcome.get_return_to_go(first).scale
     regressors: list[FloatArray] = [np.zeros(0)] * first
-    for t, weights in zip(steps, iterate_weights(fits, policy, steps), strict=False):
+    weights = Weights(fits, policy, first_step=first)
+    for t in steps:
         rows, columns = fits.steps[t].rows, []
         if t > first_tilt:
             to_go = sign * outcome.get_return_to_go(t).values
@@ -210,10 +242,10 @@ def _transform_returns(
             change = _compute_change(
                 take_rows(transformed, rows) - cutoff, tilt.strength
             )
-            expected, adjustment = _fit_change(tilt, change)
+            expected, adjustment = _fit_change(fits, policy, t, tilt, change)
             expected /= scale
             columns.append(expected)
-            adjustment *= weights[rows]
+            adjustment *= weights.before[t]
             correction[:, rows] += adjustment
             change *= tilt.fraction
             transformed[:, rows] += change
@@ -243,24 +275,35 @@ def _transform_returns(
     ), take_rows(correction, fold.test_episodes)
 
 
-def _fit_change(tilt: _Tilt, change: FloatArray) -> tuple[FloatArray, FloatArray]:
+def _fit_change(
+    fits: NuisanceFits,
+    policy: EvaluatedPolicy,
+    step: int,
+    tilt: _Tilt,
+    change: FloatArray,
+) -> tuple[FloatArray, FloatArray]:
     """Regress `change` on each action's basis, with the worst-case weights.
 
     Return the step's expected change given the history, and the term that makes the
     score orthogonal to fitted propensities.
     """
     expected, adjustment = np.zeros((2, *change.shape))
-    for model, weights in tilt.fits:
-        inputs, basis = model.step.inputs, model.basis
-        target = take_rows(change, basis.rows)
-        coefficients = basis.fit_weighted_least_squares(target, weights)
-        predicted = model.predict_raw(
-            coefficients, inputs.fold.get_all_rows(inputs.step)
+    for action, (terms, weights) in tilt.by_action.items():
+        target = take_rows(change, terms.basis.rows)
+        predicted = terms.predict_values(
+            terms.basis.fit_weighted_least_squares(target, weights)
         )
         predicted.clip(target.min(axis=1, keepdims=True), 0, out=predicted)
-        mean_factor, orthogonal_factor = _compute_change_factors(model)
-        expected += predicted * mean_factor
-        predicted *= orthogonal_factor
+        predicted *= policy[step].confounded_probabilities[action]
+        if (
+            fits.propensities[step].by_action is None
+            and len(fits.observed_actions[step]) > 2
+        ):
+            expected += predicted  # only the taken action's propensity is logged
+            continue
+        propensity = get_propensity_ceiling(fits, step, action)
+        expected += predicted * (1 - propensity)
+        predicted *= propensity - (fits.steps[step].actions == action)
         adjustment += predicted
     return expected, adjustment
 
@@ -274,40 +317,3 @@ def _compute_change(distances: FloatArray, strength: FloatArray) -> FloatArray:
     for row, value in zip(distances, strength[:, 0], strict=True):
         np.minimum(row * (value - 1), row * (1 / value - 1), out=row)
     return distances
-
-
-def _compute_change_factors(model: ActionModel) -> tuple[FloatArray, FloatArray]:
-    """Return two factors on the action's fitted change, over the step's rows.
-
-    The first gives the expected change given the history. The second gives the term
-    that makes the score orthogonal to fitted propensities.
-    """
-    inputs = model.step.inputs
-    fits, t = inputs.fold.fits, inputs.step
-    probability = inputs.policy[t].confounded_probabilities[model.action]
-    is_taken = fits.steps[t].actions == model.action
-    if fits.propensities[t].by_action is None and len(fits.observed_actions[t]) > 2:
-        return probability * np.ones(len(is_taken)), np.zeros(len(is_taken))
-    propensity = get_propensity_ceiling(fits, t, model.action)
-    return probability * (1 - propensity), probability * (propensity - is_taken)
-
-
-class Marginal(SensitivityModel):
-    """A hidden confounder moves an action's odds by at most Λ from their average."""
-
-    scale = MARGINAL
-
-    def tilt_risk(
-        self, risk: FloatArray, strength: FloatArray
-    ) -> tuple[FloatArray, FloatArray]:
-        tilted = np.minimum(strength * risk, 1 - (1 - risk) / strength)
-        return tilted, np.where(risk * (1 + strength) < 1, strength, 1 / strength)
-
-    def run_general_pass(
-        self, request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
-    ) -> list[PassState]:
-        return run_quantile_pass(request, sensitivity, steps)
-
-
-class MarginalModel(base.SensitivityModel):
-    model_names = ("marginal",)

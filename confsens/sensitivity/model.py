@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
+
 from confsens.arrays import FloatArray
 from confsens.data.episodes import Regressors
 from confsens.estimators.backward_pass import PassState
@@ -12,6 +14,43 @@ from confsens.estimators.base import Estimator
 from confsens.estimators.cross_fitting import PassRequest
 from confsens.models.fits import NuisanceFits
 from confsens.validation import Scale
+
+
+@dataclass(frozen=True, eq=False)
+class WorstCase:
+    """The worst case at a confounded choice, as (bounds or 1, rows) arrays.
+
+    Attributes
+    ----------
+    scores : array
+        The score g of what follows the choice.
+    mean : array
+        Its mean m among the rows that made the required choice.
+    kappa : array
+        The worst mean κ of the other rows.
+    residuals : array
+        α + L·g − κ, for a line in g whose mean is κ among the rows with the choice.
+    """
+
+    scores: FloatArray
+    mean: FloatArray
+    kappa: FloatArray
+    residuals: FloatArray
+
+    def compute_shifts(
+        self, other_mass: FloatArray, odds: FloatArray
+    ) -> tuple[FloatArray, FloatArray]:
+        """Return the changes in the fitted value v and in the doubly robust score g.
+
+        With I marking the rows that made the choice and p its propensity, `other_mass`
+        is 1 − I and `odds` is I·(1 − p)/p, both times the policy's probability of it.
+        """
+        value_shift = self.kappa - self.mean
+        value_shift *= other_mass
+        score_shift = self.residuals - (self.scores - self.mean)
+        score_shift *= odds
+        score_shift += value_shift
+        return value_shift, score_shift
 
 
 class SensitivityModel(ABC):
@@ -24,9 +63,13 @@ class SensitivityModel(ABC):
     ----------
     scale : Scale
         The model's name, and the name and the symbol of its strength parameter.
+    max_stepwise_steps : int
+        Up to this many confounded steps, `run_general_pass` is `run_confounded_pass`,
+        so that learning can reuse the states of the later steps.
     """
 
     scale: Scale
+    max_stepwise_steps: ClassVar[int] = 0
 
     @abstractmethod
     def tilt_risk(
@@ -38,6 +81,20 @@ class SensitivityModel(ABC):
         slope is the derivative in it. The arguments broadcast. The probability must be
         increasing and concave in `risk`, at most 1, and equal to `risk` at strength 1.
         """
+
+    def compute_binary_worst_case(
+        self,
+        mean: FloatArray,
+        scores: FloatArray,
+        worst: FloatArray,
+        best: FloatArray,
+        strength: FloatArray,
+    ) -> WorstCase:
+        """Return the closed form for a return that is either `worst` or `best`."""
+        width = worst - best
+        risk = (mean - best) / np.where(width == 0, 1.0, width)
+        tilted, slope = self.tilt_risk(risk, strength)
+        return WorstCase(scores, mean, best + width * tilted, slope * (scores - mean))
 
     def run_general_pass(
         self, request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
@@ -68,7 +125,11 @@ class Sensitivity:
     powers: Mapping[int, float] = field(default_factory=dict)
     bases: Mapping[int, Regressors] = field(default_factory=dict)
     penalty: float = 0.0
-    use_hinges: bool = False  # extend the default basis by hinges of the fitted mean
+
+    @property
+    def use_hinges(self) -> bool:
+        """Only the default basis is extended by hinges of the fitted mean."""
+        return not self.bases
 
     @property
     def steps(self) -> list[int]:

@@ -1,25 +1,18 @@
 """Rosenbaum's bound for several confounded steps, on a grid of thresholds.
 
-Functions of a threshold c that are linear between knots: one function for each row.
+A backward sweep regresses the worst-case truncated mean E[min(return, c)] at each
+threshold c, and keeps only the coefficients. A forward sweep weights the residuals by
+the adjoint of that recursion. Returns are standardised totals, negated for an upper
+bound.
 
-Arrays have shape (rows, knots). A truncated mean E[min(y, c)] is such a function. It is
-concave, equals c below the first knot, and is constant above the last.
-
-One step of the threshold grid: its fitted truncated means, and their adjoint.
-
-M(c) is the worst-case mean of min(return, c) among those who took an action. U(c) also
-includes those who did not. Arrays have shape (rows, knots).
-
-Rosenbaum's bound for several confounded steps, on a grid of thresholds.
-
-A backward sweep regresses the worst-case truncated mean U(c) at each threshold c, and
-keeps only the coefficients. A forward sweep weights the residuals by the adjoint of
-that recursion. Returns are standardised totals, negated for an upper bound.
+M(c) is that mean among the episodes with an action, and U(c) also includes those
+without it. Both are concave, linear between knots, equal to c below the first knot and
+constant above the last. Arrays have shape (rows, knots).
 docs/several-steps.md has the derivation.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -31,17 +24,54 @@ from confsens.estimators.cross_fitting import PassRequest
 from confsens.estimators.scores import FitLog
 from confsens.formula.design import Design
 from confsens.models.folds import FoldContext
-from confsens.sensitivity.confounded_step import TIE_TOLERANCE, build_shared_model
+from confsens.sensitivity.confounded_step import (
+    TIE_TOLERANCE,
+    build_action_terms,
+    build_shared_step,
+)
 from confsens.sensitivity.model import Sensitivity
 from confsens.solvers.basis import LinearFit, OrthonormalBasis
 from confsens.solvers.cvxpy_backend import SolverReport
 
+# These knot counts keep the grid's error well below the sampling error.
 _MIN_KNOTS = 48
 _KNOTS_PER_ROOT_STEP = 10
-_MAX_QUANTILE_ROWS = 20_000
+_DISCRETE_KNOTS = 256  # over all steps, for a return with few values
 _MAX_DISCRETE_VALUES = 250
-_DISCRETE_KNOTS = 256  # over all steps
-_MIN_SPACING = 1e-8
+_MAX_QUANTILE_ROWS = 20_000  # more rows hardly move the knots
+_MIN_SPACING = 1e-8  # closer knots differ only by rounding
+# Rows × knots in one block. Its arrays then fit in the processor's cache, and are under
+# the 128 kB from which malloc maps new pages for each one.
+_BLOCK_ENTRIES = 16_000
+
+
+def run_threshold_pass(
+    request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
+) -> list[PassState]:
+    """Add the grid's worst case, minus its unconfounded value, to the ordinary pass."""
+    states = request.initial_states
+    branches: list[dict[int, list[Branch]]] = [{} for _ in request.folds]
+    for t in request.steps:
+        inputs = request.prepare_step(t, states)
+        states = [each.merge_update(each.apply_policy()) for each in inputs]
+        for by_step, each in zip(branches, inputs, strict=True):
+            by_step[t] = list_branches(each, sensitivity)
+    returns = request.outcome.returns / request.outcome.get_return_to_go(0).scale.item()
+    knot_count = count_knots(len(request.steps), returns)
+    log, results = FitLog(SolverReport(threshold_count=knot_count)), []
+    for fold, state, by_step in zip(request.folds, states, branches, strict=True):
+        shifts = []
+        for gamma, sign in zip(request.grid.gamma, request.grid.sign, strict=True):
+            recursion = _Recursion(request, fold, sign.item(), knot_count)
+            for t, step_branches in by_step.items():
+                strength = (
+                    sensitivity.compute_strength(gamma, t).item() if t in steps else 1
+                )
+                recursion.fit_previous_step(t, step_branches, strength)
+            shifts.append(recursion.compute_shifts())
+        scores, values = np.stack(shifts, axis=1)
+        results.append(request.add_bound_shifts(state, scores, values).add_log(log))
+    return results
 
 
 def count_knots(n_steps: int, returns: FloatArray) -> int:
@@ -55,7 +85,7 @@ def count_knots(n_steps: int, returns: FloatArray) -> int:
     return count
 
 
-def place_knots(
+def choose_knots(
     residuals: FloatArray, weights: FloatArray, shift: float, count: int
 ) -> FloatArray:
     """Return `count` increasing knots that extend beyond `residuals` at both ends.
@@ -64,10 +94,7 @@ def place_knots(
     moved to have the mean `shift`, at levels that are denser in the tails.
     """
     stride = len(residuals) // _MAX_QUANTILE_ROWS + 1
-    knots, extremes = (
-        _find_distinct(residuals[::stride]),
-        [residuals.min(), residuals.max()],
-    )
+    knots = _find_distinct(residuals[::stride])
     if len(knots) > count - 4:
         levels = (1 - np.cos(np.linspace(0, np.pi, count - 2)[1:-1])) / 2
         levels += 1e-9  # so that rounding does not decide a tie
@@ -78,7 +105,7 @@ def place_knots(
             method="inverted_cdf",
         )
         knots += shift - np.average(residuals, weights=weights)
-    knots = _find_distinct(np.append(knots, extremes))
+    knots = _find_distinct(np.append(knots, [residuals.min(), residuals.max()]))
     # Discrete returns leave spare knots.
     spare = np.linspace(knots[0], knots[-1], count - len(knots))[1:-1]
     margin = max(float(knots[-1] - knots[0]), 1) / 4
@@ -155,10 +182,10 @@ def project_truncated_means(fitted: FloatArray, knots: FloatArray) -> FloatArray
     return np.ascontiguousarray(means.clip(knots[0], knots[:, None], out=means).T)
 
 
-def compute_left_sides(
+def evaluate_root_function(
     means: FloatArray, knots: FloatArray, gamma: float
 ) -> FloatArray:
-    """Return Γc − (Γ − 1)·M(c) at the knots, for the truncated means M."""
+    """Return Γc − (Γ − 1)·M(c) at the knots, which equals the target at c = κ."""
     return gamma * (knots - means) + means
 
 
@@ -178,9 +205,9 @@ class Branch:
     """One action at one step, with arrays over the step's rows.
 
     `probability` includes `observed()` where the action was taken, and `ratio` includes
-    the censoring weights. `tilted_fraction` is the part of a non-taker's probability
-    that gets the worst case. `tilted_ratio` is the part of a taker's ratio that
-    represents non-takers.
+    the censoring weights. On a row without the action, `tilted_fraction` is the part of
+    `probability` that gets the worst case. On a row with it, `tilted_ratio` is the part
+    of `ratio` that represents the rows without it.
     """
 
     basis: OrthonormalBasis
@@ -201,20 +228,17 @@ def list_branches(inputs: StepInputs, sensitivity: Sensitivity) -> list[Branch]:
         censoring = censoring + policy.is_unobservable
     ratio = weights.compute_importance_ratio(fits, inputs.policy, t) * censoring
     tilted_ratio = weights.compute_tilted_ratio(fits, inputs.policy, t) * censoring
-    branches = []
+    step, branches = build_shared_step(inputs, sensitivity), []
     for action in dict.fromkeys(actions + np.unique(taken[is_deferred]).tolist()):
-        model, is_taken = (
-            build_shared_model(inputs, sensitivity, action),
-            taken == action,
-        )
+        terms, is_taken = build_action_terms(step, action), taken == action
         probability = policy.action_probabilities.get(action, 0.0)
         probability = probability + policy.observed_probability * is_taken
         tilted = policy.confounded_probabilities.get(action, 0.0) * ~is_taken
         branches.append(
             Branch(
-                model.basis,
-                model.design,
-                model.extra,
+                terms.basis,
+                terms.design,
+                terms.build_extra(),
                 probability,
                 ratio * is_taken,
                 tilted / np.where(probability > 0, probability, 1),
@@ -250,7 +274,7 @@ class BranchFit:
     gamma: float
     mean_shift: float
 
-    def look_up(
+    def evaluate_thresholds(
         self, rows: IntArray, thresholds: FloatArray
     ) -> tuple[FloatArray, _Lookup]:
         """Return U at `thresholds`, for this action alone."""
@@ -263,10 +287,9 @@ class BranchFit:
         values = interpolation.evaluate_at_points(means)
         fractions = branch.tilted_fraction[rows]
         if self.gamma > 1 and len(tilted := np.flatnonzero(fractions)):
-            left_sides = compute_left_sides(means[tilted], knots, self.gamma)
-            own = values[tilted]
-            kappa = invert_rows(left_sides, knots, own)
-            values[tilted] = own + fractions[tilted, None] * (kappa - own)
+            root_values = evaluate_root_function(means[tilted], knots, self.gamma)
+            kappa = invert_rows(root_values, knots, values[tilted])
+            values[tilted] += fractions[tilted, None] * (kappa - values[tilted])
         # Below the first knot, no return is lower than the threshold itself.
         np.minimum(values, points, out=values)
         values += center
@@ -275,18 +298,18 @@ class BranchFit:
     def compute_residual_weights(
         self, rows: IntArray, lookup: _Lookup, adjoint: FloatArray
     ) -> FloatArray:
-        """Return the weights of takers' residuals, given the `adjoint` of U."""
+        """Return the weights of the residuals of `rows`, given the `adjoint` of U."""
         knots, direct = self.knots, adjoint * self.branch.ratio[rows, None]
         if self.gamma == 1:
             return lookup.interpolation.distribute_to_knots(direct)
         tilted = adjoint * self.branch.tilted_ratio[rows, None]
-        left_sides = compute_left_sides(lookup.means, knots, self.gamma)
+        root_values = evaluate_root_function(lookup.means, knots, self.gamma)
         values = lookup.interpolation.evaluate_at_points(lookup.means)
-        kappa = invert_rows(left_sides, knots, values)
+        kappa = invert_rows(root_values, knots, values)
         roots = locate_points(knots, kappa)
         # A root on a knot gets the smaller slope, whichever side rounding puts it on.
         below = locate_points(knots, kappa - TIE_TOLERANCE)
-        slopes = np.diff(left_sides, append=0) / np.append(np.diff(knots), 1)
+        slopes = np.diff(root_values, append=0) / np.append(np.diff(knots), 1)
         masses = tilted / slopes.take(below.index).clip(1, self.gamma)
         result = lookup.interpolation.distribute_to_knots(direct + masses - tilted)
         return result + (self.gamma - 1) * roots.distribute_to_knots(masses)
@@ -321,7 +344,7 @@ class StepFit:
             if not len(positions := np.flatnonzero(fit.branch.probability[rows])):
                 continue
             index = slice(None) if len(positions) == len(rows) else positions
-            term, lookup = fit.look_up(rows[index], thresholds[index])
+            term, lookup = fit.evaluate_thresholds(rows[index], thresholds[index])
             term *= fit.branch.probability[rows[index], None]
             values[index] += term
             lookups.append((fit, positions, lookup))
@@ -337,60 +360,20 @@ class StepFit:
         for fit, positions, lookup in lookups:
             if not len(taken := np.flatnonzero(fit.branch.ratio[rows[positions]])):
                 continue
-            takers, own = positions[taken], lookup.take_rows(taken)
-            center = fit.center[rows[takers], None]
+            index, taken_lookup = positions[taken], lookup.take_rows(taken)
+            center = fit.center[rows[index], None]
             residual_weights = fit.compute_residual_weights(
-                rows[takers], own, weights[takers]
+                rows[index], taken_lookup, weights[index]
             )
-            terms[takers] -= np.vecdot(residual_weights, own.means + center)
-            next_weights[takers] = residual_weights
-            next_thresholds[takers] = center + np.append(fit.knots[:-1], np.inf)
+            terms[index] -= np.vecdot(residual_weights, taken_lookup.means + center)
+            next_weights[index] = residual_weights
+            next_thresholds[index] = center + np.append(fit.knots[:-1], np.inf)
         if self.policy.is_unobservable is not None:
-            is_lost = self.policy.is_unobservable[rows]
+            is_censored = self.policy.is_unobservable[rows]
             truncated = np.minimum(self.lowest[rows, None], next_thresholds)
-            terms += is_lost * np.vecdot(next_weights, truncated)
-            next_weights[is_lost] = 0
+            terms += is_censored * np.vecdot(next_weights, truncated)
+            next_weights[is_censored] = 0
         return terms, values[:, -1], next_thresholds, next_weights
-
-
-# Rows × knots in one block. Its arrays then fit in the processor's cache, and are under
-# the 128 kB from which malloc maps new pages for each one.
-_BLOCK_ENTRIES = 16_000
-
-
-def run_threshold_pass(
-    request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
-) -> list[PassState]:
-    """Add the grid's worst case, minus its unconfounded value, to the ordinary pass."""
-    branches: dict[FoldContext, dict[int, list[Branch]]] = {
-        f: {} for f in request.folds
-    }
-
-    def record_branches(
-        inputs: list[StepInputs], states: list[PassState]
-    ) -> list[PassState]:
-        for step in inputs:
-            branches[step.fold][step.step] = list_branches(step, sensitivity)
-        return states
-
-    states = request.run_pass(record_branches)
-    returns = request.outcome.returns / request.outcome.get_return_to_go(0).scale.item()
-    knot_count = count_knots(len(branches[request.folds[0]]), returns)
-    log, results = FitLog(SolverReport(threshold_count=knot_count)), []
-    for fold, state in zip(request.folds, states, strict=True):
-        shifts = []
-        for gamma, sign in zip(request.grid.gamma, request.grid.sign, strict=True):
-            recursion = _Recursion(request, fold, sign.item(), knot_count)
-            for t, step_branches in branches[fold].items():
-                strength = (
-                    sensitivity.compute_strength(gamma, t).item() if t in steps else 1
-                )
-                recursion.fit_previous_step(t, step_branches, strength)
-            shifts.append(recursion.compute_shifts())
-        scores, values = np.stack(shifts, axis=1)
-        state = request.add_bound_shifts(state, PassState(scores, values, state.weight))
-        results.append(replace(state, log=log))
-    return results
 
 
 class _Recursion:
@@ -454,7 +437,7 @@ class _Recursion:
         spread = np.ptp(target)
         center = accrued + fitted.clip(target.min() - spread, target.max() + spread)
         training_center = center[basis.rows]
-        knots = place_knots(
+        knots = choose_knots(
             self.returns[episodes] - training_center,
             basis.weights * (self.fold.fits.data.is_complete[episodes] + 1e-9),
             self.steps[0].mean_shift if self.steps else 0.0,
