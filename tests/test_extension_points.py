@@ -94,28 +94,35 @@ def test_published_bounds_refuse_a_new_sensitivity_model(examples, trial):
         )
 
 
-@pytest.mark.parametrize("step_count", [1, 2])
+@pytest.mark.parametrize("confounded", [1, 2, "all"])
 @pytest.mark.parametrize(
-    ("built_in", "max_width_ratio"), [(Marginal(), 1.1), (Rosenbaum(), 1.4)]
+    "built_in", [Marginal(), Rosenbaum()], ids=["tan", "rosenbaum"]
 )
-def test_default_general_bound_is_valid_and_near_sharp(
-    built_in, max_width_ratio, step_count
-):
+def test_default_general_bound_contains_the_sharp_one(built_in, confounded):
+    """With saturated models and a slice for each value, the marginal one is exact."""
+
     class ClosedFormOnly(SensitivityModel):
         scale, tilt_risk = built_in.scale, built_in.tilt_risk
 
-    model = build_wide_model(
-        simulate_wide_data(3000, steps=step_count), folds=2, repeats=1
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.integers(2, size=(600, 3)), columns=["a1", "x", "a2"])
+    data["y"] = (data.x + rng.integers(4, size=600)).clip(0, 3) ** 2
+    model = cs.DecisionModel(
+        data, ["a1 ~ 1", "a2 ~ a1 * x"], ["y ~ 1", "y ~ a1 * x"], folds=1
     )
-    distances = []
-    for sensitivity_model in (built_in, ClosedFormOnly()):
-        result = cs.policy_bounds(
-            model, cs.always(1), 2, "all", sensitivity_model=sensitivity_model, n_boot=0
+    sharp, sliced = (
+        cs.policy_bounds(
+            model, cs.always(1), 2, confounded, sensitivity_model=each, n_boot=0
         )
-        row = result.tidy().iloc[-1]
-        distances.append(np.array([row.estimate - row.lower, row.upper - row.estimate]))
-    ratios = distances[1] / distances[0]
-    assert (ratios > 0.98).all() and (ratios < max_width_ratio).all()
+        .tidy()
+        .iloc[-1]
+        for each in (built_in, ClosedFormOnly())
+    )
+    assert sliced.estimate == pytest.approx(sharp.estimate)
+    if isinstance(built_in, Marginal):
+        assert (sliced.lower, sliced.upper) == pytest.approx((sharp.lower, sharp.upper))
+    else:
+        assert sliced.lower < sharp.lower < sharp.upper < sliced.upper
 
 
 def test_backward_pass_scores_several_outcomes_at_once():

@@ -1,12 +1,12 @@
-"""Passes that resume from checkpoints, against passes from the last step."""
+"""Passes that start from the later steps' states, against passes from the last step."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import confsens as cs
-from confsens.estimators import backward_pass
-from confsens.learning.objective import Checkpoints
+from confsens.estimators.backward_pass import StepInputs
+from confsens.learning.objective import LaterSteps, Objective
 
 pytestmark = pytest.mark.filterwarnings("ignore::confsens.errors.ConfsensWarning")
 
@@ -27,34 +27,35 @@ def build_model(step_count, is_binary=False):
     [
         (False, {"cost": {1: 0.2}, "defer": True}),
         (False, {"gamma": 1.3, "confounded": 3, "solver": "newton"}),
-        (False, {"gamma": 1.3, "confounded": 3, "sensitivity_model": "marginal"}),
+        (False, {"gamma": 1.3, "confounded": 1, "sensitivity_model": "marginal"}),
         (True, {"gamma": 1.3, "confounded": "all"}),
     ],
 )
 def test_resumed_passes_equal_full_passes(monkeypatch, is_binary, options):
-    run_passes, first_steps = Checkpoints.run_passes, set()
+    compute_values, resumed_steps = Objective.compute_fitted_values, set()
 
-    def compare_passes(self, bound, task, pass_options):
-        actual = run_passes(self, bound, task, pass_options)
-        expected = bound.run_passes(task, pass_options)
-        for resumed, full in zip(actual, expected, strict=True):
-            np.testing.assert_allclose(resumed.values, full.values, atol=1e-9)
-        first_steps.add(pass_options.first_step)
+    def compare_passes(self, folds, step, later):
+        actual = compute_values(self, folds, step, later)
+        if later.return_states:
+            expected = compute_values(self, folds, step, LaterSteps(later.policy))
+            np.testing.assert_allclose(actual, expected, atol=1e-9)
+            resumed_steps.add(step)
         return actual
 
-    monkeypatch.setattr(Checkpoints, "run_passes", compare_passes)
+    monkeypatch.setattr(Objective, "compute_fitted_values", compare_passes)
     cs.learn_policy(build_model(4, is_binary), "~ x", "q", n_boot=0, **options)
-    assert first_steps == {0, 1, 2, 3}
+    # The marginal model's cutoffs need the inputs of every later step.
+    assert resumed_steps == ({1, 2} if "sensitivity_model" in options else {0, 1, 2})
 
 
 def test_update_count_is_linear_in_step_count(monkeypatch):
-    apply_policy, counts = backward_pass._apply_policy, []
+    apply_policy, counts = StepInputs.apply_policy, []
 
     def count_update(*arguments):
         counts[-1] += 1
         return apply_policy(*arguments)
 
-    monkeypatch.setattr(backward_pass, "_apply_policy", count_update)
+    monkeypatch.setattr(StepInputs, "apply_policy", count_update)
     for step_count in (3, 5, 7):
         counts.append(0)
         cs.learn_policy(build_model(step_count), "~ x", depth=1, n_boot=0)
