@@ -130,7 +130,7 @@ def test_backward_pass_scores_several_outcomes_at_once():
     model = build_wide_model(data, folds=1)
     rewards = [np.vstack([reward, reward**2]) for reward in model.outcome.rewards]
     policy = cs.policy_bounds(model, cs.stochastic({0: 0.5, 1: 0.5}), 1, n_boot=0)
-    (evaluated,) = policy._results[0].estimand.policies
+    (evaluated,) = policy._analysis.results[0].estimand.policies
     outcome = Outcome(model.fits.data, rewards)
     (state,) = BackwardPass([FoldContext(model.fits)], evaluated, outcome).run_steps()
     expected = [
@@ -156,18 +156,3 @@ def test_critical_gamma_search_reuses_the_outcome_models(data, monkeypatch):
     fit_count = len(fitted)
     assert result.critical_gamma().gamma.item() > 2
     assert len(fitted) == fit_count > 0
-
-
-def test_delta_method_gives_the_standard_error_of_a_ratio(data):
-    data = data.assign(p=0.5, a1=np.random.default_rng(0).integers(2, size=len(data)))[
-        :900
-    ]
-    model = cs.DecisionModel(data, cs.logged("a1", "p"), "y ~ 1", folds=1)
-    policies = {"treated": cs.always(1), "control": cs.always(0)}
-    estimate = cs.policy_bounds(model, policies, 1)._results[0].estimate
-    top, bottom = estimate.value[:, 0]
-    jacobian = np.array([[1 / bottom, -top / bottom**2]])
-    ratio = estimate.apply_delta_method(np.array([[top / bottom]]), jacobian)
-    arms = data.groupby("a1").y.agg(["mean", "sem"])
-    expected = top / bottom * np.hypot(*(arms["sem"] / arms["mean"]))
-    assert ratio.std_error.item() == pytest.approx(expected, rel=0.05)

@@ -13,17 +13,14 @@ from confsens.data.outcome import Outcome
 from confsens.data.preprocessing import FormulaContext
 from confsens.estimators.backward_pass import (
     PassOptions,
-    PassState,
-    StepInputs,
-    run_backward_pass,
 )
 from confsens.estimators.base import ScoringTask
+from confsens.estimators.cross_fitting import build_request
 from confsens.estimators.horizons import get_horizon_time
 from confsens.estimators.support import mark_unsupported
 from confsens.estimators.weights import continue_absorbing_actions, iterate_weights
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet, RowSelection
-from confsens.models.regressions import OutcomeRegression
 from confsens.models.risk_model import predict_risks
 
 
@@ -86,11 +83,14 @@ def _predict_returns(task: ScoringTask, action_count: int) -> list[FloatArray]:
     if not fits.extrapolate:
         policy = mark_unsupported(fits, policy)
     tables = [np.zeros((action_count, len(step.actions))) for step in fits.steps]
-    options = PassOptions(use_hinges=task.allows_hinges)
-    for fold in task.folds.folds:
+    for position, fold in enumerate(task.folds.folds):
         is_test = np.zeros(fits.n_episodes, dtype=bool)
         is_test[fold.test_episodes] = True
-        for regression in _list_regressions(fold, policy, task.outcome, options):
+        request = build_request(
+            task, policy, PassOptions(), slice(position, position + 1)
+        )
+        for (inputs,) in request.record_inputs():
+            regression = inputs.regression
             step, table = fits.steps[regression.step], tables[regression.step]
             index = np.flatnonzero(is_test[step.rows])
             rows = RowSelection(index, step.actions[index])
@@ -106,21 +106,6 @@ def _predict_returns(task: ScoringTask, action_count: int) -> list[FloatArray]:
             is_known &= task.outcome.is_pooled or action in fits.observed_actions[t]
             column[~(is_needed | is_known)] = np.nan
     return tables
-
-
-def _list_regressions(
-    fold: FoldContext, policy: EvaluatedPolicy, outcome: Outcome, options: PassOptions
-) -> list[OutcomeRegression]:
-    regressions = []
-
-    def record_step(
-        inputs: list[StepInputs], states: list[PassState]
-    ) -> list[PassState]:
-        regressions.append(inputs[0].copy_arrays().regression)
-        return states
-
-    run_backward_pass([fold], policy, outcome, record_step, options)
-    return regressions
 
 
 def _build_action_frame(

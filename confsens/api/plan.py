@@ -229,7 +229,7 @@ def parse_methods(
         )
     bases = _parse_bases(model, list(powers), basis, penalty)
     sensitivity = Sensitivity(
-        parse_sensitivity_model(sensitivity_model), powers, bases, penalty, not bases
+        parse_sensitivity_model(sensitivity_model), powers, bases, penalty
     )
     bounds = _parse_bounds(model, sensitivity, bound, normalize)
     estimators = _select_estimators(estimator, bounds, max(gammas) > 1)

@@ -126,6 +126,15 @@ class BackwardPass:
             states = [each.merge_update(each.apply_policy()) for each in inputs]
         return states
 
+    def record_inputs(self) -> list[list[StepInputs]]:
+        """Return each fold's inputs at every step, first step first."""
+        states, recorded = self.initial_states, []
+        for step in self.steps:
+            recorded.insert(0, inputs := self.prepare_step(step, states))
+            if step > self.options.first_step:
+                states = [each.merge_update(each.apply_policy()) for each in inputs]
+        return recorded
+
     def prepare_step(self, step: int, states: Sequence[PassState]) -> list[StepInputs]:
         """Return each fold's inputs at `step`, given its state at the next step."""
         inputs = [

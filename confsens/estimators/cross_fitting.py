@@ -18,7 +18,6 @@ from confsens.estimators.backward_pass import (
     BackwardPass,
     PassOptions,
     PassState,
-    StepInputs,
 )
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import BoundGrid, FitLog, Scores
@@ -221,17 +220,6 @@ def _sum_corrections(
     return total
 
 
-def _record_inputs(backward_pass: BackwardPass) -> list[StepInputs]:
-    """Return the inputs of a pass on one fold, first step first."""
-    states, recorded = backward_pass.initial_states, []
-    for step in backward_pass.steps:
-        (inputs,) = backward_pass.prepare_step(step, states)
-        recorded.insert(0, inputs)
-        if not inputs.is_final:
-            states = [inputs.merge_update(inputs.apply_policy())]
-    return recorded
-
-
 def _differentiate_pass(
     backward_pass: BackwardPass, multipliers: FloatArray
 ) -> tuple[FloatArray, PropensityGradient]:
@@ -246,7 +234,7 @@ def _differentiate_pass(
     pooled = None
     if outcome.is_pooled:
         pooled = PooledAdjoint(fold, outcome, policy, len(multipliers))
-    for inputs in _record_inputs(backward_pass):
+    for (inputs,) in backward_pass.record_inputs():
         t, step = inputs.step, policy[inputs.step]
         rows, actions = fits.steps[t].rows, fits.steps[t].actions
         value, score = take_rows(value_adjoint, rows), take_rows(score_adjoint, rows)

@@ -46,7 +46,6 @@ def build_population_model(outcomes, propensity, folds):
 @pytest.mark.parametrize("folds", [1, 5])
 @pytest.mark.parametrize("slope", [-1.5, 0.5, 2])
 @pytest.mark.parametrize("name", OUTCOMES)
-@pytest.mark.slow
 def test_bounds_move_at_least_the_sharp_distance(name, slope, folds):
     outcomes, propensity = OUTCOMES[name], special.expit(slope * X[:, 0])
     model = build_population_model(outcomes, propensity, folds)

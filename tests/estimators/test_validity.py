@@ -55,7 +55,6 @@ MODEL_COUNT = 50
     ("gamma", "name"), [(2, "rosenbaum"), (12, "rosenbaum"), (3, "marginal")]
 )
 @allow_warnings("inestimable_terms")
-@pytest.mark.slow
 def test_bounds_contain_true_contrast(case, gamma, name):
     powers = STRUCTURES[case]["gammas"]
     structure = STRUCTURES[case] | {"gammas": {t: gamma**p for t, p in powers.items()}}
