@@ -23,25 +23,25 @@ def list_codes(result):
     return [finding.code for finding in result.diagnostics.findings]
 
 
-def simulate_log(row_count, blind_share, seed=0):
+def simulate_log(row_count, blind_share, seed=0, item_count=3):
     """For `blind_share` of the users, the logger never shows item 0, which fails."""
     rng = np.random.default_rng(seed)
     is_blind = rng.random(row_count) < blind_share
-    item = rng.integers(1 * is_blind, 3)
-    data = pd.DataFrame({"item": item, "p": np.where(is_blind, 1 / 2, 1 / 3)})
+    item = rng.integers(1 * is_blind, item_count)
+    data = pd.DataFrame({"item": item, "p": 1 / (item_count - is_blind)})
     data["y"] = rng.binomial(1, np.where(item == 0, 0.6, 0.5))
     return data, 0.6 * (1 - blind_share)
 
 
-def build_chain(lengths, seed, **options):
+def build_chain(lengths, seed, missing_share=0, **options):
     """Each action 1 pays 1, so that `always(1)` is worth the mean length."""
     rng = np.random.default_rng(seed)
     data = pd.DataFrame({"id": np.repeat(np.arange(len(lengths)), lengths), "p": 0.5})
-    data["t"], data["a"] = (
-        data.groupby("id").cumcount(),
-        rng.integers(2, size=len(data)),
-    )
+    data["t"] = data.groupby("id").cumcount()
+    data["a"] = rng.integers(2, size=len(data))
     data["r"] = data.a + 0.1 * rng.normal(size=len(data))
+    is_missing = rng.random(len(lengths)) < missing_share
+    data["r"] = data.r.mask(is_missing[data.id] & (data.t == 0))
     return cs.DecisionModel(data, cs.logged("a", "p"), "r ~ 1", **LONG, **options)
 
 
@@ -173,13 +173,35 @@ def test_rows_far_beyond_every_observed_ratio_are_unsupported():
     )
 
 
-def test_dropped_episodes_are_not_a_deficit():
+def test_deficit_from_dropped_episodes_is_not_refused():
     data, _ = simulate_log(6000, 0)
     data["y"] = data.y.mask((data.item == 0) & (data.index % 5 < 2))
     model = cs.DecisionModel(data, cs.logged("item", "p"), "y ~ 1", missing="drop")
     with pytest.warns(cs.ConfsensWarning, match="missing='drop' removed"):
         result = cs.policy_value(model, cs.always(0))
     assert result.tidy().estimate.item() == pytest.approx(0.6, abs=0.04)
+
+
+def test_dropped_episodes_do_not_hide_absent_trajectories():
+    """No long episode follows the policy, and a short follower has the weight 64."""
+    lengths = np.repeat([6, 20], 1000)
+    model = build_chain(lengths, 0, missing_share=0.02, missing="drop")
+    row = cs.policy_value(model, cs.always(1), "wis").tidy().iloc[0]
+    assert row.ci_lower < lengths.mean() < row.ci_upper
+
+
+@pytest.mark.parametrize("blind_share", [0, 0.3])
+def test_dropped_episodes_do_not_hide_a_deficit_in_logged_ratios(blind_share):
+    """With ratios of 20, a dropped share of 2% could hold 40% of the weight."""
+    data, expected = simulate_log(20_000, blind_share, item_count=20)
+    data["y"] = data.y.mask(data.index % 50 == 0)
+    model = cs.DecisionModel(
+        data, cs.logged("item", "p"), "y ~ 1", missing="drop", folds=2, repeats=1
+    )
+    result = cs.policy_value(model, cs.always(0))
+    row = result.tidy().iloc[0]
+    assert row.ci_lower < expected < row.ci_upper
+    assert ("bounded_absent_weight" in list_codes(result)) == (blind_share > 0)
 
 
 def test_separated_late_step_of_a_small_trial_is_bounded():

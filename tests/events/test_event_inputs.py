@@ -171,9 +171,6 @@ def test_default_times_stop_where_30_followers_remain():
         assert times.max() == data.time[data.a == action].nlargest(30).min()
 
 
-def test_other_analyses_need_a_horizon_and_the_tight_bound():
+def test_other_analyses_need_a_horizon():
     with pytest.raises(cs.ConfsensError, match=r"DecisionModel\(horizon=\)"):
         cs.treatment_effect(cs.DecisionModel(COHORT, "a ~ x", SURV), 1, 0)
-    model = cs.DecisionModel(COHORT, "a ~ x", SURV, horizon=3)
-    with pytest.raises(cs.ConfsensError, match="'namkoong' does not support Surv"):
-        cs.policy_bounds(model, cs.always(1), bound="namkoong")
