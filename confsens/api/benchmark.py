@@ -1,6 +1,6 @@
 """`benchmark_gamma`: recorded covariates, measured as if they were hidden."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,21 +18,19 @@ from confsens.data.covariates import find_factors, split_design
 from confsens.data.preprocessing import (
     resolve_propensity_formula,
 )
+from confsens.diagnostics.benchmarks import (
+    Covariate,
+    estimate_log_gammas,
+    estimate_log_lambdas,
+)
 from confsens.diagnostics.checks import Finding, build_finding, check_clusters
 from confsens.errors import ConfsensError, DataError, FormulaError
-from confsens.formula.design import Design
 from confsens.formula.parsing import Formula, format_term
-from confsens.inference.benchmarks import (
-    estimate_marginal_strengths,
-    estimate_strengths,
-)
 from confsens.inference.bootstrap import SamplingUnits
-from confsens.inference.strength import CovariateDesign
 from confsens.models.coefficients import (
     PropensityData,
     build_propensity_data,
     fit_logistic,
-    fit_within_group_whitening,
 )
 from confsens.reporting import header
 from confsens.reporting.conclusions import format_benchmark_conclusion
@@ -90,7 +88,7 @@ class BenchmarkResult(Result):
         )
 
 
-def parse_benchmarks(benchmarks: Any, scale: Scale) -> dict[Hashable, float]:
+def parse_benchmarks(benchmarks: object, scale: Scale) -> dict[Hashable, float]:
     """Return each name's Γ from a plot's `benchmarks=` argument."""
     if isinstance(benchmarks, BenchmarkResult):
         if benchmarks.diagnostics.scale != scale:
@@ -112,7 +110,7 @@ def parse_benchmarks(benchmarks: Any, scale: Scale) -> dict[Hashable, float]:
 
 def benchmark_gamma(
     model: DecisionModel,
-    covariates: Any,
+    covariates: Hashable | Iterable[Hashable | Iterable[Hashable]],
     step: int = 1,
     *,
     sensitivity_model: str = "rosenbaum",
@@ -201,7 +199,7 @@ def benchmark_gamma(
             " odds to compare. Choose another step, or pass a simpler formula=."
         )
     units = SamplingUnits(fits.data.clusters, fits.n_episodes, fits.seed)
-    estimate = estimate_marginal_strengths if is_marginal else estimate_strengths
+    estimate = estimate_log_lambdas if is_marginal else estimate_log_gammas
     table = _build_table(
         list(groups), *estimate(measured, logistic_model, options, units)
     )
@@ -213,39 +211,25 @@ def benchmark_gamma(
     )
     diagnostics = Diagnostics(pd.DataFrame(), findings, scale=scales[name])
     diagnostics.issue_warnings()
-    return BenchmarkResult(
-        table,
-        (
-            ("Data", header.describe_data(model.context, fits)),
-            (
-                "Logistic fit",
-                header.describe_benchmark_fit(model.context, fitted_formula, steps),
-            ),
-            ("Intervals", header.describe_intervals(options)),
-        ),
-        diagnostics,
-        options.level,
-        tuple(
-            "with and without it"
-            if is_marginal
-            else "its two values"
-            if c.n_values == 2
-            else "high and low values"
-            for c in measured
-        ),
-        format_decisions(steps, model.n_steps),
+    context = model.context
+    rows = (
+        ("Data", header.describe_data(context, fits)),
+        ("Logistic fit", header.describe_benchmark_fit(context, fitted_formula, steps)),
+        ("Intervals", header.describe_intervals(options)),
     )
+    measures = tuple(_describe_measure(each, is_marginal) for each in measured)
+    decision = format_decisions(steps, model.n_steps)
+    return BenchmarkResult(table, rows, diagnostics, options.level, measures, decision)
 
 
 def _resolve_formula(
-    model: DecisionModel, step: int, declared: Any
+    model: DecisionModel, step: int, declared: str | None
 ) -> tuple[Formula, list[int]]:
     """Return the formula to fit, and the steps that share the fit."""
     context = model.context
     if declared is not None:
-        return context.restrict_formula(
-            context.parse_right_sides("formula", declared)[step], step
-        ), [step]
+        formula = context.parse_right_sides("formula", declared)[step]
+        return context.restrict_formula(formula, step), [step]
     spec, steps = find_propensity_group(context, model.fits.data, step)
     if spec.formula is None:
         raise ConfsensError(
@@ -257,28 +241,17 @@ def _resolve_formula(
 
 def _build_covariate(
     model: DecisionModel, names: Sequence[Any], data: PropensityData, location: str
-) -> CovariateDesign:
+) -> Covariate:
     encoding = data.encoding
     factors = find_factors(model.context, names, encoding.formula.factors, location)
     split = split_design(encoding, data.view, factors)
-    covariate = CovariateDesign.from_split(split, data)
+    covariate = Covariate(split, data)
     if covariate.n_values == 1:
         raise DataError(
             f"{validation.format_items(names)} does not vary {location}, so it cannot"
             " affect the decision. Choose another covariate or step."
         )
-
-    def compute_rank(columns: Any, has_groups: bool) -> int:
-        design = Design(
-            data.design.dense[columns], data.design.group_codes if has_groups else None
-        )
-        return int(fit_within_group_whitening(design, data.weights).is_kept.sum())
-
-    is_in_groups = split.group_parts is not None
-    separate_rank = compute_rank(split.columns, is_in_groups) + compute_rank(
-        ~split.columns, not is_in_groups
-    )
-    if compute_rank(slice(None), True) < separate_rank:
+    if covariate.is_aliased:
         others = [
             format_term(term)
             for term in encoding.formula.terms
@@ -291,6 +264,13 @@ def _build_covariate(
             " without the aliased terms."
         )
     return covariate
+
+
+def _describe_measure(covariate: Covariate, is_marginal: bool) -> str:
+    """Name the two things whose odds are compared."""
+    if is_marginal:
+        return "with and without it"
+    return "its two values" if covariate.n_values == 2 else "high and low values"
 
 
 def _build_table(
@@ -311,8 +291,8 @@ def _build_table(
 
 def _list_findings(
     table: pd.DataFrame,
-    covariates: Sequence[CovariateDesign],
-    estimator: Any,
+    covariates: Sequence[Covariate],
+    estimator: object,
     is_marginal: bool,
 ) -> Iterator[Finding]:
     data = covariates[0].data
@@ -325,9 +305,8 @@ def _list_findings(
         return
     if len(data.classes) > 2:
         yield build_finding("largest_pair")
-    if names := list(
-        table.covariate[[covariate.has_interactions for covariate in covariates]]
-    ):
+    has_interactions = [covariate.has_interactions for covariate in covariates]
+    if names := list(table.covariate[has_interactions]):
         yield build_finding("interacting_covariate", names=names)
     if any(covariate.split.group_parts for covariate in covariates):
         yield build_finding("many_levels", term=format_term(data.encoding.group_term))

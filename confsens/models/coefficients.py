@@ -1,7 +1,5 @@
 """A propensity model on the formula's own columns, with its sampling error.
 
-A logistic model on the formula's own columns, with its sampling error.
-
 Coefficients have shape (logits, groups + columns): an intercept for each group, then
 a slope for each column, which is 0 if the column is aliased.
 """
@@ -31,6 +29,10 @@ from confsens.formula.parsing import Formula
 from confsens.models.fits import NuisanceFits, encode_classes, read_responses
 from confsens.solvers.basis import OrthonormalBasis, build_basis
 from confsens.solvers.logistic import LogitFit, LogitHessian, fit_logit
+
+# The variance of a diverging coefficient, per row and over its column's range, exceeds
+# this. That of a finite coefficient is at most about 4n.
+DIVERGENT_VARIANCE = 1e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +74,6 @@ def build_propensity_data(
     )
 
 
-# The variance of a diverging coefficient, per row and over its column's range, exceeds
-# this. That of a finite coefficient is at most about 4n.
-DIVERGENT_VARIANCE = 1e9
-
-
 @dataclass(frozen=True, eq=False)
 class LogisticModel:
     """A fitted model. `class_codes` is zero-based, and aligned with `basis.rows`."""
@@ -100,10 +97,8 @@ class LogisticModel:
     @property
     def competing_pairs(self) -> list[tuple[int, int]]:
         """The pairs of classes that both have a positive probability in some row."""
-        pairs, mask = (
-            combinations(range(self._n_logits + 1), 2),
-            self.fit.separation_mask,
-        )
+        pairs = combinations(range(self._n_logits + 1), 2)
+        mask = self.fit.separation_mask
         return [
             (a, b) for a, b in pairs if mask is None or not (mask[a] | mask[b]).all()
         ]

@@ -21,9 +21,9 @@ from confsens.data.episodes import (
 )
 from confsens.models.hazards import CensoringHazards
 from confsens.models.propensities import (
-    _recalibrate_classes,
     find_rows_beyond_range,
     fit_class_probabilities,
+    recalibrate_classes,
 )
 
 type ProbabilityModels = tuple[
@@ -248,7 +248,7 @@ def _fit_model(
     else:
         table, groups = fits.store.get_or_compute(compute_digest(*inputs), fit_table)
     if model.level_terms is not None and len(classes) > 1:
-        table = _recalibrate_classes(table, model.level_terms, class_codes, weights)
+        table = recalibrate_classes(table, model.level_terms, class_codes, weights)
     columns = np.arange(len(class_codes)) if groups is None else groups
     taken = np.maximum(table[class_codes, columns], 1e-30)
     by_step = []

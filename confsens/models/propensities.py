@@ -1,14 +1,7 @@
-"""Fitting one propensity or censoring model, and the range of its covariates.
-
-Decisions beyond the covariate range in which an action was ever taken.
-
-A smooth propensity model cannot fit a rule such as "never above age 80". It then
-expects the action in rows where it never occurs, and would hide that violation of
-positivity.
-"""
+"""Fitting one propensity or censoring model, and finding where it extrapolates."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -27,6 +20,8 @@ from confsens.solvers.logistic import fit_logit
 
 MAX_COEFFICIENTS = 4_000
 MAX_OPERATIONS = 2e13
+# The rows next to a boundary are those in which an action is expected this often.
+_BOUNDARY_COUNT = 36
 
 
 def fit_class_probabilities(
@@ -50,8 +45,6 @@ def fit_class_probabilities(
         predicted = predict_class_probabilities(
             model.estimator, design, class_codes, weights, splits, seed
         )
-        if (terms := model.level_terms) is not None:
-            predicted = _recalibrate_classes(predicted, terms, class_codes, weights)
         return predicted, None
     if not len(design.dense):
         return _compute_group_proportions(design, class_codes, weights)
@@ -61,11 +54,8 @@ def fit_class_probabilities(
 
 def build_propensity_basis(design: Design, weights: FloatArray) -> OrthonormalBasis:
     """Return a basis on all rows. It shares the columns if they are orthonormal."""
-    rows, columns, shares = (
-        np.arange(design.n_rows),
-        design.dense,
-        weights / weights.sum(),
-    )
+    rows, columns = np.arange(design.n_rows), design.dense
+    shares = weights / weights.sum()
     if design.group_codes is None and np.abs(columns @ shares).max() < 1e-10:
         identity, origin = np.eye(len(columns)), np.zeros(1, dtype=np.intp)
         means = np.zeros((len(columns), 1))
@@ -99,7 +89,7 @@ def _fit_logistic_probabilities(
     return probabilities.take(np.argsort(basis.rows), axis=1)
 
 
-def _recalibrate_classes(
+def recalibrate_classes(
     predicted: FloatArray, terms: FloatArray, class_codes: IntArray, weights: FloatArray
 ) -> FloatArray:
     """Refit on the predicted log odds and `terms`. A probability of 0 stays 0."""
@@ -134,50 +124,59 @@ def _check_size(design: Design, n_classes: int) -> None:
         )
 
 
-_BOUNDARY_COUNT = 36  # the takers expected in the rows next to a boundary
-
-
 def find_rows_beyond_range(
     data: EpisodeData, propensities: Mapping[int, Propensities]
 ) -> dict[tuple[int, int], BoolArray]:
-    """Mark, by step and action, the rows in which that absence cannot be chance.
+    """Mark, by step and action, the rows beyond the covariate range of that action.
 
-    If c takers are expected beyond the last one, none occurs with probability e^−c.
+    A smooth model cannot fit a rule such as "never above age 80". It then expects the
+    action in rows where it never occurs, and would hide that violation of positivity.
     """
     masks: dict[tuple[int, int], BoolArray] = {}
     for model in data.propensity_designs:
-        columns, start = model.design.dense, 0
-        if not len(columns):
+        if not len(columns := model.design.dense):
             continue
         if model.unwhitener is not None:
             columns = model.unwhitener @ columns
-        for t in model.steps:
-            step, by_action = data.steps[t], propensities[t].by_action or {}
-            part = columns[:, start : (start := start + len(step.actions))]
-            test_count = 2 * len(part) * len(by_action) * len(data.steps)
-            limit = MIN_EXPECTED_COUNT + math.log(test_count or 1)
-            weights = data.weights[step.rows]
-            units = None if data.clusters is None else data.clusters[step.rows]
-            actions = np.flatnonzero(np.bincount(step.actions)).tolist()
-            takers = [np.flatnonzero(step.actions == action) for action in actions]
-            # The largest weight is one episode, and a cluster counts at most once.
-            scaled = weights / np.array([[weights[rows].max()] for rows in takers])
-            counts = scaled * [by_action[action] for action in actions]
-            for values, cutoffs in _iterate_tails(part, takers):
-                rows = np.flatnonzero(values > np.fmin.reduce(cutoffs))
-                totals = np.vecdot(counts[:, rows], values[rows] > cutoffs[:, None])
-                for index in np.flatnonzero(totals > limit):
-                    action, is_beyond = actions[index], values > cutoffs[index]
-                    expected = counts[index, is_beyond]
-                    if units is not None:
-                        expected = np.bincount(units[is_beyond], expected).clip(max=1)
-                    if expected.sum() > limit and _ends_abruptly(
-                        values[~is_beyond],
-                        counts[index, ~is_beyond],
-                        (scaled[index] * (step.actions == action))[~is_beyond],
-                    ):
-                        masks[t, action] = masks.get((t, action), False) | is_beyond
+        ends = np.cumsum([len(data.steps[t].actions) for t in model.steps])
+        for t, part in zip(model.steps, np.hsplit(columns, ends[:-1]), strict=True):
+            by_action = propensities[t].by_action or {}
+            for action, is_beyond in _find_empty_tails(data, t, part, by_action):
+                masks[t, action] = masks.get((t, action), False) | is_beyond
     return masks
+
+
+def _find_empty_tails(
+    data: EpisodeData, t: int, columns: FloatArray, by_action: Mapping[int, FloatArray]
+) -> Iterator[tuple[int, BoolArray]]:
+    """Yield each action with a tail of a column in which its absence is significant.
+
+    If it is expected c times in the tail, it is absent with probability e^−c.
+    """
+    step = data.steps[t]
+    test_count = 2 * len(columns) * len(by_action) * len(data.steps)
+    limit = MIN_EXPECTED_COUNT + math.log(test_count or 1)
+    weights = data.weights[step.rows]
+    units = None if data.clusters is None else data.clusters[step.rows]
+    actions = np.flatnonzero(np.bincount(step.actions)).tolist()
+    action_rows = [np.flatnonzero(step.actions == action) for action in actions]
+    # The largest weight is one episode, and a cluster counts at most once.
+    scaled = weights / np.array([[weights[rows].max()] for rows in action_rows])
+    counts = scaled * [by_action[action] for action in actions]
+    for values, cutoffs in _iterate_tails(columns, action_rows):
+        rows = np.flatnonzero(values > np.fmin.reduce(cutoffs))
+        totals = np.vecdot(counts[:, rows], values[rows] > cutoffs[:, None])
+        for index in np.flatnonzero(totals > limit):
+            action, is_beyond = actions[index], values > cutoffs[index]
+            expected = counts[index, is_beyond]
+            if units is not None:
+                expected = np.bincount(units[is_beyond], expected).clip(max=1)
+            if expected.sum() > limit and _ends_abruptly(
+                values[~is_beyond],
+                counts[index, ~is_beyond],
+                (scaled[index] * (step.actions == action))[~is_beyond],
+            ):
+                yield action, is_beyond
 
 
 def _ends_abruptly(
@@ -185,7 +184,7 @@ def _ends_abruptly(
 ) -> bool:
     """Return whether the action is about as common as expected at the highest `values`.
 
-    If it fades out, the model overestimates it beyond them too, and absence is chance.
+    If it is rarer, the model also overestimates it in the tail, where it is absent.
     """
     order = np.argsort(-values)
     count = int(np.searchsorted(expected[order].cumsum(), _BOUNDARY_COUNT))
@@ -197,11 +196,11 @@ def _ends_abruptly(
 
 
 def _iterate_tails(
-    columns: FloatArray, takers: list[IntArray]
+    columns: FloatArray, action_rows: Sequence[IntArray]
 ) -> Iterator[tuple[FloatArray, FloatArray]]:
     """Yield each column in both directions, with each action's highest value in it."""
-    order = np.concatenate(takers)
-    starts = np.cumsum([0, *map(len, takers[:-1])])
+    order = np.concatenate(action_rows)
+    starts = np.cumsum([0, *map(len, action_rows[:-1])])
     for column in columns:
         # fmin skips the NaN that a scikit-learn estimator's features may hold.
         values = column.take(order)

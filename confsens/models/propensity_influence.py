@@ -4,10 +4,9 @@ If the estimate has gradient D in the coefficients, an episode with likelihood s
 adds D' H⁻¹ s to its influence value, where H is the Hessian of the likelihood.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from confsens.arrays import (
     take_rows,
 )
 from confsens.data.episodes import PropensityDesign, Stage
+from confsens.formula.design import Design
 from confsens.models.fits import (
     NuisanceFits,
     encode_classes,
@@ -30,7 +30,7 @@ from confsens.models.propensities import build_propensity_basis
 from confsens.solvers.basis import OrthonormalBasis
 from confsens.solvers.logistic import HessianSolver, sample_preconditioner_rows
 
-_SOLVER_TOLERANCE = 1e-6
+_SOLVER_TOLERANCE = 1e-6  # relative, and far below a standard error's own noise
 _CHUNK_ENTRIES, _MIN_CHUNK_ROWS = 2**19, 512
 
 
@@ -92,28 +92,25 @@ class PropensityInfluence:
 
 
 class _ModelInfluence:
+    """One model, on the stacked decisions of its steps."""
+
     def __init__(self, fits: NuisanceFits, model: PropensityDesign) -> None:
-        self.stage, self._model = model.stage, model
+        self.stage, self._steps = model.stage, model.steps
         fitted = (fits.unconditional or fits).get_probabilities(model.stage)
-        self._episodes, codes = read_responses(fits.data, model.steps, model.stage)
-        self._classes, self._codes = encode_classes(codes)
-        self._sizes = list(map(len, codes))
-        self._weights = np.concatenate([fits.weights[r] for r in self._episodes])
+        self._episodes, responses = read_responses(fits.data, model.steps, model.stage)
+        self._sizes = list(map(len, responses))
+        self._classes, codes = encode_classes(responses)
         taken = np.concatenate([fitted[t].taken for t in model.steps])
         self._is_unclipped = taken >= fits.min_propensity
+        weights = np.concatenate([fits.weights[rows] for rows in self._episodes])
+        self._projection: _LogisticProjection | _ProportionProjection
         if len(model.design.dense) and len(self._classes) > 1:
-            self._basis = basis = build_propensity_basis(model.design, self._weights)
-            self._order = ALL_ROWS if model.design.group_codes is None else basis.rows
-            probabilities = take_rows(
-                stack_probabilities(fitted, model.steps), self._order
+            probabilities = stack_probabilities(fitted, model.steps)
+            self._projection = _LogisticProjection(
+                model.design, codes, weights, probabilities
             )
-            logit_codes = np.arange(1, len(self._classes))[:, None]
-            self._probabilities = probabilities[1:]
-            self._residuals = (self._codes[self._order] == logit_codes) - probabilities[
-                1:
-            ]
-            sample = sample_preconditioner_rows(basis, len(probabilities))
-            self._solver = HessianSolver(basis, probabilities, sample)
+        else:
+            self._projection = _ProportionProjection(model.design, codes, weights)
 
     def add_influence(
         self,
@@ -122,61 +119,77 @@ class _ModelInfluence:
         by_action: Mapping[tuple[int, int], FloatArray],
         split: IntArray | None,
     ) -> None:
-        steps = self._model.steps
+        """Add the model's term to (batch, episodes) `influence`."""
+        steps = self._steps
         if len(self._classes) == 1 or not any(t in taken for t in steps):
             return
 
         def stack_steps(parts: list[FloatArray | None]) -> FloatArray:
-            if len(parts) == 1 and parts[0] is not None:
-                return parts[0]
-            return np.hstack(
-                [
-                    np.zeros((len(influence), size)) if part is None else part
-                    for part, size in zip(parts, self._sizes, strict=True)
-                ]
-            )
+            filled = [
+                np.zeros((len(influence), size)) if part is None else part
+                for part, size in zip(parts, self._sizes, strict=True)
+            ]
+            return np.hstack(filled) if filled[1:] else filled[0]
 
-        own = stack_steps([taken.get(t) for t in steps]) * self._is_unclipped
-        others = {
+        observed = stack_steps([taken.get(t) for t in steps])
+        if not self._is_unclipped.all():
+            observed = observed * self._is_unclipped
+        by_class = {
             code: stack_steps([by_action.get((t, action)) for t in steps])
             for code, action in enumerate(self._classes.tolist())
             if any((t, action) in by_action for t in steps)
         }
-        folds = np.zeros(own.shape[1], dtype=np.uint8)
-        shares = np.ones((1, 1))  # of each fold's gradient, in that applied to a fold
+        folds, shares = np.zeros(observed.shape[1], dtype=np.uint8), np.ones((1, 1))
         if split is not None:
             folds = np.concatenate([split[episodes] for episodes in self._episodes])
             count = int(split.max()) + 1
             shares = (1 - np.eye(count)) * count / (count - 1)
-        if len(self._model.design.dense):
-            values = self._project_logistic(own, others, folds, shares)
-        else:
-            values = np.zeros(own.shape)
-            for fold, weights in enumerate(shares[:, folds]):
-                weighted = {code: x * weights for code, x in others.items()}
-                values += self._project_groups(own * weights, weighted) * (
-                    folds == fold
-                )
-        parts = np.split(values, np.cumsum(self._sizes)[:-1], axis=1)
+        values = self._projection.project_gradient(observed, by_class, folds, shares)
+        parts = np.hsplit(values, np.cumsum(self._sizes)[:-1])
         for episodes, part in zip(self._episodes, parts, strict=True):
             influence[:, episodes] += part
 
-    def _project_logistic(
+
+class _LogisticProjection:
+    """D' H⁻¹ s for a logistic model. Its arrays are in the order of its basis."""
+
+    def __init__(
         self,
-        own: FloatArray,
-        others: dict[int, FloatArray],
+        design: Design,
+        codes: IntArray,
+        weights: FloatArray,
+        probabilities: FloatArray,
+    ) -> None:
+        self._basis = basis = build_propensity_basis(design, weights)
+        self._order = ALL_ROWS if design.group_codes is None else basis.rows
+        probabilities = take_rows(probabilities, self._order)
+        targets = codes[self._order] == np.arange(1, len(probabilities))[:, None]
+        self._probabilities = probabilities[1:]
+        self._residuals = targets - self._probabilities
+        sample = sample_preconditioner_rows(basis, len(probabilities))
+        self._solver = HessianSolver(basis, probabilities, sample)
+
+    def project_gradient(
+        self,
+        observed: FloatArray,
+        by_class: Mapping[int, FloatArray],
         folds: IntArray,
         shares: FloatArray,
     ) -> FloatArray:
-        shape = (len(own), len(self._residuals), self._basis.size)
-        moments, values = np.zeros((len(shares), *shape)), np.empty_like(own)
-        for fold, index, basis in self._iterate_blocks(folds, len(own)):
+        """Return each decision's (batch, rows) influence.
+
+        The gradient is in the log probability of the `observed` class, and of each
+        class in `by_class`. Fold f gets `shares[f, g]` times the gradient of fold g.
+        """
+        shape = (len(observed), len(self._residuals), self._basis.size)
+        moments = np.zeros((len(shares), *shape))
+        for fold, index, basis in self._iterate_blocks(folds, len(observed)):
             residuals = take_rows(self._residuals, index)
-            gradient = take_rows(own, basis.rows)[:, None] * residuals
-            parts = {code: take_rows(x, basis.rows) for code, x in others.items()}
+            gradient = take_rows(observed, basis.rows)[:, None] * residuals
+            parts = {code: take_rows(x, basis.rows) for code, x in by_class.items()}
             if parts:
-                probabilities = take_rows(self._probabilities, index)
-                gradient -= reduce(add, parts.values())[:, None] * probabilities
+                total = sum(parts.values(), start=np.zeros((1, 1)))
+                gradient -= total[:, None] * take_rows(self._probabilities, index)
             for code in parts.keys() - {0}:
                 gradient[:, code - 1] += parts[code]
             flat = gradient.reshape(-1, len(basis.rows))
@@ -184,7 +197,8 @@ class _ModelInfluence:
         applied = np.tensordot(shares, moments, axes=1).reshape(-1, *shape[1:])
         directions = self._solver.solve_system(applied, _SOLVER_TOLERANCE)
         directions = directions.reshape(len(shares), -1, shape[2])
-        for fold, index, basis in self._iterate_blocks(folds, len(own)):
+        values = np.empty(observed.shape)
+        for fold, index, basis in self._iterate_blocks(folds, len(observed)):
             fitted = basis.compute_fitted(directions[fold]).reshape(*shape[:2], -1)
             weighted = take_rows(self._residuals, index) * basis.weights
             values[:, basis.rows] = np.einsum("bji,ji->bi", fitted, weighted)
@@ -201,29 +215,48 @@ class _ModelInfluence:
                 index = chunk.start + np.flatnonzero(folds[chunk] == fold)
                 yield fold, index, self._basis.take_rows(index)
 
-    def _project_groups(
-        self, own: FloatArray, others: dict[int, FloatArray]
+
+class _ProportionProjection:
+    """The closed form for a design of groups. A cell is one class within one group."""
+
+    def __init__(self, design: Design, codes: IntArray, weights: FloatArray) -> None:
+        groups = np.zeros(len(codes), dtype=np.intp)
+        if design.group_codes is not None:
+            groups = design.group_codes.astype(np.intp)
+        self._shape = (int(groups.max()) + 1, int(codes.max()) + 1)
+        self._groups, self._cells = groups, groups * self._shape[1] + codes
+        self._group_shares = weights / np.bincount(groups, weights)[groups]
+        self._cell_shares = weights / np.bincount(self._cells, weights)[self._cells]
+
+    def project_gradient(
+        self,
+        observed: FloatArray,
+        by_class: Mapping[int, FloatArray],
+        folds: IntArray,
+        shares: FloatArray,
     ) -> FloatArray:
-        """The closed form for proportions. A cell is one class within one group."""
-        groups: IntArray | None = self._model.design.group_codes
-        groups = np.zeros(len(self._codes), dtype=np.intp) if groups is None else groups
-        n_classes, weights = len(self._classes), self._weights
-        cells = groups.astype(np.intp) * n_classes + self._codes
-        totals = np.zeros((len(own), int(groups.max()) + 1, n_classes))
-        own_totals = sum_by_group(own, cells)
-        totals.reshape(len(own), -1)[:, : own_totals.shape[1]] = own_totals
-        for code, gradient in others.items():
-            totals[:, :, code] += sum_by_group(gradient, groups)
-        cell_shares = weights / np.bincount(cells, weights)[cells]
-        values = totals.reshape(len(own), -1)[:, cells] * cell_shares
-        values -= (
-            totals.sum(axis=2)[:, groups]
-            * weights
-            / np.bincount(groups, weights)[groups]
-        )
+        """Return the influence, as `_LogisticProjection.project_gradient` does."""
+        values = np.zeros(observed.shape)
+        for fold, weights in enumerate(shares[:, folds]):
+            weighted = {code: x * weights for code, x in by_class.items()}
+            values += self._project_cells(observed * weights, weighted) * (
+                folds == fold
+            )
+        return values
+
+    def _project_cells(
+        self, observed: FloatArray, by_class: Mapping[int, FloatArray]
+    ) -> FloatArray:
+        groups, cells, cell_shares = self._groups, self._cells, self._cell_shares
+        totals = sum_by_group(observed, cells, math.prod(self._shape))
+        deviations = observed - totals[:, cells] * cell_shares
+        by_group = totals.reshape(-1, *self._shape)  # a view
+        for code, gradient in by_class.items():
+            by_group[:, :, code] += sum_by_group(gradient, groups)
+        values = totals[:, cells] * cell_shares
+        values -= by_group.sum(axis=2)[:, groups] * self._group_shares
         # Deviations from a small cell's mean understate the noise (as in HC2). A cell
         # of one row has no deviation, and keeps its whole term.
         is_single = cell_shares > 1 - 1e-9
-        deviations = own - own_totals[:, cells] * cell_shares
         inflation = 1 / np.sqrt(np.where(is_single, 1.0, 1 - cell_shares)) - 1
-        return values - np.where(is_single, own, deviations * inflation)
+        return values - np.where(is_single, observed, deviations * inflation)

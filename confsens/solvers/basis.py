@@ -174,6 +174,10 @@ class OrthonormalBasis:
     def size(self) -> int:
         return self.n_groups + self.n_dense
 
+    @property
+    def has_shared_columns(self) -> bool:
+        return self.extra is None or len(self.extra.columns) == 1
+
     @cached_property
     def group_sizes(self) -> IntArray:
         return np.append(self.group_starts[1:], len(self.rows)) - self.group_starts
@@ -202,7 +206,7 @@ class OrthonormalBasis:
 
     def take_members(self, members: slice) -> OrthonormalBasis:
         """Return the basis of a part of the batch. It cannot `build_fit`."""
-        if self.extra is None or len(self.extra.columns) == 1:
+        if self.extra is None or self.has_shared_columns:
             return self
         return replace(
             self, extra=replace(self.extra, columns=self.extra.columns[members])
@@ -346,18 +350,19 @@ class OrthonormalBasis:
             self, extra=_ExtraColumns(whitened, center, projection, whitener)
         )
 
-    def merge_columns(self, *appended: FloatArray) -> OrthonormalBasis:
-        """Return the columns in one array if the batch shares them, to iterate faster.
+    def merge_columns(self) -> OrthonormalBasis:
+        """Return a faster basis for iteration, if the batch shares its extra columns.
 
-        They are followed by the (batch or 1, count, rows) `appended` ones, unchanged.
-        The result cannot `build_fit`.
+        It has the same coefficients, but cannot `build_fit`.
         """
-        parts = appended if self.extra is None else (self.extra.columns, *appended)
-        if not parts:
+        if self.extra is None or not self.has_shared_columns:
             return self
-        if all(len(part) == 1 for part in parts):
-            columns = np.concatenate([self.columns, *(part[0] for part in parts)])
-            return replace(self, columns=columns, extra=None)
+        columns = np.concatenate([self.columns, self.extra.columns[0]])
+        return replace(self, columns=columns, extra=None)
+
+    def append_columns(self, columns: FloatArray) -> OrthonormalBasis:
+        """Append (batch or 1, count, rows) `columns` unchanged. `build_fit` is lost."""
+        parts = [columns] if self.extra is None else [self.extra.columns, columns]
         unused = np.zeros(0)
         extra = _ExtraColumns(stack_batches(parts), unused, unused, unused)
         return replace(self, extra=extra)

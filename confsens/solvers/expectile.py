@@ -43,10 +43,11 @@ GRADIENT_TOLERANCE = 1e-8
 _ROUNDING_TOLERANCE = 1e-13
 # Up to this many multiplications, one product for all programs beats a loop over them.
 _MAX_SHARED_PRODUCTS, _PRODUCTS_PER_ROW = 270_000, 45
+_MAX_MERGED_ENTRIES = 1_000_000  # bounds the memory of each batch's copy of a basis
 _START_ROWS, _START_ITERATIONS = 2_000, 3
 # Each attempt's explicit rows, and the relative gradient at which its presolve ends.
 _ATTEMPTS = ((8, 1e-5), (64, 1e-13), (1024, 1e-13))
-_MAX_POLISHED_GRADIENT = 2e-7
+_MAX_POLISHED_GRADIENT = 2e-7  # a larger error is cvxpy's failure, and is reported
 # Limits on one batch of programs. Combining their Hessians is quadratic in its size.
 _MAX_HESSIAN_ENTRIES, _MAX_BATCH_SIZE = 4_000_000, 48
 # OSQP would replace the process's SIGINT handler, which is not thread-safe.
@@ -96,7 +97,9 @@ class ExpectileProblem:
     @cached_property
     def augmented(self) -> OrthonormalBasis:
         """The columns z, which give the residuals at the coefficients (−θ, sign)."""
-        return self.basis.merge_columns(self.response[:, None])
+        basis = self.basis.append_columns(self.response[:, None])
+        is_small = basis.columns.size <= _MAX_MERGED_ENTRIES
+        return basis.merge_columns() if is_small else basis
 
     @cached_property
     def curvature_scale(self) -> FloatArray:
@@ -171,7 +174,7 @@ class ExpectileProblem:
         following: dict[float, int] = {}
         counts, totals = changes.copy(), np.eye(len(changes))
         for member, sign in reversed(list(enumerate(self.signs[:, 0].tolist()))):
-            if sign in following and basis.extra is None:
+            if sign in following and basis.has_shared_columns:
                 difference = changes[member] - changes[following[sign]]
                 if np.count_nonzero(difference) < np.count_nonzero(changes[member]):
                     counts[member] = difference
@@ -206,6 +209,123 @@ class ExpectileProblem:
             select_members(self.strengths),
             self.row_weights,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class ExpectileSolution:
+    """θ, the residuals, and the groups' part of Σ w x x' where those are negative."""
+
+    coefficients: FloatArray
+    residuals: FloatArray
+    diagonal: FloatArray
+    cross: FloatArray
+
+    def compute_active_moments(self, basis: OrthonormalBasis) -> FloatArray:
+        """Return Σ w x over the rows with a negative residual."""
+        norms = basis.group_norms  # the coefficients of the constant 1
+        return np.hstack([self.diagonal * norms, self.cross @ norms])
+
+
+def solve_expectile_problems(
+    problems: Sequence[ExpectileProblem], solver: str
+) -> tuple[list[ExpectileSolution], SolverReport]:
+    """Return each problem's solution. Raise SolverError unless all are optimal."""
+    if not problems:
+        return [], SolverReport()
+    batches = list(map(_split_problem, problems))
+    solutions = SOLVERS[solver](list(chain.from_iterable(batches)))
+    gradient = float(np.max([solution.relative_gradient for solution in solutions]))
+    if not all(solution.is_optimal for solution in solutions):
+        raise SolverError(
+            f"cvxpy's solution failed the optimality check (gradient {gradient:.1e}). "
+            "Use a smaller gamma, a simpler basis, or solver='newton'."
+        )
+    parts = iter(solutions)
+    joined = [_join_solutions(list(islice(parts, len(each)))) for each in batches]
+    count = sum(len(solution.coefficients) for solution in joined)
+    return joined, SolverReport(count, gradient, "gradient", solver)
+
+
+def _join_solutions(iterates: _Solutions) -> ExpectileSolution:
+    parts = [
+        (each.coefficients, each.residuals, each.gram.diagonal, each.gram.cross[:, :-1])
+        for each in iterates
+    ]
+    if not parts[1:]:
+        return ExpectileSolution(*parts[0])
+    return ExpectileSolution(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _split_problem(problem: ExpectileProblem) -> list[ExpectileProblem]:
+    """Return batches whose Hessians, one for each program, fit in memory."""
+    entry_count = problem.basis.size * (1 + problem.basis.n_dense)
+    batch_size = min(max(_MAX_HESSIAN_ENTRIES // entry_count, 1), _MAX_BATCH_SIZE)
+    chunks = make_chunks(len(problem.ols_coefficients), batch_size)
+    return list(map(problem.take_members, chunks))
+
+
+def _solve_by_newton(problems: Sequence[ExpectileProblem]) -> _Solutions:
+    return [minimize_by_newton(problem) for problem in problems]
+
+
+def _solve_reduced(problems: Sequence[ExpectileProblem]) -> _Solutions:
+    """Newton's method selects the active set, and cvxpy solves for θ from it."""
+    solutions: dict[int, ExpectileIterate] = {}
+    pending = dict(enumerate(problems))
+    for row_count, tolerance in _ATTEMPTS:
+        iterates = [minimize_by_newton(each, tolerance) for each in pending.values()]
+        rows = [_find_nearest_rows(each.residuals, row_count) for each in iterates]
+        solved = _solve_programs(list(pending.values()), iterates, rows)
+        solutions.update(zip(pending, solved, strict=True))
+        pending = {i: problems[i] for i in pending if not solutions[i].is_optimal}
+        if not pending:
+            break
+    return list(solutions.values())
+
+
+def _find_nearest_rows(residuals: FloatArray, count: int) -> IntArray:
+    """Return each program's `count` rows with the residuals nearest to 0."""
+    return find_smallest_entries(map(np.abs, residuals), min(count, residuals.shape[1]))
+
+
+def _solve_full(problems: Sequence[ExpectileProblem]) -> _Solutions:
+    """cvxpy solves with every row explicit, and no presolve."""
+    iterates = [problem.build_empty_iterate() for problem in problems]
+    rows = [np.indices(iterate.is_active.shape)[1] for iterate in iterates]
+    return _solve_programs(problems, iterates, rows)
+
+
+def _solve_programs(
+    problems: Sequence[ExpectileProblem],
+    iterates: Sequence[ExpectileIterate],
+    explicit_rows: Sequence[IntArray],
+) -> _Solutions:
+    programs = map(build_hinge_program, problems, iterates, explicit_rows, strict=True)
+    coefficients = solve_hinge_programs(list(programs), _CLARABEL)
+    evaluate = ExpectileProblem.evaluate_loss
+    solutions = map(evaluate, problems, coefficients, iterates, strict=True)
+    return list(map(_polish_solution, problems, solutions, strict=True))
+
+
+def _polish_solution(
+    problem: ExpectileProblem, solution: ExpectileIterate
+) -> ExpectileIterate:
+    """Move a nearly optimal solution to the minimum of its own quadratic piece.
+
+    At a hinge whose residual is 0, as ties give, an interior-point method is accurate
+    only to the root of its tolerance.
+    """
+    if solution.is_optimal or not solution.relative_gradient < _MAX_POLISHED_GRADIENT:
+        return solution
+    step = problem.compute_direction(solution)
+    return problem.evaluate_loss(solution.coefficients + step, solution)
+
+
+SOLVERS: dict[str, Callable[[Sequence[ExpectileProblem]], _Solutions]] = {
+    "cvxpy": _solve_reduced,
+    "cvxpy-full": _solve_full,
+    "newton": _solve_by_newton,
+}
 
 
 def minimize_by_newton(
@@ -371,120 +491,3 @@ def solve_hinge_programs(
         program.compute_coefficients(solution)
         for solution, program in zip(solutions, programs, strict=False)
     ]
-
-
-@dataclass(frozen=True, eq=False)
-class ExpectileSolution:
-    """θ, the residuals, and the groups' part of Σ w x x' where those are negative."""
-
-    coefficients: FloatArray
-    residuals: FloatArray
-    diagonal: FloatArray
-    cross: FloatArray
-
-    def compute_active_moments(self, basis: OrthonormalBasis) -> FloatArray:
-        """Return Σ w x over the rows with a negative residual."""
-        norms = basis.group_norms  # the coefficients of the constant 1
-        return np.hstack([self.diagonal * norms, self.cross @ norms])
-
-
-def solve_expectile_problems(
-    problems: Sequence[ExpectileProblem], solver: str
-) -> tuple[list[ExpectileSolution], SolverReport]:
-    """Return each problem's solution. Raise SolverError unless all are optimal."""
-    if not problems:
-        return [], SolverReport()
-    batches = list(map(_split_problem, problems))
-    solutions = SOLVERS[solver](list(chain.from_iterable(batches)))
-    gradient = float(np.max([solution.relative_gradient for solution in solutions]))
-    if not all(solution.is_optimal for solution in solutions):
-        raise SolverError(
-            f"cvxpy's solution failed the optimality check (gradient {gradient:.1e}). "
-            "Use a smaller gamma, a simpler basis, or solver='newton'."
-        )
-    parts = iter(solutions)
-    joined = [_join_solutions(list(islice(parts, len(each)))) for each in batches]
-    count = sum(len(solution.coefficients) for solution in joined)
-    return joined, SolverReport(count, gradient, "gradient", solver)
-
-
-def _join_solutions(iterates: _Solutions) -> ExpectileSolution:
-    parts = [
-        (each.coefficients, each.residuals, each.gram.diagonal, each.gram.cross[:, :-1])
-        for each in iterates
-    ]
-    if not parts[1:]:
-        return ExpectileSolution(*parts[0])
-    return ExpectileSolution(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _split_problem(problem: ExpectileProblem) -> list[ExpectileProblem]:
-    """Return batches whose Hessians, one for each program, fit in memory."""
-    entry_count = problem.basis.size * (1 + problem.basis.n_dense)
-    batch_size = min(max(_MAX_HESSIAN_ENTRIES // entry_count, 1), _MAX_BATCH_SIZE)
-    chunks = make_chunks(len(problem.ols_coefficients), batch_size)
-    return list(map(problem.take_members, chunks))
-
-
-def _solve_by_newton(problems: Sequence[ExpectileProblem]) -> _Solutions:
-    return [minimize_by_newton(problem) for problem in problems]
-
-
-def _solve_reduced(problems: Sequence[ExpectileProblem]) -> _Solutions:
-    """Newton's method selects the active set, and cvxpy solves for θ from it."""
-    solutions: dict[int, ExpectileIterate] = {}
-    pending = dict(enumerate(problems))
-    for row_count, tolerance in _ATTEMPTS:
-        iterates = [minimize_by_newton(each, tolerance) for each in pending.values()]
-        rows = [_find_nearest_rows(each.residuals, row_count) for each in iterates]
-        solved = _solve_programs(list(pending.values()), iterates, rows)
-        solutions.update(zip(pending, solved, strict=True))
-        pending = {i: problems[i] for i in pending if not solutions[i].is_optimal}
-        if not pending:
-            break
-    return list(solutions.values())
-
-
-def _find_nearest_rows(residuals: FloatArray, count: int) -> IntArray:
-    """Return each program's `count` rows with the residuals nearest to 0."""
-    return find_smallest_entries(map(np.abs, residuals), min(count, residuals.shape[1]))
-
-
-def _solve_full(problems: Sequence[ExpectileProblem]) -> _Solutions:
-    """cvxpy solves with every row explicit, and no presolve."""
-    iterates = [problem.build_empty_iterate() for problem in problems]
-    rows = [np.indices(iterate.is_active.shape)[1] for iterate in iterates]
-    return _solve_programs(problems, iterates, rows)
-
-
-def _solve_programs(
-    problems: Sequence[ExpectileProblem],
-    iterates: Sequence[ExpectileIterate],
-    explicit_rows: Sequence[IntArray],
-) -> _Solutions:
-    programs = map(build_hinge_program, problems, iterates, explicit_rows, strict=True)
-    coefficients = solve_hinge_programs(list(programs), _CLARABEL)
-    evaluate = ExpectileProblem.evaluate_loss
-    solutions = map(evaluate, problems, coefficients, iterates, strict=True)
-    return list(map(_polish_solution, problems, solutions, strict=True))
-
-
-def _polish_solution(
-    problem: ExpectileProblem, solution: ExpectileIterate
-) -> ExpectileIterate:
-    """Move a nearly optimal solution to the minimum of its own quadratic piece.
-
-    At a hinge whose residual is 0, as ties give, an interior-point method is accurate
-    only to the root of its tolerance.
-    """
-    if solution.is_optimal or not solution.relative_gradient < _MAX_POLISHED_GRADIENT:
-        return solution
-    step = problem.compute_direction(solution)
-    return problem.evaluate_loss(solution.coefficients + step, solution)
-
-
-SOLVERS: dict[str, Callable[[Sequence[ExpectileProblem]], _Solutions]] = {
-    "cvxpy": _solve_reduced,
-    "cvxpy-full": _solve_full,
-    "newton": _solve_by_newton,
-}

@@ -138,7 +138,8 @@ def _maximize_likelihood(
     is_done = np.zeros(len(start), dtype=bool)
     is_vanishing = np.zeros(current.probabilities.shape, dtype=bool)
     for iteration in range(1, max_iterations + 1):
-        direction = _compute_direction(basis, current, sample) * ~is_done[:, None]
+        direction = _compute_direction(basis, current, sample)
+        direction[is_done] = 0
         previous, current = current, search_line(evaluate, current, direction)
         decrements = previous.compute_decrements(direction)
         is_stalled = current.loss >= previous.loss

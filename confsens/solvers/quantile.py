@@ -37,6 +37,38 @@ from confsens.solvers.cvxpy_backend import (
 )
 
 GAP_TOLERANCE = 1e-6
+_MAX_ITERATIONS = 1_000
+# Programs × rows in one interior-point run, which bounds its memory.
+_MAX_BATCH_ENTRIES = 100_000
+# Above this fraction of explicit rows, a reduced program saves no time.
+_MAX_EXPLICIT_FRACTION = 0.8
+_KERNEL_FACTOR = 2.0
+_EXPLICIT_FACTOR = 3.5
+# A row this close to the fit must be explicit, so that tied rows get equal duals.
+_TIE_TOLERANCE = 1e-7
+
+_MAX_SMOOTHING_ITERATIONS = 20
+_INITIAL_DAMPING = 0.1
+# The norm of the last step, in bandwidths. The error after it is far smaller.
+_STEP_TOLERANCE = 0.8
+# Relative to the initial bandwidth. Tied residuals would shrink it to 0.
+_MIN_BANDWIDTH = 0.2
+
+_MAX_REDUCTIONS = 40
+_BLOCK_ROWS = 4096
+# The initial complementarity, relative to the explicit rows' mean absolute residual.
+_BARRIER_FRACTION = 0.2
+
+_TARGET_GAP = 1e-10
+_STEP_FRACTION = 0.9995
+# Many tied rows keep long steps off the central path, so slow programs get short ones.
+_LONG_STEP_COUNT, _SHORT_STEP_FRACTION = 25, 0.9
+
+# Extreme weights scale the program badly, and can stall an interior-point solver.
+_BACKENDS: SolverOptions = {
+    "CLARABEL": {"tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-10},
+    "HIGHS": {},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,120 +116,144 @@ class QuantileProblem:
         return float(np.max([gaps.max(), np.abs(moments).max()])) / len(self.basis.rows)
 
 
-_TARGET_GAP = 1e-10
-_STEP_FRACTION = 0.9995
-# Many tied rows keep long steps off the central path, so slow programs get short ones.
-_LONG_STEP_COUNT, _SHORT_STEP_FRACTION = 25, 0.9
-
-
-class DesignMatrix(Protocol):
-    """The batched products with a design matrix X, as in `OrthonormalBasis`."""
-
-    def compute_fitted(self, coefficients: FloatArray) -> FloatArray: ...
-
-    def compute_moments(self, weighted: FloatArray) -> FloatArray: ...
-
-    def compute_gram(self, row_weights: FloatArray) -> ArrowheadMatrix: ...
-
-
-@dataclass(eq=False)
-class _InteriorPoint:
-    """A point in the interior, for a batch of programs.
-
-    `primal` holds the distances of w·d from its lower and upper limit, and `slack` the
-    negative and the positive part of the residual. Both have shape (2, batch, rows),
-    and their products vanish at the optimum. `infeasibility` is the fraction that
-    remains of the initial Σ w·d·x, or 0 if that was 0.
-    """
-
-    coefficients: FloatArray
-    primal: FloatArray
-    slack: FloatArray
-    infeasibility: FloatArray | float = 0.0
-
-
-def follow_central_path(
-    design: DesignMatrix,
-    upper_limits: FloatArray,
-    point: _InteriorPoint,
-    max_iterations: int,
-) -> BoolArray:
-    """Update `point` in place by Mehrotra's predictor-corrector steps.
-
-    `upper_limits` is w·τ. Return a mask of the programs that converged.
-    """
-    primal, slack, row_count = point.primal, point.slack, point.primal.shape[2]
-    for iteration in range(max_iterations):
-        gap = np.vecdot(primal, slack).sum(axis=0)[:, None] / row_count
-        is_converged = np.maximum(gap, point.infeasibility) < _TARGET_GAP
-        if is_converged.all():
-            break
-        system = _NewtonSystem(design, primal, slack, upper_limits - primal[1])
-        _, primal_change, slack_change = system.solve_for_targets(0.0)
-        lengths = system.find_step_lengths(primal_change, slack_change)
-        predicted = np.vecdot(
-            primal + lengths[0] * primal_change, slack + lengths[1] * slack_change
+def solve_quantile_problems(
+    problems: Sequence[QuantileProblem], solver: str
+) -> tuple[list[QuantileSolution], SolverReport]:
+    """Return each problem's solution. Raise SolverError unless all are optimal."""
+    is_full = solver == "cvxpy-full"
+    solutions = list(map(_solve_with_cvxpy if is_full else presolve_problem, problems))
+    gaps = map(QuantileProblem.compute_gap, problems, solutions, strict=True)
+    if not (gap := float(np.max(list(gaps)))) <= GAP_TOLERANCE:
+        raise SolverError(
+            f"The quantile program failed the optimality check (duality gap {gap:.1e})."
+            " Use a smaller gamma, a simpler basis, or another solver."
         )
-        center = (predicted.sum(axis=0)[:, None] / row_count / gap) ** 3 * gap / 2
-        change, primal_change, slack_change = system.solve_for_targets(
-            (center - primal_change * slack_change) / primal
+    count = sum(len(problem.level) for problem in problems)
+    name = solver if is_full else "interior-point"
+    return solutions, SolverReport(count, gap, "duality gap", name)
+
+
+def _solve_with_cvxpy(problem: QuantileProblem) -> QuantileSolution:
+    """State the batch as one linear program, with a variable for each row's hinge."""
+    import cvxpy as cp
+
+    shape, size = problem.response.shape, problem.response.size
+    weights = np.broadcast_to(problem.weights, shape)
+    theta, hinges = cp.Variable(shape[0] * problem.basis.size), cp.Variable(size)
+    entries = list_design_entries(problem.basis, np.indices(shape)[1], weights)
+    fitted = build_sparse_matrix(entries, (size, theta.size)) @ theta
+    constraint = fitted + hinges >= (weights * problem.response).ravel()
+    slopes = np.broadcast_to(1 - problem.level, shape).ravel()
+    minimize_with_cvxpy(
+        slopes @ fitted + cp.sum(hinges),
+        [constraint, hinges >= 0],
+        _BACKENDS,
+        "the quantile program",
+    )
+    return QuantileSolution(
+        np.asarray(theta.value).reshape(shape[0], -1),
+        np.asarray(constraint.dual_value).reshape(shape) + problem.level - 1,
+    )
+
+
+def presolve_problem(problem: QuantileProblem) -> QuantileSolution:
+    """Solve reduced programs of growing size, until no aggregated row changes sign."""
+    basis, (batch, row_count) = problem.basis, problem.response.shape
+    # Unequal weights increase the variance of the fit, as more coefficients would.
+    size = basis.size * np.vecdot(problem.weights, problem.weights).max() / row_count
+    kernel_row_count = int(_KERNEL_FACTOR * (size * row_count) ** 0.5)
+    # The smoothed fit is about √(size × kernel rows / 12) ranks from the exact one.
+    explicit_count = int(_EXPLICIT_FACTOR * (size * kernel_row_count) ** 0.5)
+    if 2 * explicit_count > _MAX_EXPLICIT_FRACTION * row_count:
+        return solve_on_all_rows(problem)
+
+    # The error of a row's fitted value is proportional to the root of its leverage.
+    row_scales = np.sqrt(basis.size * basis.weights / basis.compute_leverages())
+    start, bandwidth = minimize_smoothed_loss(problem, row_scales, kernel_row_count)
+    distances = problem.compute_residuals(start)
+    is_below = distances < 0
+    np.abs(distances, out=distances)
+    distances *= row_scales
+    # Far more rows than intended lie within the bandwidth if many are tied on the fit.
+    near_counts = np.array(list(map(np.count_nonzero, distances < bandwidth)))
+    counts = (
+        np.where(near_counts > 2 * kernel_row_count, near_counts, 0) + explicit_count
+    )
+
+    solution = QuantileSolution(np.empty_like(start), np.empty(distances.shape))
+    pending = np.arange(batch)
+    while len(pending):
+        members = pending[counts[pending] < 1.5 * counts[pending].min()]
+        members = members[: max(1, _MAX_BATCH_ENTRIES // counts[members].max())]
+        count, subproblem = counts[members].max(), problem.take_members(members)
+        if count > _MAX_EXPLICIT_FRACTION * row_count:
+            part, is_solved = solve_on_all_rows(subproblem), np.full(len(members), True)
+        else:
+            rows = find_smallest_entries((distances[i] for i in members), count)
+            part, is_solved = solve_reduced_problem(
+                subproblem, start[members], is_below[members], rows
+            )
+            violations = _find_violations(subproblem, part, is_below[members], rows)
+            for member, violated in zip(members, violations, strict=True):
+                # Many violations mean that θ is far off, and say little about the rows.
+                if is_close := len(violated) < count:
+                    distances[member, violated] = 0
+                counts[member] = count * (2 if is_close else 4)
+            is_solved &= [not len(violated) for violated in violations]
+        if len(members) == batch and is_solved.all():
+            return part
+        solution.coefficients[members] = part.coefficients
+        solution.duals[members] = part.duals
+        pending = np.setdiff1d(pending, members[is_solved])
+    return solution
+
+
+def _find_violations(
+    problem: QuantileProblem,
+    solution: QuantileSolution,
+    is_below: BoolArray,
+    explicit_rows: IntArray,
+) -> list[IntArray]:
+    """Return each program's aggregated rows that are not strictly on their side."""
+    residuals = problem.compute_residuals(solution.coefficients)
+    is_violated = (residuals < _TIE_TOLERANCE) & ~is_below
+    is_violated |= (residuals > -_TIE_TOLERANCE) & is_below
+    np.put_along_axis(is_violated, explicit_rows, False, axis=1)
+    return list(map(np.flatnonzero, is_violated))
+
+
+def solve_on_all_rows(problem: QuantileProblem) -> QuantileSolution:
+    """Run the interior-point method with every row explicit."""
+    batch, row_count = problem.response.shape
+    parts = [
+        _solve_from_least_squares(problem.take_members(np.arange(batch)[chunk]))
+        for chunk in make_chunks(batch, max(1, _MAX_BATCH_ENTRIES // row_count))
+    ]
+    return QuantileSolution(
+        np.vstack([part.coefficients for part in parts]),
+        np.vstack([part.duals for part in parts]),
+    )
+
+
+def _solve_from_least_squares(problem: QuantileProblem) -> QuantileSolution:
+    basis, weights, level = problem.basis, problem.weights, problem.level
+    coefficients = basis.fit_least_squares(problem.response)
+    residuals = problem.compute_residuals(coefficients)
+    spread = residuals.std(axis=1, keepdims=True)
+    shift = spread * scipy.special.ndtri(level)
+    coefficients[:, : basis.n_groups] += shift * basis.group_norms
+    residuals -= shift
+    point = _InteriorPoint(
+        coefficients,
+        np.array([(1 - level) * weights, level * weights]),
+        np.maximum([-residuals, residuals], 0) + (0.3 * spread + 1e-3) / weights,
+    )
+    if not follow_central_path(basis, level * weights, point, _MAX_ITERATIONS).all():
+        raise SolverError(
+            f"The interior-point method did not converge on {len(level)} quantile "
+            "programs. Use a smaller gamma or a simpler basis."
         )
-        lengths = system.find_step_lengths(primal_change, slack_change)
-        is_slow = iteration >= _LONG_STEP_COUNT
-        lengths *= (_SHORT_STEP_FRACTION if is_slow else _STEP_FRACTION) * ~is_converged
-        primal += lengths[0] * primal_change
-        slack += lengths[1] * slack_change
-        point.coefficients += lengths[1] * change
-        point.infeasibility *= 1 - lengths[0]
-    return is_converged[:, 0]
-
-
-class _NewtonSystem:
-    """The optimality conditions, linearised at one iterate."""
-
-    def __init__(
-        self,
-        design: DesignMatrix,
-        primal: FloatArray,
-        slack: FloatArray,
-        weighted_duals: FloatArray,
-    ) -> None:
-        self.design, self.primal, self.slack = design, primal, slack
-        self.weighted_duals, self.ratios = weighted_duals, slack / primal
-        self.curvature = 1 / (self.ratios[0] + self.ratios[1])
-        self.gram = design.compute_gram(self.curvature).add_ridge()
-
-    def solve_for_targets(
-        self, targets: FloatArray | float
-    ) -> tuple[FloatArray, FloatArray, FloatArray]:
-        """Return the changes in θ, `primal` and `slack` for slack `targets`."""
-        offsets = targets - self.slack
-        response = self.curvature * (offsets[0] - offsets[1])
-        change = self.gram.solve_system(
-            self.design.compute_moments(response + self.weighted_duals)
-        )
-        response -= self.curvature * self.design.compute_fitted(change)
-        primal_change = np.array([response, -response])
-        offsets -= self.ratios * primal_change
-        return change, primal_change, offsets
-
-    def find_step_lengths(
-        self, primal_change: FloatArray, slack_change: FloatArray
-    ) -> FloatArray:
-        """Return the (2, batch, 1) longest steps, up to 1, that keep both positive."""
-        rates = [
-            (primal_change / self.primal).min(axis=(0, 2)),
-            (slack_change / self.slack).min(axis=(0, 2)),
-        ]
-        return -1 / np.minimum(rates, -1)[:, :, None]
-
-
-_MAX_SMOOTHING_ITERATIONS = 20
-_INITIAL_DAMPING = 0.1
-# The norm of the last step, in bandwidths. The error after it is far smaller.
-_STEP_TOLERANCE = 0.8
-# Relative to the initial bandwidth. Tied residuals would shrink it to 0.
-_MIN_BANDWIDTH = 0.2
+    return QuantileSolution(point.coefficients, level - point.primal[1] / weights)
 
 
 def minimize_smoothed_loss(
@@ -271,12 +327,6 @@ def _compute_quantiles(values: FloatArray, levels: FloatArray) -> FloatArray:
     """Return each row's quantile at its own entry of (batch, 1) `levels`."""
     ranks = (levels * (values.shape[1] - 1)).round().astype(np.intp)
     return np.take_along_axis(np.sort(values, axis=1), ranks, axis=1)
-
-
-_MAX_REDUCTIONS = 40
-_BLOCK_ROWS = 4096
-# The initial complementarity, relative to the explicit rows' mean absolute residual.
-_BARRIER_FRACTION = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -385,159 +435,103 @@ def _aggregate_rows(
     return design, table[:, 1], np.argsort(order, axis=1, kind="stable")[:, :count]
 
 
-_MAX_ITERATIONS = 1_000
-# Programs × rows in one interior-point run, which bounds its memory.
-_MAX_BATCH_ENTRIES = 100_000
-# Above this fraction of explicit rows, a reduced program saves no time.
-_MAX_EXPLICIT_FRACTION = 0.8
-_KERNEL_FACTOR = 2.0
-_EXPLICIT_FACTOR = 3.5
-# A row this close to the fit must be explicit, so that tied rows get equal duals.
-_TIE_TOLERANCE = 1e-7
+class DesignMatrix(Protocol):
+    """The batched products with a design matrix X, as in `OrthonormalBasis`."""
+
+    def compute_fitted(self, coefficients: FloatArray) -> FloatArray: ...
+
+    def compute_moments(self, weighted: FloatArray) -> FloatArray: ...
+
+    def compute_gram(self, row_weights: FloatArray) -> ArrowheadMatrix: ...
 
 
-def presolve_problem(problem: QuantileProblem) -> QuantileSolution:
-    """Solve reduced programs of growing size, until no aggregated row changes sign."""
-    basis, (batch, row_count) = problem.basis, problem.response.shape
-    # Unequal weights increase the variance of the fit, as more coefficients would.
-    size = basis.size * np.vecdot(problem.weights, problem.weights).max() / row_count
-    kernel_row_count = int(_KERNEL_FACTOR * (size * row_count) ** 0.5)
-    # The smoothed fit is about √(size × kernel rows / 12) ranks from the exact one.
-    explicit_count = int(_EXPLICIT_FACTOR * (size * kernel_row_count) ** 0.5)
-    if 2 * explicit_count > _MAX_EXPLICIT_FRACTION * row_count:
-        return solve_on_all_rows(problem)
+@dataclass(eq=False)
+class _InteriorPoint:
+    """A point in the interior, for a batch of programs.
 
-    # The error of a row's fitted value is proportional to the root of its leverage.
-    row_scales = np.sqrt(basis.size * basis.weights / basis.compute_leverages())
-    start, bandwidth = minimize_smoothed_loss(problem, row_scales, kernel_row_count)
-    distances = problem.compute_residuals(start)
-    is_below = distances < 0
-    np.abs(distances, out=distances)
-    distances *= row_scales
-    # Far more rows than intended lie within the bandwidth if many are tied on the fit.
-    near_counts = np.array(list(map(np.count_nonzero, distances < bandwidth)))
-    counts = (
-        np.where(near_counts > 2 * kernel_row_count, near_counts, 0) + explicit_count
-    )
+    `primal` holds the distances of w·d from its lower and upper limit, and `slack` the
+    negative and the positive part of the residual. Both have shape (2, batch, rows),
+    and their products vanish at the optimum. `infeasibility` is the fraction that
+    remains of the initial Σ w·d·x, or 0 if that was 0.
+    """
 
-    solution = QuantileSolution(np.empty_like(start), np.empty(distances.shape))
-    pending = np.arange(batch)
-    while len(pending):
-        members = pending[counts[pending] < 1.5 * counts[pending].min()]
-        members = members[: max(1, _MAX_BATCH_ENTRIES // counts[members].max())]
-        count, subproblem = counts[members].max(), problem.take_members(members)
-        if count > _MAX_EXPLICIT_FRACTION * row_count:
-            part, is_solved = solve_on_all_rows(subproblem), np.full(len(members), True)
-        else:
-            rows = find_smallest_entries((distances[i] for i in members), count)
-            part, is_solved = solve_reduced_problem(
-                subproblem, start[members], is_below[members], rows
-            )
-            violations = _find_violations(subproblem, part, is_below[members], rows)
-            for member, violated in zip(members, violations, strict=True):
-                # Many violations mean that θ is far off, and say little about the rows.
-                if is_close := len(violated) < count:
-                    distances[member, violated] = 0
-                counts[member] = count * (2 if is_close else 4)
-            is_solved &= [not len(violated) for violated in violations]
-        if len(members) == batch and is_solved.all():
-            return part
-        solution.coefficients[members] = part.coefficients
-        solution.duals[members] = part.duals
-        pending = np.setdiff1d(pending, members[is_solved])
-    return solution
+    coefficients: FloatArray
+    primal: FloatArray
+    slack: FloatArray
+    infeasibility: FloatArray | float = 0.0
 
 
-def _find_violations(
-    problem: QuantileProblem,
-    solution: QuantileSolution,
-    is_below: BoolArray,
-    explicit_rows: IntArray,
-) -> list[IntArray]:
-    """Return each program's aggregated rows that are not strictly on their side."""
-    residuals = problem.compute_residuals(solution.coefficients)
-    is_violated = (residuals < _TIE_TOLERANCE) & ~is_below
-    is_violated |= (residuals > -_TIE_TOLERANCE) & is_below
-    np.put_along_axis(is_violated, explicit_rows, False, axis=1)
-    return list(map(np.flatnonzero, is_violated))
+def follow_central_path(
+    design: DesignMatrix,
+    upper_limits: FloatArray,
+    point: _InteriorPoint,
+    max_iterations: int,
+) -> BoolArray:
+    """Update `point` in place by Mehrotra's predictor-corrector steps.
 
-
-def solve_on_all_rows(problem: QuantileProblem) -> QuantileSolution:
-    """Run the interior-point method with every row explicit."""
-    batch, row_count = problem.response.shape
-    parts = [
-        _solve_from_least_squares(problem.take_members(np.arange(batch)[chunk]))
-        for chunk in make_chunks(batch, max(1, _MAX_BATCH_ENTRIES // row_count))
-    ]
-    return QuantileSolution(
-        np.vstack([part.coefficients for part in parts]),
-        np.vstack([part.duals for part in parts]),
-    )
-
-
-def _solve_from_least_squares(problem: QuantileProblem) -> QuantileSolution:
-    basis, weights, level = problem.basis, problem.weights, problem.level
-    coefficients = basis.fit_least_squares(problem.response)
-    residuals = problem.compute_residuals(coefficients)
-    spread = residuals.std(axis=1, keepdims=True)
-    shift = spread * scipy.special.ndtri(level)
-    coefficients[:, : basis.n_groups] += shift * basis.group_norms
-    residuals -= shift
-    point = _InteriorPoint(
-        coefficients,
-        np.array([(1 - level) * weights, level * weights]),
-        np.maximum([-residuals, residuals], 0) + (0.3 * spread + 1e-3) / weights,
-    )
-    if not follow_central_path(basis, level * weights, point, _MAX_ITERATIONS).all():
-        raise SolverError(
-            f"The interior-point method did not converge on {len(level)} quantile "
-            "programs. Use a smaller gamma or a simpler basis."
+    `upper_limits` is w·τ. Return a mask of the programs that converged.
+    """
+    primal, slack, row_count = point.primal, point.slack, point.primal.shape[2]
+    for iteration in range(max_iterations):
+        gap = np.vecdot(primal, slack).sum(axis=0)[:, None] / row_count
+        is_converged = np.maximum(gap, point.infeasibility) < _TARGET_GAP
+        if is_converged.all():
+            break
+        system = _NewtonSystem(design, primal, slack, upper_limits - primal[1])
+        _, primal_change, slack_change = system.solve_for_targets(0.0)
+        lengths = system.find_step_lengths(primal_change, slack_change)
+        predicted = np.vecdot(
+            primal + lengths[0] * primal_change, slack + lengths[1] * slack_change
         )
-    return QuantileSolution(point.coefficients, level - point.primal[1] / weights)
-
-
-# Extreme weights scale the program badly, and can stall an interior-point solver.
-_BACKENDS: SolverOptions = {
-    "CLARABEL": {"tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-10},
-    "HIGHS": {},
-}
-
-
-def solve_quantile_problems(
-    problems: Sequence[QuantileProblem], solver: str
-) -> tuple[list[QuantileSolution], SolverReport]:
-    """Return each problem's solution. Raise SolverError unless all are optimal."""
-    is_full = solver == "cvxpy-full"
-    solutions = list(map(_solve_with_cvxpy if is_full else presolve_problem, problems))
-    gaps = map(QuantileProblem.compute_gap, problems, solutions, strict=True)
-    if not (gap := float(np.max(list(gaps)))) <= GAP_TOLERANCE:
-        raise SolverError(
-            f"The quantile program failed the optimality check (duality gap {gap:.1e})."
-            " Use a smaller gamma, a simpler basis, or another solver."
+        center = (predicted.sum(axis=0)[:, None] / row_count / gap) ** 3 * gap / 2
+        change, primal_change, slack_change = system.solve_for_targets(
+            (center - primal_change * slack_change) / primal
         )
-    count = sum(len(problem.level) for problem in problems)
-    name = solver if is_full else "interior-point"
-    return solutions, SolverReport(count, gap, "duality gap", name)
+        lengths = system.find_step_lengths(primal_change, slack_change)
+        is_slow = iteration >= _LONG_STEP_COUNT
+        lengths *= (_SHORT_STEP_FRACTION if is_slow else _STEP_FRACTION) * ~is_converged
+        primal += lengths[0] * primal_change
+        slack += lengths[1] * slack_change
+        point.coefficients += lengths[1] * change
+        point.infeasibility *= 1 - lengths[0]
+    return is_converged[:, 0]
 
 
-def _solve_with_cvxpy(problem: QuantileProblem) -> QuantileSolution:
-    """State the batch as one linear program, with a variable for each row's hinge."""
-    import cvxpy as cp
+class _NewtonSystem:
+    """The optimality conditions, linearised at one iterate."""
 
-    shape, size = problem.response.shape, problem.response.size
-    weights = np.broadcast_to(problem.weights, shape)
-    theta, hinges = cp.Variable(shape[0] * problem.basis.size), cp.Variable(size)
-    entries = list_design_entries(problem.basis, np.indices(shape)[1], weights)
-    fitted = build_sparse_matrix(entries, (size, theta.size)) @ theta
-    constraint = fitted + hinges >= (weights * problem.response).ravel()
-    slopes = np.broadcast_to(1 - problem.level, shape).ravel()
-    minimize_with_cvxpy(
-        slopes @ fitted + cp.sum(hinges),
-        [constraint, hinges >= 0],
-        _BACKENDS,
-        "the quantile program",
-    )
-    return QuantileSolution(
-        np.asarray(theta.value).reshape(shape[0], -1),
-        np.asarray(constraint.dual_value).reshape(shape) + problem.level - 1,
-    )
+    def __init__(
+        self,
+        design: DesignMatrix,
+        primal: FloatArray,
+        slack: FloatArray,
+        weighted_duals: FloatArray,
+    ) -> None:
+        self.design, self.primal, self.slack = design, primal, slack
+        self.weighted_duals, self.ratios = weighted_duals, slack / primal
+        self.curvature = 1 / (self.ratios[0] + self.ratios[1])
+        self.gram = design.compute_gram(self.curvature).add_ridge()
+
+    def solve_for_targets(
+        self, targets: FloatArray | float
+    ) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Return the changes in θ, `primal` and `slack` for slack `targets`."""
+        offsets = targets - self.slack
+        response = self.curvature * (offsets[0] - offsets[1])
+        change = self.gram.solve_system(
+            self.design.compute_moments(response + self.weighted_duals)
+        )
+        response -= self.curvature * self.design.compute_fitted(change)
+        primal_change = np.array([response, -response])
+        offsets -= self.ratios * primal_change
+        return change, primal_change, offsets
+
+    def find_step_lengths(
+        self, primal_change: FloatArray, slack_change: FloatArray
+    ) -> FloatArray:
+        """Return the (2, batch, 1) longest steps, up to 1, that keep both positive."""
+        rates = [
+            (primal_change / self.primal).min(axis=(0, 2)),
+            (slack_change / self.slack).min(axis=(0, 2)),
+        ]
+        return -1 / np.minimum(rates, -1)[:, :, None]

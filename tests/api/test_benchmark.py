@@ -11,7 +11,10 @@ from scipy.stats import expectile, norm
 from sklearn.tree import DecisionTreeClassifier
 
 import confsens as cs
-from confsens.inference.strength import compute_least_log_gamma, compute_value_influence
+from confsens.diagnostics.benchmarks import (
+    compute_least_log_gamma,
+    compute_value_influence,
+)
 from tests.expected_warnings import WARNING_PATTERNS
 from tests.reporting.helpers import (
     build_long_model,
