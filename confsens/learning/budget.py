@@ -20,7 +20,6 @@ from confsens.learning.tree import (
     Split,
     Tree,
     get_path_mask,
-    list_leaves,
     list_nodes,
 )
 
@@ -110,10 +109,6 @@ class BudgetProblem:
         return np.array([*self.budget.values()])
 
     @cached_property
-    def rows(self) -> IntArray:
-        return np.arange(len(self.weights))
-
-    @cached_property
     def total_weight(self) -> float:
         return float(self.weights.sum()) or 1.0
 
@@ -134,14 +129,23 @@ class BudgetProblem:
         table[list(self.options)] = centered * self.weights
         return table
 
-    def compute_row_totals(self, actions: IntArray, rows: IntArray) -> FloatArray:
+    @cached_property
+    def option_totals(self) -> dict[int, FloatArray]:
+        """For each option and for `DEFER`, the row totals if every row takes it."""
+        return {
+            code: self.compute_row_totals(np.full(len(self.weights), code))
+            for code in (DEFER, *self.options)
+        }
+
+    def compute_row_totals(self, actions: IntArray) -> FloatArray:
         """Return the (1 + limits, rows) contributions of `actions` to the totals."""
-        usage = compute_usage(self.budget, actions, self.taken[rows])
-        return np.vstack([self._advantages[actions, rows], usage * self.weights[rows]])
+        advantages = self._advantages[actions, np.arange(len(actions))]
+        usage = compute_usage(self.budget, actions, self.taken)
+        return np.vstack([advantages, usage * self.weights])
 
     def evaluate_rule[R: Rule](self, rule: R) -> Candidate[R]:
         actions = rule.predict_actions(self.features)
-        return Candidate(rule, self.compute_row_totals(actions, self.rows).sum(axis=1))
+        return Candidate(rule, self.compute_row_totals(actions).sum(axis=1))
 
     def compute_priced_scores(self, prices: FloatArray) -> FloatArray:
         """Return the scores, minus the price of the action that each option takes."""
@@ -338,7 +342,7 @@ class LinearSearch:
         self, rule: LinearRule, directions: FloatArray
     ) -> Iterator[Candidate[LinearRule]]:
         """Yield the best step for each option along each of `directions`."""
-        problem, rows = self.problem, self.problem.rows
+        problem = self.problem
         scores = rule.compute_allowed_scores(problem.features)
         scale = np.abs(scores).max(where=np.isfinite(scores), initial=0.0) or 1.0
         # With two options, moving the first is the same as moving the second.
@@ -348,12 +352,11 @@ class LinearSearch:
             best_other = others.max(axis=0)
             rivals = np.array(rule.options)[others.argmax(axis=0)]
             rivals[np.isinf(best_other)] = DEFER
-            moved = np.full(len(rows), rule.options[index])
-            base = problem.compute_row_totals(rivals, rows)
-            changes = problem.compute_row_totals(moved, rows) - base
+            base = problem.compute_row_totals(rivals)
+            changes = problem.option_totals[rule.options[index]] - base
             with np.errstate(invalid="ignore"):  # NaN where no option is allowed
                 margins = scores[index] - best_other
-            wins = (margins > 0) | ((margins == 0) & (moved < rivals))
+            wins = (margins > 0) | ((margins == 0) & (rule.options[index] < rivals))
             for direction in directions:
                 used = np.flatnonzero(direction[1:])
                 slopes = direction[0] + direction[1:][used] @ self.terms[used]
@@ -367,7 +370,7 @@ class LinearSearch:
                 step, totals = self._find_step(
                     -margins[movable] / slopes[movable],
                     first,
-                    changes[:, movable] * np.sign(slopes[movable]),
+                    changes.take(movable, axis=1) * np.sign(slopes[movable]),
                     scale / np.abs(slopes).max(),
                 )
                 coefficients = rule.coefficients.copy()
@@ -397,13 +400,13 @@ class LinearSearch:
 class _Subtree:
     """A subtree, applied to all the rows of a node.
 
-    `row_totals` has a last row of support penalties. `leaf_rows` holds each leaf's
-    training rows, as indices into the node's rows.
+    `row_totals` has a last row of support penalties. `leaf_masks` mark each leaf's
+    training rows.
     """
 
     tree: Tree
     row_totals: FloatArray
-    leaf_rows: list[IntArray]
+    leaf_masks: list[BoolArray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -474,31 +477,44 @@ class TreeSearch:
             threshold = find_shortest_decimal(*values[cut : cut + 2].tolist())
             yield Split(node.feature, threshold, False, left, right), new_totals
 
+    @cached_property
+    def _option_totals(self) -> dict[int, FloatArray]:
+        """`option_totals` of the problem, with a last row of support penalties."""
+        row_count = len(self.problem.weights)
+        # One unsupported row outweighs any number of rows without an option.
+        penalties = {DEFER: np.ones(row_count)}
+        for index, code in enumerate(self.problem.options):
+            penalties[code] = ~self.is_supported[index] * (row_count + 1.0)
+        return {
+            code: np.vstack([totals, penalties[code]])
+            for code, totals in self.problem.option_totals.items()
+        }
+
     def _apply_trees(
         self, path: Path, node: Tree, trees: list[Tree], totals: FloatArray
     ) -> tuple[IntArray, list[_Subtree], FloatArray]:
         """Return the rows of `node`, `trees` on those, and `totals` without them."""
-        rows = np.flatnonzero(get_path_mask(path, self.problem.features))
-        features = self.problem.features.take(rows, axis=1)
-        subtrees = [self._apply_tree(t, rows, features) for t in dict.fromkeys(trees)]
-        current = self._apply_tree(node, rows, features).row_totals.sum(axis=1)
-        return rows, subtrees, np.append(totals, 0) - current
-
-    def _apply_tree(self, tree: Tree, rows: IntArray, features: FloatArray) -> _Subtree:
-        actions, penalties = np.empty(len(rows), dtype=np.intp), np.zeros(len(rows))
-        is_training, leaf_rows = self.problem.weights[rows] > 0, []
-        for path, leaf in list_leaves(tree):
-            indices = np.flatnonzero(get_path_mask(path, features))
-            actions[indices] = leaf.action
-            leaf_rows.append(indices[is_training[indices]])
-            if leaf.action in self.problem.options:
-                # One unsupported row outweighs any number of rows without an option.
-                mask = self.is_supported[self.problem.options.index(leaf.action)]
-                penalties[indices] = ~mask[rows[indices]] * (len(mask) + 1)
-            else:
-                penalties[indices] = leaf.action == DEFER
-        row_totals = self.problem.compute_row_totals(actions, rows)
-        return _Subtree(tree, np.vstack([row_totals, penalties]), leaf_rows)
+        features = self.problem.features
+        rows = np.flatnonzero(get_path_mask(path, features))
+        is_training = self.problem.weights.take(rows) > 0
+        subtrees: dict[Tree, _Subtree] = {}
+        # Children precede their parents, which combine them.
+        nodes = [tree for _, tree in list_nodes(node)]
+        for tree in dict.fromkeys([*reversed(nodes), *trees]):
+            if isinstance(tree, Leaf):
+                row_totals = self._option_totals[tree.action].take(rows, axis=1)
+                subtrees[tree] = _Subtree(tree, row_totals, [is_training])
+                continue
+            left, right = subtrees[tree.left], subtrees[tree.right]
+            is_left = tree.get_left_mask(features[tree.feature].take(rows))
+            subtrees[tree] = _Subtree(
+                tree,
+                np.where(is_left, left.row_totals, right.row_totals),
+                [mask & is_left for mask in left.leaf_masks]
+                + [mask & ~is_left for mask in right.leaf_masks],
+            )
+        offset = np.append(totals, 0) - subtrees[node].row_totals.sum(axis=1)
+        return rows, [subtrees[tree] for tree in dict.fromkeys(trees)], offset
 
     def _find_cut(
         self,
@@ -510,32 +526,27 @@ class TreeSearch:
     ) -> tuple[Tree, Tree, int, FloatArray] | None:
         """Return the best valid (left, right, cut, totals) on one feature, if any."""
 
-        def sum_children(bins: IntArray, column: FloatArray | None) -> np.ndarray:
-            sums = np.bincount(bins, column, bin_count)
-            left = (sums if has_levels else sums.cumsum())[:-1]
-            return np.array([left, sums.sum() - left])
+        def sum_children(columns: Iterable[np.ndarray]) -> FloatArray:
+            """Return the (sides, columns, cuts) sums of `columns`."""
+            sums = np.array([np.bincount(codes, x, bin_count) for x in columns], float)
+            left = (sums if has_levels else sums.cumsum(axis=1))[:, :-1]
+            return np.array([left, sums.sum(axis=1, keepdims=True) - left])
 
-        # Shapes: (totals, side, subtrees, cuts) and (side, subtrees, cuts).
-        sums = np.array(
-            [[sum_children(codes, row) for row in s.row_totals] for s in subtrees]
-        ).transpose(1, 2, 0, 3)
-        is_large = np.ones(sums.shape[1:], dtype=bool)
-        for index, subtree in enumerate(subtrees):
-            for rows in subtree.leaf_rows:
-                sizes = sum_children(codes[rows], None)
-                is_large[:, index] &= sizes >= self.min_leaf_size
-        is_valid = is_large[0, :, None] & is_large[1]
+        # The axes are (sides, subtrees, cuts), and (totals, subtrees, cuts).
+        sizes = np.stack([sum_children(s.leaf_masks).min(axis=1) for s in subtrees], 1)
+        left, right = np.stack([sum_children(s.row_totals) for s in subtrees], axis=2)
+        # From here they are (totals, left subtree, right subtree, cuts).
+        totals = (offset[:, None, None] + left)[:, :, None] + right[:, None]
+        is_large = sizes >= self.min_leaf_size
+        is_valid = is_large[0, :, None] & is_large[1] & (totals[-1] <= 0)
         is_valid &= ~np.eye(len(subtrees), dtype=bool)[:, :, None]
-        is_valid &= offset[-1] + sums[-1, 0, :, None] + sums[-1, 1] <= 0
-        left, right, cuts = np.nonzero(is_valid)
-        if not len(cuts):
+        valid = np.flatnonzero(is_valid)
+        if not len(valid):
             return None
-        totals = (
-            offset[:-1, None] + sums[:-1, 0, left, cuts] + sums[:-1, 1, right, cuts]
-        )
+        totals = totals[:-1].reshape(len(totals) - 1, -1).take(valid, axis=1)
         best = self.problem.find_best(totals)
-        children = subtrees[left[best]].tree, subtrees[right[best]].tree
-        return *children, int(cuts[best]), totals[:, best]
+        first, second, cut = np.unravel_index(valid[best], is_valid.shape)
+        return subtrees[first].tree, subtrees[second].tree, int(cut), totals[:, best]
 
 
 def _replace_node(path: Path, subtree: Tree) -> Tree:
@@ -557,15 +568,16 @@ def fill_table(
     """
     levels = problem.features[0].astype(np.intp)
 
-    def sum_by_level(actions: IntArray) -> FloatArray:
-        by_row = problem.compute_row_totals(actions, problem.rows)
-        return np.array([np.bincount(levels, x, is_allowed.shape[1]) for x in by_row])
+    def sum_by_level(row_totals: FloatArray) -> FloatArray:
+        return np.array(
+            [np.bincount(levels, x, is_allowed.shape[1]) for x in row_totals]
+        )
 
     best = problem.select_best([problem.evaluate_rule(rule) for rule in rules])
     actions = best.rule.actions.copy()
-    current = sum_by_level(actions[levels])
+    current = sum_by_level(problem.compute_row_totals(actions[levels]))
     by_option = np.stack(
-        [sum_by_level(np.full(len(levels), code)) for code in problem.options], axis=1
+        [sum_by_level(problem.option_totals[code]) for code in problem.options], axis=1
     )
     while True:
         changes, totals = by_option - current[:, None], current.sum(axis=1)
