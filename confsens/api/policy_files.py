@@ -16,15 +16,7 @@ from confsens.storage import schema
 from confsens.storage.expression_checker import MAX_POLICY_LENGTH
 from confsens.storage.features import Functions, MissingFunctionError
 from confsens.storage.rules import decode_step, encode_step
-from confsens.storage.schema import (
-    NewerVersionError,
-    check_condition,
-    check_limit,
-    parse_document,
-    read_file,
-    serialize_document,
-    write_file,
-)
+from confsens.storage.schema import PathLike, check_condition, check_limit
 from confsens.storage.values import (
     decode_labels,
     decode_value,
@@ -69,7 +61,7 @@ class RecordedDiagnostics(Diagnostics):
         )
 
 
-def write_policy(policy: LearnedPolicy, path: Any) -> None:
+def write_policy(policy: LearnedPolicy, path: PathLike) -> None:
     """Write `policy`, after verifying that the content can be loaded."""
     candidate = policy.rejected_candidate
     functions = {
@@ -88,21 +80,21 @@ def write_policy(policy: LearnedPolicy, path: Any) -> None:
             record,
             None if candidate is None else _encode_policy(candidate),
         )
-        content = serialize_document(document)
+        content = schema.serialize_document(document)
         _decode_content(content, functions)
     except _CONTENT_ERRORS as error:
         raise ConfsensError(
             f"Cannot store this policy. {_format_reason(error)} To keep the policy as "
             "it is, use pickle."
         ) from error
-    write_file(path, content)
+    schema.write_file(path, content)
 
 
-def read_policy(path: Any, functions: Functions) -> LearnedPolicy:
-    content = read_file(path)
+def read_policy(path: PathLike, functions: Functions) -> LearnedPolicy:
+    content = schema.read_file(path)
     try:
         return _decode_content(content, functions)
-    except MissingFunctionError, NewerVersionError:
+    except MissingFunctionError, schema.NewerVersionError:
         raise
     except _CONTENT_ERRORS as error:
         raise ConfsensError(
@@ -116,7 +108,7 @@ def _format_reason(error: Exception) -> str:
 
 
 def _decode_content(content: bytes, functions: Functions) -> LearnedPolicy:
-    document = parse_document(content)
+    document = schema.parse_document(content)
     record = document.rejected_candidate
     candidate = None if record is None else _decode_policy(record, functions, None)
     return _decode_policy(document.policy, functions, candidate)
@@ -135,7 +127,7 @@ def _encode_policy(policy: LearnedPolicy) -> schema.Policy:
         [encode_step(step) for step in policy._steps],
         schema.Report(
             list(policy._header),
-            {name: encode_values(x.tolist()) for name, x in policy._table.items()},
+            {str(name): encode_values(x.tolist()) for name, x in policy._table.items()},
             list(map(_encode_block, policy._comparison)),
             list(policy.diagnostics.warnings),
             list(policy.diagnostics.notes),

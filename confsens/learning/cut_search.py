@@ -1,16 +1,8 @@
-"""Search for the best action and the best cuts at a node that several trees share.
-
-A node that several trees share, and the values of its leaves under one or two cuts.
+"""The search for the best action and the best cuts at a node that several trees share.
 
 Gains are summed into one histogram per fold and per feature or pair of features. The
-cumulative sums of a histogram give the totals of all leaves.
-
-Upper bounds on the value of cutting by one numeric feature and then by another.
-
-Each feature's bins are grouped into blocks. The gain of a quadrant is then a sum over
-whole blocks of one feature or the other, which small histograms give exactly, plus part
-of the one cell in which both cuts lie. Only that part is bounded, by the cell's
-positive or negative gains, so the bounds are tight even if the gains are pure noise.
+cumulative sums of a histogram give the totals of all leaves. Among many numeric
+features, `bound_child_values` rules out most pairs before their histograms are built.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +15,27 @@ import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, make_chunks
 from confsens.learning.bins import BinnedFeatures
+
+NO_ACTION = -1
+
+# Two values are tied if they differ by less than this fraction of the gain range.
+_TIE_TOLERANCE = 1e-12
+# This fraction is subtracted for each leaf, so that ties go to the smaller tree.
+_LEAF_PENALTY = 4 * _TIE_TOLERANCE
+# Outside these limits, bounding a pair of features saves too little of its search.
+_MIN_SCREENED_BINS = 96
+_MIN_SCREENED_FEATURES = 6
+_MAX_SCREENED_ACTIONS = 5
+_MAX_SCREENED_ROWS = 30_000
+# The bounds place each feature's bins on this grid of positions.
+_BLOCKS = 16
+_BLOCK_WIDTH = 17
+POSITION_COUNT = _BLOCKS * _BLOCK_WIDTH
+# So many pairs' histograms fit the CPU cache.
+_PAIRS_PER_BATCH = 32
+# Exceeds the rounding error of float32 sums, relative to the total absolute gain.
+_ROUNDING_MARGIN = 2e-5
+_NO_FEATURES = BinnedFeatures(np.empty((0, 0), np.uint8), (), np.empty(0, bool))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +87,7 @@ class Node:
         return cls(
             binned=binned.take_rows(order),
             gains=(advantages[1:] - advantages[0]).take(order, axis=1),
-            disallowed=None if allowed is None else _take_disallowed(~allowed, order),
+            disallowed=_take_disallowed(None if allowed is None else ~allowed, order),
             fold_starts=np.searchsorted(fold_ids[order], np.arange(n_folds + 1)),
             training_folds=training_folds,
             gain_ranges=np.where(gain_ranges > 0, gain_ranges, 1.0),
@@ -84,19 +97,13 @@ class Node:
     def build_child(self, row_mask: BoolArray, trees: list[int], depth: int) -> Self:
         """Return the child on `row_mask` for `trees`, with `depth` levels remaining."""
         rows = np.flatnonzero(row_mask)
-        binned = (
-            self.binned.take_rows(rows)
-            if depth > 0
-            else _build_empty_features(len(rows))
-        )
+        binned = self.binned.take_rows(rows) if depth > 0 else _NO_FEATURES
         return replace(
             self,
             # Smaller histograms only save time in the search over feature pairs.
             binned=binned.drop_empty_bins() if depth > 1 else binned,
             gains=self.gains.take(rows, axis=1),
-            disallowed=None
-            if self.disallowed is None
-            else _take_disallowed(self.disallowed, rows),
+            disallowed=_take_disallowed(self.disallowed, rows),
             fold_starts=np.searchsorted(rows, self.fold_starts),
         ).select_trees(trees)
 
@@ -109,18 +116,169 @@ class Node:
         )
 
 
-def _take_disallowed(disallowed: BoolArray, rows: IntArray) -> BoolArray | None:
-    subset = disallowed.take(rows, axis=1)
-    return subset if subset.any() else None
+def _take_disallowed(disallowed: BoolArray | None, rows: IntArray) -> BoolArray | None:
+    subset = None if disallowed is None else disallowed.take(rows, axis=1)
+    return subset if np.any(subset) else None
 
 
-def _build_empty_features(n_rows: int) -> BinnedFeatures:
-    return BinnedFeatures(
-        np.empty((0, n_rows), dtype=np.uint8), (), np.empty(0, dtype=bool)
+def find_best_actions(node: Node) -> list[int]:
+    """Return each tree's best allowed action at `node`, or `NO_ACTION` if none."""
+    totals = _compute_action_totals(node)
+    return [
+        _find_first_maximum(total, gain_range)
+        if np.isfinite(total).any()
+        else NO_ACTION
+        for total, gain_range in zip(totals, node.gain_ranges, strict=True)
+    ]
+
+
+def find_best_cuts(node: Node, look_ahead: bool) -> list[tuple[int, int] | None]:
+    """Return each tree's best (feature, cut), or None if no cut increases the gain.
+
+    With `look_ahead`, each cut is evaluated with the best further cut of each child.
+    """
+    features = node.binned.splittable_features
+    if not features:
+        return [None] * len(node.gain_ranges)
+    leaf_penalty = _LEAF_PENALTY * node.gain_ranges[:, None, None]
+    # Per feature, shape (trees, 2, bins): the best value of each child of each cut.
+    child_values = {
+        f: np.array(list(_iterate_leaf_values(node, (f,)))) for f in features
+    }
+    # The last bin sends every row left, so it holds the value of the unsplit node.
+    unsplit_value = child_values[features[0]][:, 0, -1:] + leaf_penalty[:, 0]
+    if look_ahead:
+        screened = _list_screened_features(node)
+        for pair in combinations_with_replacement(features, 2):
+            if not set(pair).issubset(screened):
+                _search_pair(node, pair, child_values)
+        for tree in range(len(node.gain_ranges) if screened else 0):
+            trees = slice(tree, tree + 1)
+            tree_values = {f: values[trees] for f, values in child_values.items()}
+            _search_screened_pairs(node.select_trees(trees), screened, tree_values)
+    values = np.hstack(
+        [unsplit_value, *(child_values[f][:, :, :-1].sum(axis=1) for f in features)]
     )
+    candidates: list[tuple[int, int] | None] = [None]
+    candidates += [
+        (f, cut) for f in features for cut in range(len(node.binned.cuts[f]))
+    ]
+    return [
+        candidates[_find_first_maximum(value, gain_range)]
+        for value, gain_range in zip(values, node.gain_ranges, strict=True)
+    ]
 
 
-def iterate_leaf_values(
+def _search_pair(
+    node: Node, pair: tuple[int, int], child_values: dict[int, FloatArray]
+) -> None:
+    """Update `child_values` with the cuts by one feature and then by the other."""
+    penalties = _LEAF_PENALTY * node.gain_ranges
+    if pair[0] == pair[1] and not node.binned.is_categorical[pair[0]]:
+        intervals = _iterate_interval_values(node, pair[0])
+        for (left, right, middle), (best_left, best_right), penalty in zip(
+            intervals, child_values[pair[0]], penalties, strict=True
+        ):
+            _update_best_values(best_left, left[:, None] + middle, 0, penalty)
+            _update_best_values(best_right, middle + right, 1, penalty)
+        return
+    for tree, leaves in enumerate(_iterate_leaf_values(node, pair)):
+        left_left, left_right, right_left, right_right = leaves
+        penalty = penalties[tree]
+        first_left, first_right = child_values[pair[0]][tree]
+        second_left, second_right = child_values[pair[1]][tree]
+        _update_best_values(first_left, left_left + left_right, 1, penalty)
+        _update_best_values(first_right, right_left + right_right, 1, penalty)
+        _update_best_values(second_left, left_left + right_left, 0, penalty)
+        _update_best_values(second_right, left_right + right_right, 0, penalty)
+
+
+def _list_screened_features(node: Node) -> list[int]:
+    """Return the features whose pairs cost much less to bound than to search."""
+    binned, action_count = node.binned, len(node.gains) + 1
+    features = [
+        f
+        for f in binned.splittable_features
+        if _MIN_SCREENED_BINS <= binned.count_bins(f) <= POSITION_COUNT
+        and not binned.is_categorical[f]
+    ]
+    is_worthwhile = (
+        len(features) >= _MIN_SCREENED_FEATURES
+        and 1 < action_count <= _MAX_SCREENED_ACTIONS
+        and binned.codes.shape[1] <= _MAX_SCREENED_ROWS
+    )
+    return features if is_worthwhile else []
+
+
+def _search_screened_pairs(
+    node: Node, features: list[int], child_values: dict[int, FloatArray]
+) -> None:
+    """Search pairs of `features`, best bound first, until no bound reaches the optimum.
+
+    `node` has one tree. The bounds ignore the leaf size and the disallowed actions.
+    """
+    counts = [node.binned.count_bins(feature) for feature in features]
+    gain_range = node.gain_ranges[0]
+    is_training = node.training_folds[0].repeat(np.diff(node.fold_starts)) > 0
+    codes = node.binned.codes[features].compress(is_training, axis=1)
+    gains = np.pad(node.gains.compress(is_training, axis=1), ((1, 0), (0, 0)))
+    positions = np.array(list(map(_compute_positions, codes, counts, strict=True)))
+    bounds = bound_child_values(positions, gains / gain_range)
+    # By root: the best bound of the unsearched pairs, and the exact values so far.
+    pending, exact = np.full((2, len(features), 2, POSITION_COUNT), -np.inf)
+    cut_positions = [
+        _compute_positions(np.arange(count - 1), count) for count in counts
+    ]
+    changed: Iterable[int] = range(len(features))
+    best = max(x[0, :, :-1].sum(axis=0).max() for x in child_values.values())
+    best /= gain_range
+    while True:
+        for root in changed:
+            values = child_values[features[root]][0, :, :-1]
+            exact[root][:, cut_positions[root]] = values / gain_range
+            # A child that is too small for a leaf cannot be cut either.
+            pending[root] = np.where(
+                exact[root] > -np.inf, bounds[root].max(axis=0), -np.inf
+            )
+        best = max(best, exact.sum(axis=1).max())
+        is_open = pending > exact
+        totals = np.maximum(pending, exact).sum(axis=1)
+        totals[~is_open.any(axis=1)] = -np.inf
+        root, position = divmod(int(totals.argmax()), POSITION_COUNT)
+        if totals[root, position] == -np.inf or totals[root, position] < best:
+            return
+        side = int(is_open[root, :, position].argmax())
+        child = int(bounds[root, :, side, position].argmax())
+        first, second = changed = sorted((root, child))
+        _search_pair(node, (features[first], features[second]), child_values)
+        bounds[root, child] = bounds[child, root] = -np.inf
+
+
+def _update_best_values(
+    best: FloatArray, split_values: FloatArray, axis: int, penalty: FloatArray
+) -> None:
+    """Update `best` in place with the maximum of `split_values` along `axis`."""
+    np.maximum(best, split_values.max(axis=axis) - penalty.item(), out=best)
+
+
+def _find_first_maximum(values: FloatArray, gain_range: float) -> int:
+    best = values.max()
+    # NO_ACTION penalties can be so large that rounding error exceeds _TIE_TOLERANCE.
+    tolerance = max(_TIE_TOLERANCE * gain_range, 4 * np.finfo(float).eps * abs(best))
+    return int(np.argmax(values >= best - tolerance))
+
+
+def _compute_action_totals(node: Node) -> FloatArray:
+    """Return each action's total gain, shape (trees, K); -inf if it is disallowed."""
+    fold_sums = [node.gains[:, a:b].sum(axis=1) for a, b in pairwise(node.fold_starts)]
+    totals = np.zeros((len(node.gain_ranges), len(node.gains) + 1))
+    totals[:, 1:] = node.training_folds @ np.array(fold_sums)
+    if node.disallowed is not None:
+        totals[:, node.disallowed.any(axis=1)] = -np.inf
+    return totals
+
+
+def _iterate_leaf_values(
     node: Node, features: tuple[int, ...]
 ) -> Iterator[list[FloatArray]]:
     """Yield each tree's leaf values for every combination of cuts of `features`.
@@ -131,7 +289,7 @@ def iterate_leaf_values(
     return _iterate_values(node, features, _compute_leaf_sums)
 
 
-def iterate_interval_values(node: Node, feature: int) -> Iterator[list[FloatArray]]:
+def _iterate_interval_values(node: Node, feature: int) -> Iterator[list[FloatArray]]:
     """Yield the same for the left, right and middle leaves of two numeric cuts."""
 
     def compute_sums(left: FloatArray) -> list[FloatArray]:
@@ -190,18 +348,18 @@ def _fill_histogram(
 
 def _accumulate_bins(histogram: FloatArray, is_categorical: BoolArray) -> FloatArray:
     """Convert per-bin sums in place to left-child sums; the last bin gets the total."""
-    for axis, has_levels in enumerate(is_categorical, start=1):
+    for axis, has_levels in enumerate(is_categorical.tolist(), start=1):
         by_bin = np.moveaxis(histogram, axis, 0)
         if has_levels:
             by_bin[-1] = by_bin.sum(axis=0)
         elif axis < histogram.ndim - 1 and by_bin[0].size > 400:
-            accumulate_axis(histogram, axis)
+            _accumulate_axis(histogram, axis)
         else:
             np.cumsum(by_bin, axis=0, out=by_bin)
     return histogram
 
 
-def accumulate_axis(values: FloatArray, axis: int) -> FloatArray:
+def _accumulate_axis(values: FloatArray, axis: int) -> FloatArray:
     """Take cumulative sums in place. Adding slices is faster than `np.cumsum`."""
     for previous, current in pairwise(np.moveaxis(values, axis, 0)):
         current += previous
@@ -241,22 +399,19 @@ def _compute_leaf_value(
     return value
 
 
-_BLOCKS = 16
-_BLOCK_WIDTH = 17
-POSITION_COUNT = _BLOCKS * _BLOCK_WIDTH
-# So many pairs' histograms fit the CPU cache.
-_PAIRS_PER_BATCH = 32
-# Exceeds the rounding error of float32 sums, relative to the total absolute gain.
-_ROUNDING_MARGIN = 2e-5
-
-
-def get_positions(bins: IntArray, bin_count: int) -> IntArray:
+def _compute_positions(bins: IntArray, bin_count: int) -> IntArray:
     """Spread `bin_count` bins evenly over the `POSITION_COUNT` positions."""
     return bins.astype(np.intp) * POSITION_COUNT // bin_count
 
 
 def bound_child_values(positions: IntArray, gains: FloatArray) -> FloatArray:
     """Bound the total gain of each child of each cut, after its best further cut.
+
+    Each feature's positions are grouped into blocks. The gain of a quadrant is then a
+    sum over whole blocks of one feature or the other, which small histograms give
+    exactly, plus part of the one cell in which both cuts lie. Only that part is
+    bounded, by the cell's positive or negative gains, so the bounds are tight even if
+    the gains are pure noise.
 
     `positions` is (features, rows). `gains` is (actions, rows); its first row is 0, and
     its columns' ranges sum to at most 1. The result's axes are the root's feature, the
@@ -311,14 +466,14 @@ def _bound_quadrant_sums(
     weights = np.tile(gains, pair_count)
     # Axes: the root's block, its position in the block, the child's block, the pair.
     sums = np.bincount(strips.ravel(), weights, np.prod(shape)).reshape(shape)
-    sums = accumulate_axis(sums.astype(np.float32), 1)
+    sums = _accumulate_axis(sums.astype(np.float32), 1)
     net = sums[:, -1].copy()
     absolute = np.bincount(
         cells.ravel(), np.abs(weights[: cells.size]), len(cells) * _BLOCKS**2
     ).reshape(-1, _BLOCKS, _BLOCKS)
     absolute = np.dstack([absolute.transpose(1, 2, 0), absolute.T]).astype(np.float32)
     # `within` covers the root's block up to its cut, and the child's earlier blocks.
-    through = accumulate_axis(sums.copy(), 2)
+    through = _accumulate_axis(sums.copy(), 2)
     within, after = through - sums, through[:, :, -1:] - through
     cumulative = within[:, -1].cumsum(axis=0)
     earlier_blocks, block_totals = cumulative - within[:, -1], cumulative[-1]
@@ -338,174 +493,3 @@ def _bound_quadrant_sums(
         return np.reshape(sides, (2, POSITION_COUNT, -1)).transpose(2, 0, 1)
 
     return compute_bound(1, np.maximum), compute_bound(-1, np.minimum)
-
-
-NO_ACTION = -1
-
-# Two values are tied if they differ by less than this fraction of the gain range.
-TIE_TOLERANCE = 1e-12
-# Penalty per leaf, in units of TIE_TOLERANCE, so that ties go to the smaller tree.
-LEAF_PENALTY = 4
-# Outside these limits, bounding a pair of features saves too little of its search.
-_MIN_SCREENED_BINS = 96
-_MIN_SCREENED_FEATURES = 6
-_MAX_SCREENED_ACTIONS = 5
-_MAX_SCREENED_ROWS = 30_000
-
-
-def find_best_actions(node: Node) -> list[int]:
-    """Return each tree's best allowed action at `node`, or `NO_ACTION` if none."""
-    totals = _compute_action_totals(node)
-    return [
-        _find_first_maximum(total, gain_range)
-        if np.isfinite(total).any()
-        else NO_ACTION
-        for total, gain_range in zip(totals, node.gain_ranges, strict=True)
-    ]
-
-
-def find_best_cuts(node: Node, look_ahead: bool) -> list[tuple[int, int] | None]:
-    """Return each tree's best (feature, cut), or None if no cut increases the gain.
-
-    With `look_ahead`, each cut is evaluated with the best further cut of each child.
-    """
-    features = node.binned.splittable_features
-    if not features:
-        return [None] * len(node.gain_ranges)
-    leaf_penalty = LEAF_PENALTY * TIE_TOLERANCE * node.gain_ranges[:, None, None]
-    # Per feature, shape (trees, 2, bins): the best value of each child of each cut.
-    child_values = {
-        f: np.array(list(iterate_leaf_values(node, (f,)))) for f in features
-    }
-    # The last bin sends every row left, so it holds the value of the unsplit node.
-    unsplit_value = child_values[features[0]][:, 0, -1:] + leaf_penalty[:, 0]
-    if look_ahead:
-        screened = _list_screened_features(node)
-        for pair in combinations_with_replacement(features, 2):
-            if not set(pair).issubset(screened):
-                _search_pair(node, pair, child_values)
-        for tree in range(len(node.gain_ranges) if screened else 0):
-            own = slice(tree, tree + 1)
-            own_values = {f: values[own] for f, values in child_values.items()}
-            _search_screened_pairs(node.select_trees(own), screened, own_values)
-    values = np.hstack(
-        [unsplit_value, *(child_values[f][:, :, :-1].sum(axis=1) for f in features)]
-    )
-    candidates: list[tuple[int, int] | None] = [None]
-    candidates += [
-        (f, cut) for f in features for cut in range(len(node.binned.cuts[f]))
-    ]
-    return [
-        candidates[_find_first_maximum(value, gain_range)]
-        for value, gain_range in zip(values, node.gain_ranges, strict=True)
-    ]
-
-
-def _search_pair(
-    node: Node, pair: tuple[int, int], child_values: dict[int, FloatArray]
-) -> None:
-    """Update `child_values` with the cuts by one feature and then by the other."""
-    penalties = LEAF_PENALTY * TIE_TOLERANCE * node.gain_ranges
-    if pair[0] == pair[1] and not node.binned.is_categorical[pair[0]]:
-        intervals = iterate_interval_values(node, pair[0])
-        for (left, right, middle), (best_left, best_right), penalty in zip(
-            intervals, child_values[pair[0]], penalties, strict=True
-        ):
-            _update_best_values(best_left, left[:, None] + middle, 0, penalty)
-            _update_best_values(best_right, middle + right, 1, penalty)
-        return
-    for tree, leaves in enumerate(iterate_leaf_values(node, pair)):
-        left_left, left_right, right_left, right_right = leaves
-        penalty = penalties[tree]
-        first_left, first_right = child_values[pair[0]][tree]
-        second_left, second_right = child_values[pair[1]][tree]
-        _update_best_values(first_left, left_left + left_right, 1, penalty)
-        _update_best_values(first_right, right_left + right_right, 1, penalty)
-        _update_best_values(second_left, left_left + right_left, 0, penalty)
-        _update_best_values(second_right, left_right + right_right, 0, penalty)
-
-
-def _list_screened_features(node: Node) -> list[int]:
-    """Return the features whose pairs cost much less to bound than to search."""
-    binned, action_count = node.binned, len(node.gains) + 1
-    features = [
-        f
-        for f in binned.splittable_features
-        if _MIN_SCREENED_BINS <= binned.count_bins(f) <= POSITION_COUNT
-        and not binned.is_categorical[f]
-    ]
-    is_worthwhile = (
-        len(features) >= _MIN_SCREENED_FEATURES
-        and 1 < action_count <= _MAX_SCREENED_ACTIONS
-        and binned.codes.shape[1] <= _MAX_SCREENED_ROWS
-    )
-    return features if is_worthwhile else []
-
-
-def _search_screened_pairs(
-    node: Node, features: list[int], child_values: dict[int, FloatArray]
-) -> None:
-    """Search pairs of `features`, best bound first, until no bound reaches the optimum.
-
-    `node` has one tree. The bounds ignore the leaf size and the disallowed actions.
-    """
-    counts, gain_range = (
-        list(map(node.binned.count_bins, features)),
-        node.gain_ranges[0],
-    )
-    is_training = node.training_folds[0].repeat(np.diff(node.fold_starts)) > 0
-    codes = node.binned.codes[features].compress(is_training, axis=1)
-    gains = np.pad(node.gains.compress(is_training, axis=1), ((1, 0), (0, 0)))
-    positions = np.array(list(map(get_positions, codes, counts, strict=True)))
-    bounds = bound_child_values(positions, gains / gain_range)
-    # By root: the best bound of the unsearched pairs, and the exact values so far.
-    pending, exact = np.full((2, len(features), 2, POSITION_COUNT), -np.inf)
-    cut_positions = [get_positions(np.arange(count - 1), count) for count in counts]
-    changed: Iterable[int] = range(len(features))
-    best = (
-        max(x[0, :, :-1].sum(axis=0).max() for x in child_values.values()) / gain_range
-    )
-    while True:
-        for root in changed:
-            values = child_values[features[root]][0, :, :-1]
-            exact[root][:, cut_positions[root]] = values / gain_range
-            # A child that is too small for a leaf cannot be cut either.
-            pending[root] = np.where(
-                exact[root] > -np.inf, bounds[root].max(axis=0), -np.inf
-            )
-        best = max(best, exact.sum(axis=1).max())
-        is_open = pending > exact
-        totals = np.maximum(pending, exact).sum(axis=1)
-        totals[~is_open.any(axis=1)] = -np.inf
-        root, position = divmod(int(totals.argmax()), POSITION_COUNT)
-        if totals[root, position] == -np.inf or totals[root, position] < best:
-            return
-        side = int(is_open[root, :, position].argmax())
-        child = int(bounds[root, :, side, position].argmax())
-        first, second = changed = sorted((root, child))
-        _search_pair(node, (features[first], features[second]), child_values)
-        bounds[root, child] = bounds[child, root] = -np.inf
-
-
-def _update_best_values(
-    best: FloatArray, split_values: FloatArray, axis: int, penalty: FloatArray
-) -> None:
-    """Update `best` in place with the maximum of `split_values` along `axis`."""
-    np.maximum(best, split_values.max(axis=axis) - penalty.item(), out=best)
-
-
-def _find_first_maximum(values: FloatArray, gain_range: float) -> int:
-    best = values.max()
-    # NO_ACTION penalties can be so large that rounding error exceeds TIE_TOLERANCE.
-    tolerance = max(TIE_TOLERANCE * gain_range, 4 * np.finfo(float).eps * abs(best))
-    return int(np.argmax(values >= best - tolerance))
-
-
-def _compute_action_totals(node: Node) -> FloatArray:
-    """Return each action's total gain, shape (trees, K); -inf if it is disallowed."""
-    fold_sums = [node.gains[:, a:b].sum(axis=1) for a, b in pairwise(node.fold_starts)]
-    totals = np.zeros((len(node.gain_ranges), len(node.gains) + 1))
-    totals[:, 1:] = node.training_folds @ np.array(fold_sums)
-    if node.disallowed is not None:
-        totals[:, node.disallowed.any(axis=1)] = -np.inf
-    return totals

@@ -36,7 +36,11 @@ if TYPE_CHECKING:
 
 
 _OPTIONS_PER_TABLE = 3
-
+_METHODS = {
+    "linear": "a linear rule, by a convex surrogate for the doubly robust scores",
+    "q": "Q-learning: the outcome model's fitted values, regressed on the features",
+    "table": "a table: the best lower confidence limit on each level's fitted value",
+}
 LOADED_POLICY_TEXT = (
     "This policy was loaded from a file. The gain, warnings and notes below were "
     "recorded when it was learned. The file does not identify the training episodes, "
@@ -94,9 +98,8 @@ def build_rule_blocks(steps: Sequence[StepRule], method: str) -> list[Block]:
             lines = _format_tree_lines(step.rule.tree, step, iter(step.leaf_sizes), "")
             blocks.append(Verbatim(list(lines), title))
         elif isinstance(step.rule, TableRule):
-            blocks.append(
-                TextBlock(list(_describe_table(step, step.rule)), title, True)
-            )
+            entries = list(_describe_table(step, step.rule))
+            blocks.append(TextBlock(entries, title, is_list=True))
         else:
             blocks += _build_linear_blocks(step, step.rule, method, title)
     if any(DEFER in step.option_counts for step in steps):
@@ -140,33 +143,23 @@ def _build_linear_blocks(
         title,
     )
     table = build_coefficient_table(step, rule)
-    for chunk in make_chunks(len(rule.options), _OPTIONS_PER_TABLE):
-        options, coefficients = rule.options[chunk], table.to_numpy()[:, chunk]
-        rows = [
-            [term, *map(_format_exact, row)]
-            for term, row in zip(table.index, coefficients, strict=True)
-        ]
-        rows.append(
-            [
-                "chosen in",
-                *(
-                    _format_frequency(step, step.option_counts.get(option, 0))
-                    for option in options
-                ),
-            ]
-        )
-        yield Table(["term", *map(step.format_option, options)], rows)
-    restrictions = [
-        f"Never {step.format_option(option)} "
-        + (
-            f"where {format_condition(path, step.features)}."
-            if path
-            else "at this step."
-        )
-        for option, guard in rule.guards.items()
-        for path, leaf in list_leaves(guard)
-        if leaf.action == 0
+    frequencies = [
+        _format_frequency(step, step.option_counts.get(x, 0)) for x in rule.options
     ]
+    for chunk in make_chunks(len(rule.options), _OPTIONS_PER_TABLE):
+        rows = [
+            [term, *map(_format_exact, row[chunk])]
+            for term, row in zip(table.index, table.to_numpy(), strict=True)
+        ]
+        header = ["term", *map(step.format_option, rule.options[chunk])]
+        yield Table(header, [*rows, ["chosen in", *frequencies[chunk]]])
+    restrictions = []
+    for option, guard in rule.guards.items():
+        for path, leaf in list_leaves(guard):
+            if leaf.action == 0:
+                condition = format_condition(path, step.features)
+                scope = f"where {condition}" if path else "at this step"
+                restrictions.append(f"Never {step.format_option(option)} {scope}.")
     if restrictions:
         yield TextBlock(["Restrictions for positivity (defer if no option remains):"])
         yield TextBlock(restrictions, is_list=True)
@@ -185,8 +178,7 @@ def plot_rule(step: StepRule, title: str, ax: Axes | None) -> Axes:
         depth = max(len(path) for path, _ in list_leaves(rule.tree))
         canvas = Canvas.from_axes(ax, n_rows=3 * depth + 1)
         if canvas.owns_figure:
-            figure: Any = canvas.ax.figure
-            figure.set_figwidth(np.clip(1.8 * n_leaves, 5, 40))
+            canvas.figure.set_figwidth(np.clip(1.8 * n_leaves, 5, 40))
         _draw_subtree(canvas.ax, rule.tree, step, enumerate(step.leaf_sizes), 0)
         canvas.ax.set(xlim=(-0.5, n_leaves - 0.5), ylim=(depth + 0.4, -0.4))
         canvas.ax.set_axis_off()
@@ -206,7 +198,7 @@ def _draw_option_counts(canvas: Canvas, step: StepRule) -> None:
 
 
 def _draw_subtree(
-    ax: Axes, tree: Tree, step: StepRule, leaves: Iterator[Any], depth: int
+    ax: Axes, tree: Tree, step: StepRule, leaves: Iterator[tuple[int, int]], depth: int
 ) -> float:
     """Draw `tree` with its leaves at consecutive integer x; return the root's x."""
     if isinstance(tree, Leaf):
@@ -254,13 +246,6 @@ def _draw_coefficients(canvas: Canvas, rule: LinearRule, step: StepRule) -> None
     canvas.label_axes(f"Advantage over {step.format_option(reference)}")
 
 
-_METHODS = {
-    "linear": "a linear rule, by a convex surrogate for the doubly robust scores",
-    "q": "Q-learning: the outcome model's fitted values, regressed on the features",
-    "table": "a table: the best lower confidence limit on each level's fitted value",
-}
-
-
 def describe_learner(
     objective: Objective, learner: Learner, rules: LearnedRules, return_name: str
 ) -> KeyValuePairs:
@@ -278,6 +263,8 @@ def describe_learner(
     if objective.gamma > 1:
         parameter = objective.bound.scale.parameter
         goal += f", in the worst case at {parameter} = {objective.gamma:g}"
+    if objective.defer:
+        goal += "; may defer"
     costs = [
         f"{' then '.join(map(_format_cost, entries))} for {steps[0].format_option(a)}"
         for a, entries in objective.costs.declared.items()
@@ -287,7 +274,7 @@ def describe_learner(
             "Features", [f"~ {step.features.formula.right_side}" for step in steps]
         ),
         ("Learner", method),
-        ("Objective", goal + "; may defer" * objective.defer),
+        ("Objective", goal),
         *([("Costs", ", ".join(costs))] if costs else []),
     ]
 
@@ -310,17 +297,13 @@ def build_budget_blocks(
     if not objective.budget:
         return []
     has_steps = shares.shape[1] > 1
-    rows = [
-        [
-            step.format_option(code) + f" at step {t + 1}" * has_steps,
-            *(
-                f"{100 * x:.4g}%"
-                for x in (limit, share, objective.practice_shares[i, t])
-            ),
-        ]
-        for i, (code, limit) in enumerate(objective.budget.items())
-        for t, share in enumerate(shares[i])
-    ]
+    rows = []
+    for index, (code, limit) in enumerate(objective.budget.items()):
+        for t, share in enumerate(shares[index]):
+            suffix = f" at step {t + 1}" if has_steps else ""
+            values = limit, share, objective.practice_shares[index, t]
+            percentages = [f"{100 * value:.4g}%" for value in values]
+            rows.append([step.format_option(code) + suffix, *percentages])
     text = "Shares are of the training decisions"
     if objective.costs.n_steps > 1:
         decisions = "each step's decisions" if has_steps else "all steps' decisions"
@@ -328,8 +311,9 @@ def build_budget_blocks(
             f"Shares are of {decisions}, estimated under the histories that the policy "
             "would produce"
         )
-    text += ", with the sampling weights" * bool(np.ptp(objective.fits.weights)) + "."
-    text += " A deferred decision counts as the action taken." * objective.defer
+    text += ", with the sampling weights." if np.ptp(objective.fits.weights) else "."
+    if objective.defer:
+        text += " A deferred decision counts as the action taken."
     columns = ["action", "budget", "used", "observed practice"]
     return [Table(columns, rows, title="Budget"), TextBlock([text])]
 
@@ -338,7 +322,7 @@ def build_gain_table(
     table: pd.DataFrame, objective: Objective, level: float, is_rejected: bool
 ) -> Table:
     subject = "Rejected candidate minus" if is_rejected else "Minus"
-    suffix = ", net of costs" * bool(objective.costs.by_action)
+    suffix = ", net of costs" if objective.costs.by_action else ""
     return replace(
         build_bounds_table(table, ["policy"], level, objective.bound.scale),
         title=f"{subject} observed practice, out of fold{suffix}",

@@ -1,7 +1,6 @@
-"""Validation of a stored expression against an allowlist, before it is compiled.
+"""Validation of a stored expression against an allowlist, and bounds on its cost.
 
-The functions, methods and attributes that a stored expression may use.
-
+The tables list the functions, methods and attributes that an expression may use.
 Entries may be added but never removed, because existing files depend on them. None may
 perform I/O, call a function by name, or allocate memory in proportion to an argument's
 value, unless `ExpressionChecker` restricts that argument.
@@ -9,12 +8,13 @@ value, unless `ExpressionChecker` restricts that argument.
 
 import ast
 import builtins
+import datetime
 import math
 import operator
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from numbers import Real
+from numbers import Number, Real
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,12 +25,26 @@ from confsens.errors import FormulaError
 from confsens.formula.design import MAX_COLUMNS
 from confsens.formula.names import HELPERS
 from confsens.storage.schema import check_limit
-from confsens.storage.values import (
-    MAX_TEXT_LENGTH,
-    OPERATORS,
-    apply_operator,
-    require_numbers,
-)
+from confsens.storage.values import MAX_INTEGER_BITS, MAX_TEXT_LENGTH
+
+MAX_LENGTH = 10_000
+# Totals over expressions. A step's bounds a prediction, and a policy's bounds loading.
+MAX_STEP_LENGTH = 250_000
+MAX_POLICY_LENGTH = 2_000_000
+MAX_DEPTH = 64
+_MAX_VARIABLE_ITEMS = 2_000_000
+_MAX_DECIMALS = 300
+_DYNAMIC = object()  # a value that is not known until evaluation
+# On Python integers, text and lists these can allocate any amount of memory, and a
+# column's type is not known until evaluation. So they go through `apply_operator`.
+OPERATORS = {"Mult": operator.mul, "Pow": operator.pow, "Mod": operator.mod}
+_LINEAR_OPERATORS = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Div": operator.truediv,
+    "FloorDiv": operator.floordiv,
+}
+_CONTAINERS = (list, tuple, set, dict, np.ndarray)
 
 
 def _qualify_names(module: str, names: str) -> list[str]:
@@ -121,23 +135,6 @@ IMPORTABLE_OBJECTS: dict[str, Any] = {
         for name in FUNCTIONS
     },
 }
-
-
-MAX_LENGTH = 10_000
-# Totals over expressions. A step's bounds a prediction, and a policy's bounds loading.
-MAX_STEP_LENGTH = 250_000
-MAX_POLICY_LENGTH = 2_000_000
-MAX_DEPTH = 64
-_MAX_VARIABLE_ITEMS = 2_000_000
-_MAX_DECIMALS = 300
-_DYNAMIC = object()  # a value that is not known until evaluation
-_LINEAR_OPERATORS = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Div": operator.truediv,
-    "FloorDiv": operator.floordiv,
-}
-_CONTAINERS = (list, tuple, set, dict, np.ndarray)
 
 
 def parse_source(source: str) -> ast.expr:
@@ -242,7 +239,7 @@ class ExpressionChecker:
                 raise _build_error(node)
         return _DYNAMIC
 
-    def _check_nodes(self, nodes: Any) -> list[Any]:
+    def _check_nodes(self, nodes: Iterable[Any]) -> list[Any]:
         return [self.check_node(node) for node in nodes]
 
     def _check_variable(self, node: ast.expr, value: Any) -> Any:
@@ -450,6 +447,34 @@ class ExpressionChecker:
             if not any(isinstance(child, ast.Call) for child in ast.walk(literal)):
                 return
         self.check_node(node)
+
+
+def apply_operator(name: str, left: Any, right: Any) -> Any:
+    """Apply the operator whose `ast` class name is `name`."""
+    if not (isinstance(left, int) and isinstance(right, int)):
+        return OPERATORS[name](require_numbers(left), require_numbers(right))
+    bit_count = left.bit_length() + right.bit_length()
+    if name == "Pow":
+        bit_count = (left.bit_length() - 1) * max(right, 0)
+    if bit_count > MAX_INTEGER_BITS:
+        raise FormulaError(f"an integer result exceeds {MAX_INTEGER_BITS:,} bits")
+    return OPERATORS[name](left, right)
+
+
+def require_numbers(value: Any) -> Any:
+    """Return `value` as fixed-width numbers or durations, or raise FormulaError."""
+    if isinstance(value, int) and value.bit_length() > 63:
+        return float(value)
+    if isinstance(value, Number | datetime.timedelta):
+        return value
+    if isinstance(value, pd.Series | np.ndarray | np.generic):
+        if value.dtype.kind in "biufm":
+            return value
+        if pd.api.types.infer_dtype(np.ravel(value)) in (
+            "integer", "floating", "mixed-integer-float", "boolean",
+        ):  # fmt: skip
+            return value.astype(float)
+    raise FormulaError("the operands of *, ** and % must be numbers")
 
 
 def _check_magnitudes(node: ast.expr, values: list[Any], limit: int) -> None:

@@ -1,6 +1,6 @@
 """Conversion of a step's rule to and from the schema."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from confsens.data.features import Features
 from confsens.learning.policy import StepRule
 from confsens.learning.rules import DEFER, LinearRule, TableRule, TreeRule
-from confsens.learning.tree import Leaf, Split, Tree
+from confsens.learning.tree import Leaf, Split, Tree, list_leaves
 from confsens.storage import schema
 from confsens.storage.features import Functions, decode_features, encode_features
 from confsens.storage.schema import (
@@ -21,46 +21,16 @@ from confsens.storage.schema import (
 from confsens.storage.values import decode_value, encode_value
 
 MAX_TREE_DEPTH = 256
+_SPLITS = (schema.LevelSplit, schema.ThresholdSplit)
 
 
 def encode_step(step: StepRule) -> schema.Step:
-    def encode_action(code: int) -> schema.Value:
-        return None if code == DEFER else encode_value(step.action_labels[code])
-
-    rule, features = step.rule, step.features
-    record: schema.TreeRule | schema.LinearRule | schema.TableRule
-    if isinstance(rule, TreeRule):
-        sizes = iter(step.leaf_sizes)
-        record = schema.TreeRule(
-            _encode_tree(
-                rule.tree,
-                features,
-                lambda code: schema.ActionLeaf(encode_action(code), int(next(sizes))),
-            )
-        )
-    elif isinstance(rule, TableRule):
-        record = schema.TableRule(list(map(encode_action, rule.actions.tolist())))
-    else:
-        rows = zip(rule.options, rule.coefficients.tolist(), strict=True)
-        record = schema.LinearRule(
-            "highest" if rule.sign > 0 else "lowest",
-            [schema.Option(encode_action(code), row[0], row[1:]) for code, row in rows],
-            [
-                schema.Guard(
-                    encode_action(code),
-                    _encode_tree(tree, features, lambda x: schema.GuardLeaf(bool(x))),
-                )
-                for code, tree in rule.guards.items()
-            ],
-            step.term_means.tolist(),
-            step.term_stds.tolist(),
-        )
     return schema.Step(
         encode_value(step.action),
-        record,
-        encode_features(features),
+        _encode_rule(step),
+        encode_features(step.features),
         [
-            schema.ActionCount(encode_action(code), int(count))
+            schema.ActionCount(_encode_action(step, code), count)
             for code, count in step.option_counts.items()
         ],
     )
@@ -69,34 +39,65 @@ def encode_step(step: StepRule) -> schema.Step:
 def decode_step(
     record: schema.Step, actions: tuple[Any, ...], functions: Functions
 ) -> StepRule:
-    def decode_action(action: schema.Value) -> int:
-        return DEFER if action is None else _find_label(actions, action, "actions")
-
     features = decode_features(record.features, functions)
-    counts = {decode_action(x.action): x.row_count for x in record.action_counts}
+    counts = {
+        _decode_action(actions, x.action): x.row_count for x in record.action_counts
+    }
     column = decode_value(record.action_column)
     hash(column)  # raises TypeError on a list
     step = StepRule(TreeRule(Leaf(DEFER)), features, column, actions, counts)
     rule = record.rule
-    if isinstance(rule, schema.TreeRule):
-        sizes = []
-
-        def decode_leaf(leaf: schema.ActionLeaf) -> int:
-            sizes.append(leaf.row_count)
-            return decode_action(leaf.action)
-
-        tree = _decode_tree(rule.nodes, features, decode_leaf)
-        return replace(step, rule=TreeRule(tree), leaf_sizes=tuple(sizes))
+    if isinstance(rule, schema.LinearRule):
+        return _decode_linear_rule(step, rule)
     if isinstance(rule, schema.TableRule):
-        counts_by_feature = [len(levels) for levels in features.levels.values()]
+        level_counts = [len(levels) for levels in features.levels.values()]
         check_condition(
-            counts_by_feature == [len(rule.actions)] and len(features.names) == 1,
+            level_counts == [len(rule.actions)] and len(features.names) == 1,
             "A table needs one categorical feature, and an action for each level.",
         )
-        codes = np.array(list(map(decode_action, rule.actions)))
-        return replace(step, rule=TableRule(codes))
-    options = tuple(decode_action(option.action) for option in rule.options)
-    guarded_options = [decode_action(guard.action) for guard in rule.guards]
+        codes = [_decode_action(actions, action) for action in rule.actions]
+        return replace(step, rule=TableRule(np.array(codes)))
+    tree = _decode_tree(
+        rule.nodes, features, lambda x: _decode_action(actions, x.action)
+    )
+    nodes = (rule.nodes[index] for index in _list_preorder(rule.nodes))
+    sizes = tuple(x.row_count for x in nodes if isinstance(x, schema.ActionLeaf))
+    return replace(step, rule=TreeRule(tree), leaf_sizes=sizes)
+
+
+def _encode_rule(
+    step: StepRule,
+) -> schema.TreeRule | schema.LinearRule | schema.TableRule:
+    rule, features = step.rule, step.features
+    if isinstance(rule, TableRule):
+        return schema.TableRule([_encode_action(step, code) for code in rule.actions])
+    if isinstance(rule, TreeRule):
+        leaves = (
+            schema.ActionLeaf(_encode_action(step, leaf.action), size)
+            for (_, leaf), size in zip(
+                list_leaves(rule.tree), step.leaf_sizes, strict=True
+            )
+        )
+        return schema.TreeRule(_encode_tree(rule.tree, features, leaves))
+    guards = []
+    for code, tree in rule.guards.items():
+        leaves = (schema.GuardLeaf(bool(leaf.action)) for _, leaf in list_leaves(tree))
+        nodes = _encode_tree(tree, features, leaves)
+        guards.append(schema.Guard(_encode_action(step, code), nodes))
+    rows = zip(rule.options, rule.coefficients.tolist(), strict=True)
+    return schema.LinearRule(
+        "highest" if rule.sign > 0 else "lowest",
+        [schema.Option(_encode_action(step, code), x[0], x[1:]) for code, x in rows],
+        guards,
+        step.term_means.tolist(),
+        step.term_stds.tolist(),
+    )
+
+
+def _decode_linear_rule(step: StepRule, rule: schema.LinearRule) -> StepRule:
+    actions, features = step.action_labels, step.features
+    options = tuple(_decode_action(actions, x.action) for x in rule.options)
+    guarded_options = [_decode_action(actions, x.action) for x in rule.guards]
     check_unique(options, "options")
     check_unique(guarded_options, "guards")
     check_condition(set(guarded_options) <= set(options), "A guard has no option.")
@@ -117,6 +118,14 @@ def decode_step(
     return replace(step, rule=linear_rule, term_means=means, term_stds=stds)
 
 
+def _encode_action(step: StepRule, code: int) -> schema.Value:
+    return None if code == DEFER else encode_value(step.action_labels[code])
+
+
+def _decode_action(actions: Sequence[Any], record: schema.Value) -> int:
+    return DEFER if record is None else _find_label(actions, record, "actions")
+
+
 def _find_label(labels: Sequence[Any], record: schema.Value, name: str) -> int:
     label = decode_value(record)
     check_condition(label in labels, f"{label!r} is not in {name}.")
@@ -124,46 +133,31 @@ def _find_label(labels: Sequence[Any], record: schema.Value, name: str) -> int:
 
 
 def _encode_tree(
-    tree: Tree, features: Features, encode_leaf: Callable[[int], Any]
+    tree: Tree, features: Features, leaves: Iterator[schema.Record], index: int = 0
 ) -> list[Any]:
-    """Return the nodes in preorder. A flat list keeps a deep tree readable."""
-    nodes: list[Any] = []
-    names = features.names
-
-    def append_subtree(node: Tree) -> int:
-        index = len(nodes)
-        nodes.append(None)
-        if isinstance(node, Leaf):
-            nodes[index] = encode_leaf(node.action)
-            return index
-        name = names[node.feature]
-        children = append_subtree(node.left), append_subtree(node.right)
-        if node.is_categorical:
-            level = features.get_levels(node.feature)[int(node.threshold)]
-            nodes[index] = schema.LevelSplit(name, encode_value(level), *children)
-        else:
-            nodes[index] = schema.ThresholdSplit(name, float(node.threshold), *children)
-        return index
-
-    append_subtree(tree)
-    return nodes
+    """Return the nodes in preorder, from `index`. That keeps a deep tree readable."""
+    if isinstance(tree, Leaf):
+        return [next(leaves)]
+    left = _encode_tree(tree.left, features, leaves, index + 1)
+    children = index + 1, index + 1 + len(left)
+    right = _encode_tree(tree.right, features, leaves, children[1])
+    name = features.names[tree.feature]
+    if tree.is_categorical:
+        level = features.get_levels(tree.feature)[int(tree.threshold)]
+        return [schema.LevelSplit(name, encode_value(level), *children), *left, *right]
+    return [schema.ThresholdSplit(name, tree.threshold, *children), *left, *right]
 
 
 def _decode_tree(
     nodes: list[Any], features: Features, decode_leaf: Callable[[Any], int]
 ) -> Tree:
-    visited: set[int] = set()
+    subtrees: dict[int, Tree] = {}
     names = features.names
-
-    def build_subtree(index: int, depth: int) -> Tree:
-        node = get_item(nodes, index, "Node")
-        check_condition(index not in visited, f"Node {index} has several parents.")
-        check_condition(
-            depth <= MAX_TREE_DEPTH, f"Tree depth exceeds {MAX_TREE_DEPTH}."
-        )
-        visited.add(index)
-        if not isinstance(node, schema.LevelSplit | schema.ThresholdSplit):
-            return Leaf(decode_leaf(node))
+    for index in reversed(_list_preorder(nodes)):
+        node = nodes[index]
+        if not isinstance(node, _SPLITS):
+            subtrees[index] = Leaf(decode_leaf(node))
+            continue
         feature = _find_label(names, node.feature, "the feature names")
         is_categorical = feature < len(features.levels)
         check_condition(
@@ -175,10 +169,23 @@ def _decode_tree(
             if isinstance(node, schema.LevelSplit)
             else node.threshold
         )
-        left = build_subtree(node.left, depth + 1)
-        right = build_subtree(node.right, depth + 1)
-        return Split(feature, float(threshold), is_categorical, left, right)
+        children = subtrees[node.left], subtrees[node.right]
+        subtrees[index] = Split(feature, float(threshold), is_categorical, *children)
+    return subtrees[0]
 
-    tree = build_subtree(0, 0)
-    check_condition(len(visited) == len(nodes), "A node is unreachable from node 0.")
-    return tree
+
+def _list_preorder(nodes: list[Any]) -> list[int]:
+    """Return the indices of `nodes` in preorder, and check that they form a tree."""
+    depths, pending = {}, [(0, 0)]
+    while pending:
+        index, depth = pending.pop()
+        node = get_item(nodes, index, "Node")
+        check_condition(index not in depths, f"Node {index} has several parents.")
+        check_condition(
+            depth <= MAX_TREE_DEPTH, f"Tree depth exceeds {MAX_TREE_DEPTH}."
+        )
+        depths[index] = depth
+        if isinstance(node, _SPLITS):
+            pending += [(node.right, depth + 1), (node.left, depth + 1)]
+    check_condition(len(depths) == len(nodes), "A node is unreachable from node 0.")
+    return list(depths)

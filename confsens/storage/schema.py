@@ -1,6 +1,4 @@
-"""The policy file format, as documented in docs/policy-files.md, and file access.
-
-The policy file format, as documented in docs/policy-files.md.
+"""The policy file of docs/policy-files.md: its records, and its reading and writing.
 
 Every later release must read these records. A change to them requires a new version.
 The members of a union are identified by their tag, in the field "type".
@@ -20,41 +18,13 @@ from msgspec import Meta, Struct
 from confsens.arrays import FloatArray
 from confsens.errors import ConfsensError, LimitError
 
-
-def check_condition(condition: Any, message: str) -> None:
-    if not condition:
-        raise ConfsensError(message)
-
-
-def check_limit(value: int, limit: int, name: str) -> None:
-    if value > limit:
-        raise ConfsensError(f"{name} is {value:,}, above the limit of {limit:,}.")
-
-
-def check_unique(items: Sequence[Any], name: str) -> None:
-    check_condition(len(set(items)) == len(items), f"{name} has duplicate entries.")
-
-
-def get_item[T](items: Sequence[T], index: int, name: str) -> T:
-    check_condition(
-        index < len(items),
-        f"{name} index {index} is out of range for {len(items)} entries.",
-    )
-    return items[index]
-
-
-def build_matrix(rows: list[list[float]], column_count: int, name: str) -> FloatArray:
-    check_condition(
-        rows and all(len(row) == column_count for row in rows),
-        f"{name} must have at least one row, and {column_count} values in each.",
-    )
-    return np.array(rows, dtype=float)
-
-
 FORMAT = "confsens-policy"
 VERSION = 2
+MAX_FILE_BYTES = 100_000_000
+_LINE_WIDTH = 88
 
 type Count = Annotated[int, Meta(ge=0, le=2**53)]
+type PathLike = str | os.PathLike[str]
 type Matrix = list[list[float]]
 type NonEmpty[T] = Annotated[list[T], Meta(min_length=1)]
 
@@ -331,12 +301,38 @@ class Document(Record):
     rejected_candidate: Policy | None
 
 
-MAX_FILE_BYTES = 100_000_000
-_LINE_WIDTH = 88
-
-
 class NewerVersionError(ConfsensError):
     """The file's format version is later than `VERSION`."""
+
+
+def check_condition(condition: object, message: str) -> None:
+    if not condition:
+        raise ConfsensError(message)
+
+
+def check_limit(value: int, limit: int, name: str) -> None:
+    if value > limit:
+        raise ConfsensError(f"{name} is {value:,}, above the limit of {limit:,}.")
+
+
+def check_unique(items: Sequence[Any], name: str) -> None:
+    check_condition(len(set(items)) == len(items), f"{name} has duplicate entries.")
+
+
+def get_item[T](items: Sequence[T], index: int, name: str) -> T:
+    check_condition(
+        index < len(items),
+        f"{name} index {index} is out of range for {len(items)} entries.",
+    )
+    return items[index]
+
+
+def build_matrix(rows: list[list[float]], column_count: int, name: str) -> FloatArray:
+    check_condition(
+        rows and all(len(row) == column_count for row in rows),
+        f"{name} must have at least one row, and {column_count} values in each.",
+    )
+    return np.array(rows, dtype=float)
 
 
 def serialize_document(document: Document) -> bytes:
@@ -358,12 +354,12 @@ def parse_document(content: bytes) -> Document:
     return msgspec.json.decode(content, type=Document)
 
 
-def read_file(path: Any) -> bytes:
+def read_file(path: PathLike) -> bytes:
     with _validate_path(path).open("rb") as file:
         return file.read(MAX_FILE_BYTES + 1)
 
 
-def write_file(path: Any, content: bytes) -> None:
+def write_file(path: PathLike, content: bytes) -> None:
     """Replace `path` atomically, unless the new file would differ in its metadata."""
     target = _validate_path(path).resolve()
     if not target.parent.is_dir():
@@ -393,7 +389,7 @@ def _get_ownership(path: Path) -> tuple[int, int, int]:
     return status.st_uid, status.st_gid, status.st_nlink
 
 
-def _validate_path(path: Any) -> Path:
+def _validate_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ConfsensError(f"path must be a str or a Path, not {type(path).__name__}.")
     result = Path(path).expanduser()

@@ -1,72 +1,24 @@
-"""Conversion of labels, column names and formula variables to and from the schema.
-
-Multiplication, powers and remainders of bounded cost, for loaded expressions.
-
-On Python integers, text and lists these operators can allocate any amount of memory,
-and the type of a column is not known until the expression is evaluated.
-"""
+"""Conversion of labels, column names and formula variables to and from the schema."""
 
 import datetime
 import math
-import operator
 from decimal import Decimal
-from numbers import Number
 from typing import Any, cast
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
 
-from confsens.errors import ConfsensError, FormulaError
+from confsens.errors import ConfsensError
 from confsens.formula.expressions import MAX_DECIMAL_EXPONENT
 from confsens.storage import schema
 from confsens.storage.schema import check_condition, check_limit, check_unique
 
-OPERATORS = {"Mult": operator.mul, "Pow": operator.pow, "Mod": operator.mod}
 MAX_INTEGER_BITS = 1_024
-
-
-def apply_operator(name: str, left: Any, right: Any) -> Any:
-    """Apply the operator whose `ast` class name is `name`."""
-    if not (isinstance(left, int) and isinstance(right, int)):
-        return OPERATORS[name](require_numbers(left), require_numbers(right))
-    bit_count = left.bit_length() + right.bit_length()
-    if name == "Pow":
-        bit_count = (left.bit_length() - 1) * max(right, 0)
-    if bit_count > MAX_INTEGER_BITS:
-        raise FormulaError(f"an integer result exceeds {MAX_INTEGER_BITS:,} bits")
-    return OPERATORS[name](left, right)
-
-
-def require_numbers(value: Any) -> Any:
-    """Return `value` as fixed-width numbers or durations, or raise FormulaError."""
-    if isinstance(value, int) and value.bit_length() > 63:
-        return float(value)
-    if isinstance(value, Number | datetime.timedelta):
-        return value
-    if isinstance(value, pd.Series | np.ndarray | np.generic):
-        if value.dtype.kind in "biufm":
-            return value
-        if pd.api.types.infer_dtype(np.ravel(value)) in (
-            "integer", "floating", "mixed-integer-float", "boolean",
-        ):  # fmt: skip
-            return value.astype(float)
-    raise FormulaError("the operands of *, ** and % must be numbers")
-
-
 MAX_TEXT_LENGTH = 10_000
-
-
-def _parse_decimal(text: str) -> Decimal:
-    value = Decimal(text)
-    check_limit(abs(value.adjusted()), MAX_DECIMAL_EXPONENT, "A decimal's exponent")
-    return value
-
-
 _SCALAR_PARSERS: dict[str, Any] = {
     "date": datetime.date.fromisoformat,
     "time": datetime.time.fromisoformat,
-    "decimal": _parse_decimal,
     "timedelta": pd.Timedelta,
     "bytes": bytes.fromhex,
 }
@@ -129,6 +81,11 @@ def decode_value(record: schema.Value) -> Any:
             check_limit(len(record), MAX_TEXT_LENGTH, "The length of a text")
         case schema.NonFinite():
             return float(record.value)
+        case schema.TextScalar("decimal", text):
+            number = Decimal(decode_value(text))
+            exponent = abs(number.adjusted())
+            check_limit(exponent, MAX_DECIMAL_EXPONENT, "A decimal's exponent")
+            return number
         case schema.TextScalar():
             return _SCALAR_PARSERS[record.kind](decode_value(record.value))
         case schema.Timestamp():
