@@ -5,11 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, IntArray, make_chunks
+from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.errors import DataError
 
-MAX_CUTS = 256
-_LOOKUP_SIZE = 16_384
+MAX_CUTS = 256  # a depth-2 search takes time in proportion to its square
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +52,8 @@ class BinnedFeatures:
         cuts = []
         for feature, old_codes in enumerate(self.codes):
             is_occupied = np.bincount(old_codes) > 0
-            codes[feature] = (
-                (is_occupied.cumsum() - 1).astype(codes.dtype).take(old_codes)
-            )
+            new_codes = (is_occupied.cumsum() - 1).astype(codes.dtype)
+            codes[feature] = new_codes.take(old_codes)
             bins = np.flatnonzero(is_occupied)
             keep_last = self.is_categorical[feature] and len(bins) > 1
             cuts.append(self.cuts[feature][bins if keep_last else bins[:-1]])
@@ -79,36 +77,16 @@ def bin_features(
             "split on. Impute them or drop those rows."
         )
     cuts = tuple(
-        _find_levels(values) if has_levels else _find_thresholds(values, max_cuts)
-        for values, has_levels in zip(features, is_categorical, strict=True)
+        _find_levels(features[index])
+        if has_levels
+        else _find_thresholds(features[index], max_cuts)
+        for index, has_levels in enumerate(is_categorical)
     )
     code_dtype = np.min_scalar_type(max(map(len, cuts), default=0))
     codes = np.empty(features.shape, dtype=code_dtype)
     for feature, values in enumerate(features):
-        codes[feature] = _find_bin_indices(cuts[feature], values)
+        codes[feature] = np.searchsorted(cuts[feature], values)
     return BinnedFeatures(codes, cuts, is_categorical)
-
-
-def _find_bin_indices(cuts: FloatArray, values: FloatArray) -> IntArray:
-    """Return ``np.searchsorted(cuts, values)``, using a lookup table for speed.
-
-    Only the values in a bucket that contains a cut need the binary search.
-    """
-    if len(cuts) < 2 or len(values) < _LOOKUP_SIZE:
-        return np.searchsorted(cuts, values)
-
-    def get_bucket(x: FloatArray) -> IntArray:
-        fraction = (x.clip(cuts[0], cuts[-1]) - cuts[0]) / (cuts[-1] - cuts[0])
-        return (fraction * _LOOKUP_SIZE).astype(np.intp)
-
-    bin_by_bucket = np.searchsorted(get_bucket(cuts), np.arange(_LOOKUP_SIZE + 1))
-    bin_by_bucket[get_bucket(cuts)] = -1
-    bin_indices = np.concatenate(
-        [bin_by_bucket[get_bucket(values[chunk])] for chunk in make_chunks(len(values))]
-    )
-    ambiguous_rows = np.flatnonzero(bin_indices < 0)
-    bin_indices[ambiguous_rows] = np.searchsorted(cuts, values[ambiguous_rows])
-    return bin_indices
 
 
 def _find_levels(values: FloatArray) -> FloatArray:

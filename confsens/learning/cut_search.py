@@ -118,7 +118,7 @@ class Node:
 
 def _take_disallowed(disallowed: BoolArray | None, rows: IntArray) -> BoolArray | None:
     subset = None if disallowed is None else disallowed.take(rows, axis=1)
-    return subset if np.any(subset) else None
+    return subset if subset is not None and subset.any() else None
 
 
 def find_best_actions(node: Node) -> list[int]:

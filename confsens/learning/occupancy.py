@@ -6,6 +6,7 @@ covariate and action. See docs/learning.md.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -22,6 +23,7 @@ _MIN_HISTORY_SIZE = 2_500
 # Coarser bins lose part of the policy's shift, and finer ones lack rows that follow it.
 _ROWS_PER_BIN = 3
 _MAX_BINS = 32
+# Margins can conflict, so raking stops after these sweeps or at this relative error.
 _MAX_SWEEPS = 10
 _RAKING_TOLERANCE = 1e-3
 # The relative weight of a row that is used only if its cell has no other.
@@ -108,30 +110,37 @@ class Occupancy:
 
     def _list_margins(self, actions: IntArray) -> list[IntArray]:
         """Return the rows' cell codes for each covariate by action, then the action."""
-        covariates, (recorded, target) = (
-            self.covariates[self.step],
-            self._get_step_weights(),
-        )
+        action_codes = actions - DEFER
+        action_count = action_codes.max() + 1
+        cells = [codes * action_count + action_codes for codes in self._covariate_codes]
+        return [*cells, action_codes]
+
+    @cached_property
+    def _covariate_codes(self) -> list[IntArray]:
+        """Each covariate's levels, or as many quantile bins as the weights support."""
+        covariates = self.covariates[self.step]
+        recorded, target = self._get_step_weights()
         features = covariates.splittable_features
         size = compute_effective_size(target) / (_ROWS_PER_BIN * max(len(features), 1))
         bin_count = np.clip(int(size), 2, _MAX_BINS)
         # The policy's histories may lie in a tail of the recorded ones.
         mixture = (recorded / recorded.sum() + target / target.sum()) / 2
-        action_codes, margins = actions - DEFER, []
+        by_feature = []
         for feature in features:
             codes = covariates.codes[feature].astype(np.intp)
             if not covariates.is_categorical[feature]:
                 masses = np.bincount(codes, mixture)
                 codes = ((masses.cumsum() - masses / 2) * bin_count).astype(int)[codes]
-            margins.append(codes * (action_codes.max() + 1) + action_codes)
-        return [*margins, action_codes]
+            by_feature.append(codes)
+        return by_feature
 
 
 def _rake_weights(
     initial: FloatArray, target: FloatArray, margins: Sequence[IntArray]
 ) -> FloatArray:
     """Scale `initial` to the cell totals of `target`, one margin at a time."""
-    weights, totals = initial.copy(), [np.bincount(cells, target) for cells in margins]
+    weights = initial.copy()
+    totals = [np.bincount(cells, target) for cells in margins]
     for _ in range(_MAX_SWEEPS):
         largest_error = 0.0
         for cells, expected in zip(margins, totals, strict=True):

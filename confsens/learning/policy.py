@@ -2,9 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -182,9 +180,7 @@ class LearnedRules(SelfEvaluatingPolicy):
         """Return the policy that applies the final rules to training episodes too."""
         rules = tuple((step.rule,) * FOLDS for step in self._steps)
         training = self._training and replace(self._training, rules=rules)
-        final = replace(self, _training=training)
-        final._fold_cache.update(self._fold_cache)
-        return final
+        return replace(self, _training=training)
 
     def defer_everywhere(self) -> Self:
         """Return observed practice: every step's and every fold's rule is `DEFER`."""
@@ -199,23 +195,14 @@ class LearnedRules(SelfEvaluatingPolicy):
         )
         return replace(self, _steps=steps).drop_fold_rules()
 
-    @cached_property
-    def _fold_cache(self) -> WeakKeyDictionary[FormulaContext, IntArray]:
-        return WeakKeyDictionary()
-
     def _get_folds(self, context: FormulaContext) -> IntArray:
         """Return each episode's fold, or `FOLDS` if it is not a training episode."""
         if self._training is None:
             return np.full(context.history.timeline.n_episodes, FOLDS)
-        context = context.original or context
-        if context not in self._fold_cache:
-            matches = self._training.fingerprints.match_episodes(context)
-            folds = self._training.episode_folds[matches]
-            self._fold_cache[context] = np.where(matches == UNKNOWN, FOLDS, folds)
-        return self._fold_cache[context]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_fold_cache"}
+        matches = self._training.fingerprints.match_episodes(context)
+        return np.where(
+            matches == UNKNOWN, FOLDS, self._training.episode_folds[matches]
+        )
 
     def __repr__(self) -> str:
         return f"learned {_RULE_NAMES.get(self._method, self._method)}"

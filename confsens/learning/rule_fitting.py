@@ -285,8 +285,8 @@ def _fit_trees(
     rules = [TreeRule.from_options(tree, decisions.options) for tree in trees]
     masks = training_folds[:, decisions.row_folds]
     return [
-        _TreeFit(decisions, scores, is_training, rule, depth, size)
-        for is_training, rule, size in zip(masks, rules, sizes, strict=True)
+        _TreeFit(decisions, scores, masks[index], rule, depth, sizes[index])
+        for index, rule in enumerate(rules)
     ]
 
 

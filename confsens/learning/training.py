@@ -155,14 +155,17 @@ def learn_rules(
         *_read_decisions(context, formulas, objective, learner, folds), strict=True
     )
     covariates = list(_bin_covariates(context, objective, decisions)) if budget else []
+    masks = get_training_folds()
     occupancies = (
         Occupancy.from_episodes(objective.fits, covariates, mask)
-        for mask in get_training_folds()[:, folds]
+        for mask in masks[:, folds]
     )
     if len(groups[0]) > 1 or learner.method == "table":
         rules = [
-            learn_stationary_rule(objective, learner, decisions[0], mask, occupancy)
-            for mask, occupancy in zip(get_training_folds(), occupancies, strict=True)
+            learn_stationary_rule(
+                objective, learner, decisions[0], masks[index], occupancy
+            )
+            for index, occupancy in enumerate(occupancies)
         ]
         rules_by_group = [rules]
     else:
@@ -182,7 +185,6 @@ def learn_rules(
     learned = LearnedRules(
         learner.method, tuple(steps), objective.is_stationary, training
     )
-    learned._fold_cache[context] = folds
     return learned, np.transpose(shares)
 
 

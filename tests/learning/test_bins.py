@@ -51,13 +51,3 @@ def test_left_mask_matches_comparison_of_raw_values():
 def test_missing_values_raise_data_error():
     with pytest.raises(DataError, match="missing or infinite"):
         compute_cuts([1.0, np.nan])
-
-
-def test_lookup_table_matches_searchsorted():
-    rng = np.random.default_rng(0)
-    normal = rng.normal(size=40_000)
-    features = np.array([normal, np.exp(9 * normal), normal.round(1), 1e9 + normal])
-    features = np.vstack([features, rng.integers(7, size=40_000)])
-    binned = bin_features(features, np.arange(5) == 4)
-    for values, cuts, codes in zip(features, binned.cuts, binned.codes, strict=True):
-        assert np.array_equal(codes, np.searchsorted(cuts, values))
