@@ -36,7 +36,9 @@ def search_trees_exhaustively(data, scores, rows, depth):
 
 
 @allow_warnings("small_ess")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(x, marks=pytest.mark.slow) for x in range(3, 8))]
+)
 def test_depth_two_trees_equal_brute_force(seed):
     rng, n = np.random.default_rng(seed), 60
     data = pd.DataFrame({"u": rng.normal(size=n), "v": rng.integers(5, size=n)})
@@ -285,6 +287,15 @@ def test_invalid_arguments_raise(options, message):
         cs.learn_policy(
             build_trial_model(simulate_trial(100)), **{"features": "~ age", **options}
         )
+
+
+@pytest.mark.parametrize("method", ["linear", "q"])
+def test_depth_is_ignored_with_a_warning_by_other_methods(method):
+    model = build_trial_model(simulate_trial())
+    with pytest.warns(cs.ConfsensWarning, match=f"{method}' ignores depth=2") as record:
+        policy = cs.learn_policy(model, "~ age", method, depth=2, n_boot=0)
+    assert record[0].filename == __file__
+    assert str(policy) == str(cs.learn_policy(model, "~ age", method, n_boot=0))
 
 
 def test_too_few_clusters_for_out_of_fold_evaluation_raise():

@@ -191,8 +191,9 @@ def test_duplicate_episodes_are_matched(levels):
 
 
 @allow_warnings("bound_crosses_estimate", "heavy_tail")
+@pytest.mark.parametrize("method", ["q", "linear"])
 @pytest.mark.parametrize("options", [{}, {"gamma": 2, "defer": True}])
-def test_outcome_does_not_affect_its_own_fold_rule(options):
+def test_outcome_does_not_affect_its_own_fold_rule(method, options):
     # `x` determines the content order, so every episode keeps its fold.
     data = (
         simulate_noise()
@@ -202,7 +203,7 @@ def test_outcome_does_not_affect_its_own_fold_rule(options):
     choices = []
     for y in (1e2, 1e5):
         model = build_model(data.assign(y=data.y.mask(data.index == 299, y)), "y ~ x")
-        policy = cs.learn_policy(model, "~ x", "q", n_boot=0, **options)
+        policy = cs.learn_policy(model, "~ x", method, n_boot=0, **options)
         policy = policy.rejected_candidate or policy
         own_fold = policy._training.episode_folds[
             model.context.history.timeline.rows[0] == 299

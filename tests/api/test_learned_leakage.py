@@ -13,6 +13,7 @@ def simulate_null_data(seed, n, n_features, propensity):
     return data.assign(a=rng.random(n) < propensity, y=rng.normal(size=n))
 
 
+@pytest.mark.slow  # test_outcome_does_not_affect_its_own_fold_rule is exact
 def test_evaluation_fold_does_not_leak_through_training_scores():
     terms, gains = " + ".join(f"x{j}" for j in range(30)), []
     for seed in range(60):

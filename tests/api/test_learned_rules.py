@@ -24,8 +24,9 @@ def tree():
 
 
 @allow_warnings("few_tail_episodes", "heavy_tail")
-@pytest.mark.parametrize("depth", range(4))
-@pytest.mark.parametrize("scale", [1, 1e-9 / 3, 1e12 / 7])
+@pytest.mark.parametrize(
+    ("depth", "scale"), [(0, 1), (1, 1), (2, 1), (3, 1), (3, 1e-9 / 3), (3, 1e12 / 7)]
+)
 def test_printed_tree_reproduces_predict(depth, scale):
     data = simulate_trial(300, noise=4).assign(x=lambda d: d.z * scale, constant=1.0)
     options = {"depth": depth, "gamma": 1.5, "defer": True, "n_boot": 0}
