@@ -210,10 +210,11 @@ def test_outcome_does_not_affect_its_own_fold_rule(method, options):
         ].item()
         choices.append([rule.coefficients for rule in policy._training.rules[0]])
     unchanged = [np.allclose(*pair, atol=1e-3) for pair in zip(*choices, strict=True)]
-    assert (
-        unchanged == list(~get_training_folds()[:FOLDS, own_fold])
-        and unchanged[own_fold]
-    )
+    is_used = get_training_folds()[:FOLDS]
+    if method == "linear":  # each training fold's scores have their own training folds
+        is_used = is_used | is_used @ is_used
+    assert unchanged == list(~is_used[:, own_fold])
+    assert unchanged[own_fold]
 
 
 def test_no_two_folds_train_each_other():
