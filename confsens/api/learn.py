@@ -8,33 +8,31 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import pandas as pd
 
-from confsens.api.analysis import analyze, run_methods
+from confsens.api.analysis import Analysis, analyze, run_methods
 from confsens.api.diagnostics import Diagnostics
 from confsens.api.inputs import prepare_inputs
 from confsens.api.model import DecisionModel
 from confsens.api.plan import (
-    Methods,
     Plan,
     parse_contrasts,
     parse_intervals,
     parse_methods,
 )
 from confsens.api.results import tabulate_analysis
-from confsens.arrays import FloatArray
 from confsens.data.features import build_decision_view, check_complete_history
 from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError
-from confsens.formula.columns import coerce_new_data
-from confsens.inference.bootstrap import BootstrapOptions
+from confsens.formula.columns import NewData, coerce_new_data
+from confsens.inference.limits import BoundCurves
 from confsens.learning import training
 from confsens.learning.objective import Objective
 from confsens.learning.policy import LearnedRules, StepRule
 from confsens.learning.rules import DEFER, LinearRule
+from confsens.learning.training import Gain
 from confsens.policies.declarations import Observed
 from confsens.reporting import header
 from confsens.reporting import learning as reporting
-from confsens.reporting.conclusions import format_no_verdict
 from confsens.reporting.summary import Block, KeyValueBlock, Summary, TextBlock
 from confsens.sensitivity.tight import TightBound
 from confsens.validation import validate_flag, validate_integer, validate_step
@@ -42,10 +40,7 @@ from confsens.validation import validate_flag, validate_integer, validate_step
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SELECTION_REPLICATES = 999
-_LOWER_LIMITS = ("ci_lower", "joint_ci_lower")
-_UPPER_LIMITS = ("ci_upper", "joint_ci_upper")
-_VALUE_COLUMNS = "^estimate$|lower$|upper$"
+_SELECTION_REPLICATES = 999  # the default n_boot
 
 
 def learn_policy(
@@ -182,36 +177,21 @@ def learn_policy(
     )
     formulas = context.parse_right_sides("features", features)
     rules, shares = training.learn_rules(context, formulas, objective, learner)
-    gain = estimate_gain(model, rules, objective, methods, intervals)
-    findings = tuple(training.check_objective(context, objective))
-    if rules._method in ("q", "table"):
-        formulas = [step.features.formula for step in rules._steps]
-        findings += tuple(training.check_q_features(context, formulas))
-    findings += gain.diagnostics.findings
-    findings += tuple(
-        check_gain(objective, n_boot > 0, gain.is_rejected, gain.is_unconfirmed)
+    methods = replace(
+        methods, gammas=tuple(sorted({1.0, gamma})), estimators=(objective.bound,)
     )
-    diagnostics = replace(gain.diagnostics, findings=findings)
+    plan = Plan(model, parse_contrasts(rules, Observed()), methods, intervals)
+    analysis, gain = _estimate_gain(plan, rules, objective)
+    findings = (
+        *training.check_rules(context, objective, rules),
+        *analysis.diagnostics.findings,
+        *training.check_gain(objective, gain),
+    )
+    diagnostics = replace(analysis.diagnostics, findings=findings)
     diagnostics.issue_warnings()
     return_name = header.format_return_name(context)
-
-    def build_blocks(shares: FloatArray, is_fallback: bool) -> tuple[Block, ...]:
-        level = intervals.level
-        return (
-            *reporting.build_budget_blocks(objective, rules._steps[0], shares),
-            reporting.build_gain_table(gain.table, objective, level, is_fallback),
-        )
-
-    def format_conclusion(is_fallback: bool) -> str:
-        return reporting.format_learning_conclusion(
-            gain.table,
-            objective,
-            is_fallback,
-            gain.is_unconfirmed,
-            gain.no_verdict,
-            return_name,
-        )
-
+    table = _tabulate_curves(analysis, gain.curves)
+    report = reporting.GainReport(objective, gain, table, intervals.level, return_name)
     candidate = LearnedPolicy(
         rules._method,
         rules._steps,
@@ -219,26 +199,64 @@ def learn_policy(
         rules._training,
         _id_columns=(context.settings.episode, context.settings.time),
         _header=(
-            *header.describe_model(context, model.fits, model.outcome),
+            *analysis.model_lines,
             *reporting.describe_learner(objective, learner, rules, return_name),
             *header.describe_confounding(context, methods.sensitivity, basis),
         ),
-        _table=gain.table,
-        _comparison=build_blocks(shares, False),
-        _conclusion=format_conclusion(False),
+        _table=table,
+        _comparison=report.build_blocks(rules._steps[0], shares),
+        _conclusion=report.format_conclusion(),
         _has_costs=bool(objective.costs.by_action),
         diagnostics=diagnostics,
         rejected_candidate=None,
     )
     if not gain.is_rejected:
         return candidate
+    report = replace(report, is_fallback=True)
     return replace(
         candidate.defer_everywhere(),
-        _table=build_zero_gain(gain.table),
-        _comparison=build_blocks(objective.practice_shares, True),
-        _conclusion=format_conclusion(True),
+        _table=_tabulate_curves(analysis, gain.build_zero_curves()),
+        _comparison=report.build_blocks(rules._steps[0], objective.practice_shares),
+        _conclusion=report.format_conclusion(),
         rejected_candidate=candidate,
     )
+
+
+def _estimate_gain(
+    plan: Plan, rules: LearnedRules, objective: Objective
+) -> tuple[Analysis, Gain]:
+    """Run `plan` out of fold, and for any limits on the final rules in sample too."""
+    has_limits = plan.intervals.n_boot > 0
+    if objective.requires_gain and not has_limits:
+        # n_boot=0 omits the reported limits, but must not change the returned policy.
+        intervals = replace(plan.intervals, n_boot=_SELECTION_REPLICATES, kind="auto")
+        plan = replace(plan, intervals=intervals)
+    analysis = analyze(plan, issues_warnings=False)
+    analyses = [analysis]
+    if plan.intervals.n_boot:
+        final = parse_contrasts(rules.drop_fold_rules(), Observed())
+        inputs = prepare_inputs(replace(plan, policies=final))
+        # Only errors matter here, and imbalance is never one.
+        run = run_methods(inputs, plan.methods.estimators, checks_balance=False)
+        analyses.append(replace(analysis, results=tuple(run.results)))
+    # The point bound accepts a harmful rule too often where the bound is sharp.
+    has_failed = objective.requires_gain and any(
+        each.find_best_term(objective.gamma, objective.sign > 0) is None
+        for each in analyses
+    )
+    curves = [each.results[0].curves for each in analyses]
+    return analysis, Gain(
+        training.combine_limits(curves[0], curves[-1], has_limits),
+        has_limits,
+        is_rejected=has_failed and objective.is_practice_feasible,
+        is_unconfirmed=has_failed and not objective.is_practice_feasible,
+        withheld_reason=analysis.find_withheld_reason(0),
+    )
+
+
+def _tabulate_curves(analysis: Analysis, curves: BoundCurves) -> pd.DataFrame:
+    result = replace(analysis.results[0], selected_curves=curves)
+    return tabulate_analysis(replace(analysis, results=(result,)))
 
 
 def load_policy(
@@ -317,7 +335,7 @@ class LearnedPolicy(LearnedRules):
         if self._has_costs:
             yield build_finding("costs_excluded")
 
-    def predict(self, new_data: Any, step: int | None = None) -> pd.Series:
+    def predict(self, new_data: NewData, step: int | None = None) -> pd.Series:
         """Apply the printed rule to any rows.
 
         Parameters
@@ -339,13 +357,13 @@ class LearnedPolicy(LearnedRules):
             policy leaves the decision to usual practice it holds "defer" (or
             "(defer)", if an action has that name).
         """
-        is_default, step = step is None, 1 if step is None else step
+        all_steps = step is None and self._is_stationary
+        step = 1 if step is None else step
         learned = self._get_step_rule(step)
         formula = learned.features.formula
-        all_steps = is_default and self._is_stationary
-        new_data = coerce_new_data(new_data, [*formula.columns, *self._id_columns])
+        frame = coerce_new_data(new_data, [*formula.columns, *self._id_columns])
         view = build_decision_view(
-            new_data, formula, int(step) - 1, *self._id_columns, all_steps=all_steps
+            frame, formula, int(step) - 1, *self._id_columns, all_steps=all_steps
         )
         if formula.has_history_terms:
             check_complete_history(
@@ -355,7 +373,7 @@ class LearnedPolicy(LearnedRules):
         decisions = learned.rule.predict_actions(learned.features.evaluate(view))[order]
         codes, distinct = pd.factorize(decisions)
         labels = pd.Series([self._get_label(code) for code in distinct]).take(codes)
-        return labels.set_axis(new_data.index[view.rows[order]]).rename(learned.action)
+        return labels.set_axis(frame.index[view.rows[order]]).rename(learned.action)
 
     def coefficients(self, step: int = 1) -> pd.DataFrame:
         """Return a linear or Q rule's coefficients: terms by options."""
@@ -447,95 +465,3 @@ class LearnedPolicy(LearnedRules):
 
     def __str__(self) -> str:
         return self._build_rule_summary().as_text()
-
-
-@dataclass(frozen=True, eq=False)
-class Gain:
-    """The comparison with observed practice. Its warnings have not been issued.
-
-    If the objective requires a positive worst-case gain and the confidence limit does
-    not show one, the rules are `is_rejected`. If observed practice exceeds the budget,
-    it cannot replace them, and they are `is_unconfirmed` instead. `no_verdict` is the
-    sentence that declines any conclusion, if the comparison's guard allows none.
-    """
-
-    table: pd.DataFrame
-    diagnostics: Diagnostics
-    is_rejected: bool
-    is_unconfirmed: bool
-    no_verdict: str | None
-
-
-def estimate_gain(
-    model: DecisionModel,
-    rules: LearnedRules,
-    objective: Objective,
-    methods: Methods,
-    intervals: BootstrapOptions,
-) -> Gain:
-    """Return the out-of-fold gain net of costs, with limits for the final rule."""
-    has_limits = intervals.n_boot > 0
-    if objective.requires_gain and not has_limits:
-        # n_boot=0 omits the reported limits, but must not change the returned policy.
-        intervals = replace(intervals, n_boot=_SELECTION_REPLICATES, kind="auto")
-    gammas = tuple(sorted({1.0, objective.gamma}))
-    methods = replace(methods, gammas=gammas, estimators=(objective.bound,))
-    plan = Plan(model, parse_contrasts(rules, Observed()), methods, intervals)
-    analyses = [analysis := analyze(plan, issues_warnings=False)]
-    table = tabulate_analysis(analysis)
-    if intervals.n_boot:
-        final = parse_contrasts(rules.drop_fold_rules(), Observed())
-        inputs = prepare_inputs(replace(plan, policies=final))
-        # Only errors matter here, and imbalance is never one.
-        run = run_methods(inputs, methods.estimators, checks_balance=False)
-        analyses.append(replace(analysis, results=tuple(run.results)))
-        table = _widen_limits(table, tabulate_analysis(analyses[-1]))
-    # The point bound accepts a harmful rule too often where the bound is sharp.
-    has_failed = objective.requires_gain and any(
-        each.find_best_term(objective.gamma, model.higher_is_better) is None
-        for each in analyses
-    )
-    if not has_limits:
-        table[table.filter([*_LOWER_LIMITS, *_UPPER_LIMITS]).columns] = np.nan
-    is_rejected = has_failed and objective.is_practice_feasible
-    is_unconfirmed = has_failed and not is_rejected
-    reason = analysis.find_withheld_reason(0)
-    no_verdict = format_no_verdict("the learned policy", reason) if reason else None
-    return Gain(table, analysis.diagnostics, is_rejected, is_unconfirmed, no_verdict)
-
-
-def build_zero_gain(table: pd.DataFrame) -> pd.DataFrame:
-    """Return `table` for observed practice itself. Missing limits stay missing."""
-    values = table.filter(regex=_VALUE_COLUMNS)
-    return table.assign(**values.mask(values.notna(), 0.0))
-
-
-def _widen_limits(out_of_fold: pd.DataFrame, in_sample: pd.DataFrame) -> pd.DataFrame:
-    """Return `out_of_fold` with intervals that also contain those of `in_sample`.
-
-    The folds' rules have less training data, so they understate the final rule's gain.
-    The final rule overstates it on its own training data.
-    """
-    return out_of_fold.assign(
-        **{
-            column: extremum(out_of_fold[column], in_sample[column])
-            for columns, extremum in (
-                (_LOWER_LIMITS, np.minimum),
-                (_UPPER_LIMITS, np.maximum),
-            )
-            for column in columns
-            if column in out_of_fold
-        }
-    )
-
-
-def check_gain(
-    objective: Objective, has_limits: bool, is_rejected: bool, is_unconfirmed: bool
-) -> Iterator[Finding]:
-    """Report what the limits on the gain cover, and whether it selected the rule."""
-    if has_limits:
-        yield build_finding("limits_cover_final_rule")
-    if is_unconfirmed:
-        yield build_finding("unconfirmed_budget_rule")
-    if objective.requires_gain and objective.is_practice_feasible and not is_rejected:
-        yield build_finding("selected_on_gain")

@@ -13,13 +13,13 @@ import numpy as np
 from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
 from confsens.data.episodes import (
     OBSERVED_STEP,
-    EvaluatedPolicy,
     StepPolicy,
     stack_rule,
 )
 from confsens.learning.budget import Budget, compute_excess
 from confsens.learning.objective import (
     FoldSubset,
+    LaterSteps,
     Objective,
     OptionValues,
     evaluate_options,
@@ -61,23 +61,24 @@ def learn_step_rules(
     """Return the rules of each step, which are learned from the last to the first."""
     # After a point treatment, the remaining steps have no decision to learn.
     remaining = (OBSERVED_STEP,) * (len(objective.fits.steps) - len(decisions))
-    later_policies: list[EvaluatedPolicy] = [remaining] * (FOLDS + 1)
+    later = [LaterSteps(remaining)] * (FOLDS + 1)
     folds, budget = _ScoringFolds(objective.fits, episode_folds), objective.budget
+    is_q = learner.method == "q"
     rules: list[list[WeightedRule]] = [[] for _ in decisions]
     fits: list[list[RuleFit]] = [[] for _ in decisions]
     for t in reversed(range(len(decisions))):
         weights = decisions[t].weights
-        for fit in _fit_step(
-            objective, learner, decisions[t], t, folds, later_policies
-        ):
+        for fit in _fit_step(objective, learner, decisions[t], t, folds, later):
             rules[t].append(WeightedRule(fit.constrain_rule(budget, weights), weights))
             if budget:  # otherwise no fit is repeated, and its scores can be freed
                 fits[t].append(fit)
-        if t:
-            later_policies = [
-                (_apply_rule(objective, weighted.rule, decisions[t], t), *later)
-                for weighted, later in zip(rules[t], later_policies, strict=True)
-            ]
+        if not t:
+            break
+        for index, fold_set in enumerate(folds.by_q_rule if is_q else folds.by_rule):
+            policy = _apply_rule(objective, rules[t][index].rule, decisions[t], t)
+            later[index] = objective.prepend_step(
+                fold_set, t, policy, later[index], use_fitted_values=is_q
+            )
     # The budget holds on the histories that the earlier rules produce.
     for index, occupancy in enumerate(occupancies if budget else ()):
         for t in range(1, len(decisions)):
@@ -95,15 +96,13 @@ def _fit_step(
     decisions: Decisions,
     step: int,
     folds: _ScoringFolds,
-    later_policies: Sequence[EvaluatedPolicy],
+    later: Sequence[LaterSteps],
 ) -> Iterator[RuleFit]:
     """Score each rule under its own later rules, so no test fold leaks back."""
     training_folds = get_training_folds()
     if learner.method == "q":
         for rule, fold_set in enumerate(folds.by_q_rule):
-            values = objective.compute_fitted_values(
-                fold_set, step, later_policies[rule]
-            )
+            values = objective.compute_fitted_values(fold_set, step, later[rule])
             # A fold's fit has values on its test episodes, and the final fit on all.
             is_scored = ~training_folds[rule, decisions.row_folds] | (rule == FOLDS)
             yield from learner.fit_rules(
@@ -114,12 +113,12 @@ def _fit_step(
             )
         return
     groups = [(fold_set, [rule]) for rule, fold_set in enumerate(folds.by_rule)]
-    if not later_policies[0]:
+    if not later[0].policy:
         # The last step has no later rules, so its rules share their scores.
         count = FOLDS + (folds.by_rule[-1] is folds.restricted)
         groups[:count] = [(folds.restricted, [*range(count)])]
     for fold_set, rules in groups:
-        values = objective.compute_scores(fold_set, step, later_policies[rules[0]])
+        values = objective.compute_scores(fold_set, step, later[rules[0]])
         yield from learner.fit_rules(
             decisions, objective.sign * values, training_folds[rules]
         )

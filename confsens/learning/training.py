@@ -1,7 +1,7 @@
-"""From the arguments of `learn_policy` to learned rules, and the findings on them."""
+"""From the arguments of `learn_policy` to learned rules, their gain and findings."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError, issue_warning
 from confsens.formula.columns import convert_to_floats
 from confsens.formula.parsing import Formula
+from confsens.inference.limits import BoundCurves
 from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.budget import Budget
 from confsens.learning.induction import learn_stationary_rule, learn_step_rules
@@ -270,40 +271,98 @@ def _bin_covariates(
             yield bin_features(values[distinct], is_categorical[distinct])
 
 
-def check_objective(context: FormulaContext, objective: Objective) -> Iterator[Finding]:
-    """Report where positivity restricted the rules, and what the objective includes."""
-    specs = context.specs[: objective.fits.data.n_decision_steps]
+def check_rules(
+    context: FormulaContext, objective: Objective, rules: LearnedRules
+) -> Iterator[Finding]:
+    """Report where positivity restricted the rules, and what their scores include."""
     for steps in objective.step_groups:
         by_step = [1 - objective.find_supported(t).mean(axis=1) for t in steps]
         worst = int(np.argmax([fractions.max() for fractions in by_step]))
         t, fractions = steps[worst], by_step[worst]
         if fractions.any():
-            label = context.action_labels[
-                objective.get_options(t)[int(fractions.argmax())]
-            ]
+            option = objective.get_options(t)[int(fractions.argmax())]
             yield build_finding(
                 "restricted_action",
                 step=t + 1,
-                column=specs[t].action,
-                label=label,
+                column=context.specs[t].action,
+                label=context.action_labels[option],
                 fraction=fractions.max(),
             )
     if objective.costs.by_action:
         yield build_finding("costs_included")
-    first_step = min(objective.confounding.steps, default=len(specs))
-    if objective.gamma > 1 and first_step + 1 < len(specs):
+    last_step = objective.costs.n_steps - 1
+    if objective.gamma > 1 and any(t < last_step for t in objective.sensitivity.steps):
         yield build_finding("heuristic_robust_policy")
-
-
-def check_q_features(
-    context: FormulaContext, features: Sequence[Formula]
-) -> Iterator[Finding]:
-    """Q-learning can use only the columns that the outcome model reads."""
-    for t, (spec, formula) in enumerate(zip(context.specs, features, strict=False)):
-        outcome = context.restrict_formula(spec.outcome, t, may_read_action=True)
+    # Q-learning can use only the columns that the outcome model reads.
+    for t, step in enumerate(rules._steps if rules._method in ("q", "table") else ()):
+        outcome = context.restrict_formula(
+            context.specs[t].outcome, t, may_read_action=True
+        )
         modelled = set(outcome.list_references(t))
-        columns = [ref[0] for ref in formula.list_references(t) if ref not in modelled]
-        if columns:
-            yield build_finding(
-                "unmodelled_feature", step=t + 1, columns=list(dict.fromkeys(columns))
-            )
+        references = step.features.formula.list_references(t)
+        if columns := [each[0] for each in references if each not in modelled]:
+            distinct = list(dict.fromkeys(columns))
+            yield build_finding("unmodelled_feature", step=t + 1, columns=distinct)
+
+
+@dataclass(frozen=True, eq=False)
+class Gain:
+    """The out-of-fold value of the rules minus that of observed practice, net of costs.
+
+    If the objective requires a positive worst-case gain and the confidence limit does
+    not show one, the rules are `is_rejected`. If observed practice exceeds the budget,
+    it cannot replace them, and they are `is_unconfirmed` instead. With a
+    `withheld_reason`, the comparison allows no conclusion.
+    """
+
+    curves: BoundCurves
+    has_limits: bool
+    is_rejected: bool
+    is_unconfirmed: bool
+    withheld_reason: Finding | None
+
+    def build_zero_curves(self) -> BoundCurves:
+        """Return the gain of observed practice itself. Missing limits stay missing."""
+
+        def set_to_zero(values: FloatArray) -> FloatArray:
+            return np.where(np.isnan(values), np.nan, 0.0)
+
+        return replace(
+            self.curves.map_values(set_to_zero),
+            std_error_lower=set_to_zero(self.curves.std_error_lower),
+            std_error_upper=set_to_zero(self.curves.std_error_upper),
+        )
+
+
+def combine_limits(
+    out_of_fold: BoundCurves, in_sample: BoundCurves, has_limits: bool
+) -> BoundCurves:
+    """Return `out_of_fold` with intervals that contain those of `in_sample`, or none.
+
+    The folds' rules have less training data, so they understate the final rule's gain.
+    The final rule overstates it on its own training data.
+    """
+    limits = {
+        "ci_lower": np.minimum(out_of_fold.ci_lower, in_sample.ci_lower),
+        "ci_upper": np.maximum(out_of_fold.ci_upper, in_sample.ci_upper),
+        "joint_ci_lower": np.minimum(
+            out_of_fold.joint_ci_lower, in_sample.joint_ci_lower
+        ),
+        "joint_ci_upper": np.maximum(
+            out_of_fold.joint_ci_upper, in_sample.joint_ci_upper
+        ),
+    }
+    if not has_limits:
+        limits = {name: np.full_like(x, np.nan) for name, x in limits.items()}
+    return replace(out_of_fold, **limits, raw_limits=None)
+
+
+def check_gain(objective: Objective, gain: Gain) -> Iterator[Finding]:
+    """Report what the limits on the gain cover, and whether it selected the rule."""
+    if gain.has_limits:
+        yield build_finding("limits_cover_final_rule")
+    if gain.is_unconfirmed:
+        yield build_finding("unconfirmed_budget_rule")
+    is_tested = objective.requires_gain and objective.is_practice_feasible
+    if is_tested and not gain.is_rejected:
+        yield build_finding("selected_on_gain")

@@ -1,7 +1,7 @@
 """A learned policy as text, tables and plots."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from confsens.learning.objective import Objective
 from confsens.learning.policy import LearnedRules, StepRule
 from confsens.learning.rule_fitting import Learner
 from confsens.learning.rules import DEFER, LinearRule, TableRule, TreeRule
+from confsens.learning.training import Gain
 from confsens.learning.tree import Leaf, Path, Split, Tree, list_leaves
 from confsens.reporting.canvas import (
     GREY,
@@ -26,6 +27,7 @@ from confsens.reporting.canvas import (
 from confsens.reporting.conclusions import (
     finish_sentence,
     format_interval,
+    format_no_verdict,
 )
 from confsens.reporting.header import KeyValuePairs, describe_by_step
 from confsens.reporting.summary import Block, Table, TextBlock, Verbatim, format_percent
@@ -290,7 +292,7 @@ def _format_cost(entry: float | str) -> str:
     return f"column {entry!r}" if isinstance(entry, str) else f"{float(entry):g}"
 
 
-def build_budget_blocks(
+def _build_budget_blocks(
     objective: Objective, step: StepRule, shares: FloatArray
 ) -> list[Block]:
     """Return each limit with the policy's (limits, rules) `shares`, and practice's."""
@@ -318,56 +320,70 @@ def build_budget_blocks(
     return [Table(columns, rows, title="Budget"), TextBlock([text])]
 
 
-def build_gain_table(
-    table: pd.DataFrame, objective: Objective, level: float, is_rejected: bool
-) -> Table:
-    subject = "Rejected candidate minus" if is_rejected else "Minus"
-    suffix = ", net of costs" if objective.costs.by_action else ""
-    return replace(
-        build_bounds_table(table, ["policy"], level, objective.bound.scale),
-        title=f"{subject} observed practice, out of fold{suffix}",
-    )
+@dataclass(frozen=True, eq=False)
+class GainReport:
+    """The comparison with observed practice. `table` has the numbers of `gain`.
 
+    With `is_fallback`, it is for the policy that replaces a rejected candidate.
+    """
 
-def format_learning_conclusion(
-    table: pd.DataFrame,
-    objective: Objective,
-    is_rejected: bool,
-    is_unconfirmed: bool,
-    no_verdict: str | None,
-    return_name: str,
-) -> str:
-    """Compare a learned policy with practice, at the Γ that it was learned for."""
-    row, format_number = table.iloc[-1], choose_number_format(table)
-    size = format_number(row.estimate)
-    if row.lower != row.upper:
-        size = f"between {format_number(row.lower)} and {format_number(row.upper)}"
-    size += format_interval(row.ci_lower, row.ci_upper, format_number)
-    condition = "if nothing hidden affected the decisions"
-    if row.gamma > 1:
-        effect = objective.bound.scale.effect.format("a decision")
-        condition = f"unless a hidden factor {effect} by over {row.gamma:g} times"
-    target = _format_target(objective, return_name)
-    text = (
-        f"Out of fold, a policy learned this way changes {target} by {size}, "
-        f"{condition}."
-    )
-    reason = "Allowing for sampling error, that does not show a gain in the worst case."
-    if no_verdict is not None:
-        text, reason = finish_sentence(no_verdict, None), "That shows no gain."
-    if is_rejected:
-        return (
-            f"{text} {reason} So the rule was rejected, and this policy leaves every "
-            "decision to usual practice."
+    objective: Objective
+    gain: Gain
+    table: pd.DataFrame
+    level: float
+    return_name: str
+    is_fallback: bool = False
+
+    def build_blocks(self, step: StepRule, shares: FloatArray) -> tuple[Block, ...]:
+        """Return the tables of the budget, with the policy's `shares`, and the gain."""
+        objective = self.objective
+        subject = "Rejected candidate minus" if self.is_fallback else "Minus"
+        suffix = ", net of costs" if objective.costs.by_action else ""
+        table = build_bounds_table(
+            self.table, ["policy"], self.level, objective.bound.scale
         )
-    if is_unconfirmed:
-        return (
-            f"{text} {reason} But usual practice exceeds the budget, so this policy "
-            "keeps the rule, which meets it."
+        title = f"{subject} observed practice, out of fold{suffix}"
+        return *_build_budget_blocks(objective, step, shares), replace(
+            table, title=title
         )
-    if no_verdict is not None or np.isnan(row.ci_lower):
-        return text
-    if row.ci_lower <= 0 <= row.ci_upper:
-        return f"{text} That does not show a difference from observed practice."
-    verb = "raises" if row.ci_lower > 0 else "lowers"
-    return f"{text} So it {verb} {target}, compared with observed practice."
+
+    def format_conclusion(self) -> str:
+        """Compare a learned policy with practice, at the Γ that it was learned for."""
+        gain, target = self.gain, _format_target(self.objective, self.return_name)
+        size = self._format_size()
+        text = f"Out of fold, a policy learned this way changes {target} by {size}."
+        reason = (
+            "Allowing for sampling error, that does not show a gain in the worst case."
+        )
+        if gain.withheld_reason is not None:
+            sentence = format_no_verdict("the learned policy", gain.withheld_reason)
+            text, reason = finish_sentence(sentence, None), "That shows no gain."
+        if self.is_fallback:
+            return (
+                f"{text} {reason} So the rule was rejected, and this policy leaves "
+                "every decision to usual practice."
+            )
+        if gain.is_unconfirmed:
+            return (
+                f"{text} {reason} But usual practice exceeds the budget, so this "
+                "policy keeps the rule, which meets it."
+            )
+        lower, upper = gain.curves.ci_lower[0, -1], gain.curves.ci_upper[0, -1]
+        if gain.withheld_reason is not None or np.isnan(lower):
+            return text
+        if lower <= 0 <= upper:
+            return f"{text} That does not show a difference from observed practice."
+        verb = "raises" if lower > 0 else "lowers"
+        return f"{text} So it {verb} {target}, compared with observed practice."
+
+    def _format_size(self) -> str:
+        """Return the gain with its interval, and the assumption that it needs."""
+        row, format_number = self.table.iloc[-1], choose_number_format(self.table)
+        size = format_number(row.estimate)
+        if row.lower != row.upper:
+            size = f"between {format_number(row.lower)} and {format_number(row.upper)}"
+        size += format_interval(row.ci_lower, row.ci_upper, format_number)
+        if row.gamma == 1:
+            return f"{size}, if nothing hidden affected the decisions"
+        effect = self.objective.bound.scale.effect.format("a decision")
+        return f"{size}, unless a hidden factor {effect} by over {row.gamma:g} times"
