@@ -116,6 +116,10 @@ def format_row_count(row_count: Any) -> str:
     return "1 such row" if row_count == 1 else f"{row_count:,} such rows"
 
 
+def format_step_count(n_steps: int) -> str:
+    return "1 step" if n_steps == 1 else f"{n_steps} steps"
+
+
 def suggest_name(name: Any, candidates: Iterable[Any]) -> str:
     """Return a hint with the closest match to `name`, or else the `candidates`."""
     by_text = {str(item).casefold(): item for item in candidates}
@@ -138,7 +142,7 @@ def validate_step(name: str, value: Any, n_steps: int) -> int:
     if not is_integer or not 1 <= int(value) <= n_steps:
         raise ConfsensError(
             f"{name} has {unwrap_scalar(value)!r}, but steps count from 1 and the data "
-            f"have {n_steps} step{'s' * (n_steps > 1)}. Give a step in that range."
+            f"have {format_step_count(n_steps)}. Give a step in that range."
         )
     return int(value) - 1
 

@@ -1,20 +1,14 @@
 """Assembly of `EpisodeData` and the `Outcome` from a validated `FormulaContext`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IntArray
-from confsens.data import sample
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IndexedColumns, IntArray
 from confsens.data.declaration import LoggedModel, PropensitySpec
-from confsens.data.endings import (
-    StepEndings,
-    build_follow_up,
-    compute_rewards,
-    find_endings,
-    get_censoring_mask,
-)
+from confsens.data.endings import build_follow_up
 from confsens.data.episodes import (
     MIN_EVENTS_PER_PARAMETER,
     Censoring,
@@ -33,15 +27,263 @@ from confsens.data.episodes import (
 from confsens.data.outcome import Outcome, build_outcome
 from confsens.data.preprocessing import (
     FormulaContext,
+    find_action_code,
     group_propensity_specs,
-    read_logged_propensities,
     resolve_propensity_formula,
 )
+from confsens.data.sample import read_cluster_codes
 from confsens.errors import DataError, FormulaError
+from confsens.formula.columns import convert_to_floats
+from confsens.formula.history import HistoryView
 from confsens.formula.parsing import Term
+from confsens.validation import format_items, unwrap_scalar
+
+# A term above this hazard ratio determines censoring, as the date of entry does.
+_MAX_HAZARD_RATIO = 30
+# Quantiles of a term's score that delimit the two groups of that hazard ratio.
+_REFERENCE_QUANTILE, _HIGH_RISK_QUANTILE = 0.75, 0.9
+# With fewer censored episodes per coefficient, a term must lower the AIC.
+_MIN_CENSORED_PER_COEFFICIENT = 10
 
 
-def collapse_constant_actions(data: EpisodeData) -> EpisodeData:
+_CENSORING_LABELS = (0, 1)
+# Admits probabilities that were rounded to three decimals.
+_SUM_TOLERANCE = 2e-3
+_MIN_PROBABILITY = 1e-30  # a smaller logged probability counts as 0
+
+
+def assemble_outcome(context: FormulaContext) -> Outcome:
+    """Build every design. The result's `data` holds them."""
+    specs, settings = context.specs, context.settings
+    rewards = context.compute_rewards()
+    pooled = _build_pooled_regressors(context)
+    models = {stage: list_censoring_specs(context, stage) for stage in Stage}
+    steps = _build_steps(context, models, pooled)
+    is_complete = np.ones(context.timeline.n_episodes, dtype=bool)
+    for step in steps:
+        for censoring in step.censoring.values():
+            episodes = np.arange(len(is_complete))[step.rows][censoring.rows]
+            is_complete[episodes[censoring.is_censored]] = False
+    propensity_designs, logged_propensities = _build_inputs(
+        context, steps, [spec.propensity for spec in specs], None
+    )
+    censoring_inputs = [_build_inputs(context, steps, models[s], s) for s in Stage]
+    data = EpisodeData(
+        steps,
+        context.weights,
+        read_cluster_codes(context.history, settings.cluster),
+        is_complete,
+        propensity_designs,
+        tuple(design for designs, _ in censoring_inputs for design in designs),
+        logged_propensities,
+        censoring_inputs[Stage.BEFORE_OUTCOME][1],
+        _build_follow_up(context) if specs[0].is_event else None,
+        dropped_count=context.n_incomplete,
+    )
+    if pooled is not None:
+        transitions = build_transitions(data, pooled, settings.discount)
+        data = replace(data, transitions=transitions)
+    return build_outcome(_collapse_constant_actions(data), rewards, settings.family)
+
+
+def list_propensity_specs(
+    context: FormulaContext, data: EpisodeData
+) -> list[PropensitySpec | None]:
+    """Return each step's propensity model, or None where there is no decision."""
+    return [
+        None if t and data.is_point_treatment else spec.propensity
+        for t, spec in enumerate(context.specs)
+    ]
+
+
+def find_propensity_group(
+    context: FormulaContext, data: EpisodeData, step: int
+) -> tuple[PropensitySpec, list[int]]:
+    """Return the propensity model of `step`, and the steps that share its fit."""
+    for spec, steps in group_propensity_specs(list_propensity_specs(context, data)):
+        if step in steps:
+            return spec, steps
+    raise DataError(
+        f"No episode ever changes its action, so step {step + 1} has no decision. Use"
+        " step=1."
+    )
+
+
+def list_censoring_specs(
+    context: FormulaContext, stage: Stage
+) -> list[PropensitySpec | None]:
+    """Return each step's logistic model of the censoring at `stage`, if it has one."""
+    specs = context.specs
+    if stage == Stage.BEFORE_OUTCOME:
+        return [None if spec.censors_after else spec.censoring for spec in specs]
+    if stage == Stage.AFTER_OUTCOME:
+        return [s.censoring if s.censors_after else None for s in specs[:-1]] + [None]
+    if not context.settings.is_direct or specs[0].outcome.duration:
+        return [None] * len(specs)
+    return [
+        _select_competing_model(context, step, int(ended.is_competing.sum()))
+        for step, ended in enumerate(context.endings)
+    ]
+
+
+def _select_competing_model(
+    context: FormulaContext, step: int, event_count: int
+) -> PropensitySpec | None:
+    """Return the largest logistic model that `event_count` events can support.
+
+    A larger one separates them, which would read as a violation of positivity.
+    """
+    models = context.specs[step].competing_models
+    for model in reversed(models[1:]):
+        formula = resolve_propensity_formula(context, model, [step])
+        design = context.build_whitened(formula, [step]).design
+        slope_count = len(design.dense) + design.n_groups - 1
+        if event_count >= MIN_EVENTS_PER_PARAMETER * slope_count:
+            return model
+    return models[0] if models else None
+
+
+def _build_pooled_regressors(context: FormulaContext) -> Regressors | None:
+    spec, steps = context.specs[0], range(len(context.specs))
+    if not spec.is_pooled or len(steps) == 1:
+        return None
+    if spec.is_event:
+        raise FormulaError(
+            "An outcome model cannot be pooled() with returns='event'. Remove "
+            "pooled(), or make the event a reward: returns='sum', terminal=True."
+        )
+    return context.build_outcome_regressors(spec.outcome, steps, spec.estimator)
+
+
+def _build_steps(
+    context: FormulaContext,
+    censoring_models: Mapping[Stage, Sequence[PropensitySpec | None]],
+    pooled: Regressors | None,
+) -> tuple[Step, ...]:
+    steps, start = [], 0
+    for t, (spec, actions) in enumerate(
+        zip(context.specs, context.actions, strict=True)
+    ):
+        censoring = {
+            stage: _build_censoring(context, t, stage)
+            for stage, models in censoring_models.items()
+            if models[t]
+        }
+        if pooled is None:
+            regressors = context.build_outcome_regressors(
+                spec.outcome, [t], spec.estimator
+            )
+        else:
+            regressors = slice_regressors(pooled, slice(start, start + len(actions)))
+        start += len(actions)
+        rows = context.timeline.get_episodes(t)
+        steps.append(Step(rows, actions, regressors, censoring))
+    return tuple(steps)
+
+
+def _build_censoring(context: FormulaContext, step: int, stage: Stage) -> Censoring:
+    """Return the decisions of `step` that reach `stage`, and those censored at it."""
+    episodes = context.timeline.get_episodes(step)
+    if stage == Stage.BEFORE_OUTCOME:
+        rows, is_censored = ALL_ROWS, context.find_censored(step)
+    elif stage == Stage.COMPETING:
+        ended = context.endings[step]
+        rows = np.flatnonzero(~ended.is_censored[episodes])
+        is_censored = ended.is_competing
+    else:
+        ended = context.endings[step]
+        rows = np.flatnonzero((ended.is_continuing | ended.is_lost)[episodes])
+        is_censored = ended.is_lost
+    censoring = Censoring(rows, is_censored[episodes][rows])
+    if censoring.is_censored.all():
+        hint = ""
+        if context.endings and step:
+            hint = f" If follow-up ends there, pass horizon={step}."
+        raise DataError(
+            f"Every episode is censored at step {step + 1}, so no outcome is observed. "
+            f"The censoring column must be 1 for drop-out and 0 otherwise.{hint}"
+        )
+    return censoring
+
+
+def _build_inputs(
+    context: FormulaContext,
+    steps: Sequence[Step],
+    specs: Sequence[PropensitySpec | None],
+    stage: Stage | None,
+) -> tuple[tuple[PropensityDesign, ...], dict[int, Propensities]]:
+    """Return the designs and the logged probabilities of the actions, or of `stage`."""
+    labels = context.action_labels if stage is None else _CENSORING_LABELS
+    designs, logged = [], {}
+    for spec, shared in group_propensity_specs(specs):
+        if isinstance(spec.model, LoggedModel):
+            (t,) = shared
+            view = context.history.build_view([t])
+            _, codes = steps[t].get_response(stage)
+            logged[t] = _read_logged_propensities(view, spec.model, codes, labels)
+            continue
+        formula, unwhitener = resolve_propensity_formula(context, spec, shared), None
+        if spec.estimator is None:
+            whitened = context.build_whitened(formula, shared)
+            design, unwhitener = whitened.design, whitened.whitening.invert_matrix()
+        else:
+            design = context.build_features(formula, shared)[0]
+        design = design.select_rows(stack_stage_rows([steps[t] for t in shared], stage))
+        designs.append(
+            PropensityDesign(tuple(shared), design, spec.estimator, unwhitener, stage)
+        )
+    return tuple(designs), logged
+
+
+def _read_logged_propensities(
+    view: HistoryView, model: LoggedModel, actions: IntArray, labels: Sequence[Any]
+) -> Propensities:
+    """Read and validate the logged propensities of one step."""
+    if not isinstance(model.probability, Mapping):
+        taken, by_action = _read_probabilities(view, model.probability), None
+    else:
+        taken, total, columns = np.zeros(len(view)), np.zeros(len(view)), {}
+        for label, name in model.probability.items():
+            values = _read_probabilities(view, name)
+            total += values
+            if (code := find_action_code(unwrap_scalar(label), labels)) is not None:
+                np.copyto(taken, values, where=actions == code)
+                columns[code] = convert_to_floats(
+                    view.history.get_column(name), name, "column"
+                )
+        by_action = IndexedColumns(dict(sorted(columns.items())), view.rows)
+        is_invalid = np.abs(total - 1) > _SUM_TOLERANCE
+        if is_invalid.any():
+            raise DataError(
+                f"The logged probabilities {format_items(model.probability.values())} "
+                f"sum to {total[is_invalid][0]:g} at "
+                f"{view.describe_first(is_invalid)}. Give a column for "
+                "every action, so that they sum to 1."
+            )
+    if taken.min() < _MIN_PROBABILITY:
+        first = int(taken.argmin())
+        raise DataError(
+            f"{model.action} = {labels[actions[first]]!r} is observed at "
+            f"{view.describe_row(first)}, but its logged probability is "
+            f"{taken[first]:g} or is not given. It must be in (0, 1]: check the labels "
+            "and the columns."
+        )
+    return Propensities(taken, by_action)
+
+
+def _read_probabilities(view: HistoryView, name: Hashable) -> FloatArray:
+    values = convert_to_floats(view.get_values(name), name, "probability")
+    is_invalid = (values < 0) | (values > 1 + 1e-9)
+    if is_invalid.any():
+        raise DataError(
+            f"The probability {name!r} is {values[is_invalid][0]:g} at "
+            f"{view.describe_first(is_invalid)}. It must be between 0 and "
+            "1; divide percentages by 100."
+        )
+    return np.minimum(values, 1.0)
+
+
+def _collapse_constant_actions(data: EpisodeData) -> EpisodeData:
     """Give the later actions a propensity of 1 if they all repeat the first.
 
     Otherwise the propensity of the one decision would enter the weights at every step.
@@ -75,38 +317,39 @@ def collapse_constant_actions(data: EpisodeData) -> EpisodeData:
     )
 
 
-def list_propensity_specs(
-    context: FormulaContext, data: EpisodeData
-) -> list[PropensitySpec | None]:
-    """Return each step's propensity model, or None where there is no decision."""
-    return [
-        None if t and data.is_point_treatment else spec.propensity
-        for t, spec in enumerate(context.specs)
-    ]
-
-
-def find_propensity_group(
-    context: FormulaContext, data: EpisodeData, step: int
-) -> tuple[PropensitySpec, list[int]]:
-    """Return the propensity model of `step`, and the steps that share its fit."""
-    for spec, steps in group_propensity_specs(list_propensity_specs(context, data)):
-        if step in steps:
-            return spec, steps
-    raise DataError(
-        f"No episode ever changes its action, so step {step + 1} has no decision. Use"
-        " step=1."
+def _build_follow_up(context: FormulaContext) -> FollowUp:
+    """Add the designs of the Cox models, which have no fixed effects."""
+    follow_up, spec = build_follow_up(context), context.specs[0]
+    if spec.outcome.duration is None:
+        return follow_up
+    competing_model = spec.competing_models[-1] if spec.competing_models else None
+    models = {Ending.PREVENTED: competing_model, Ending.CENSORED: spec.censoring}
+    designs, omitted_terms, stratified = {}, {}, set()
+    for ending, model in models.items():
+        if model is None or model.formula is None:
+            continue
+        if spec.action in dict(model.formula.list_references(0)):
+            stratified.add(ending)
+        if (follow_up.endings == ending).any():
+            omitted_terms[ending] = _list_omitted_terms(
+                context, model, follow_up, ending
+            )
+            formula = resolve_propensity_formula(context, model, [0])
+            formula = formula.remove_terms(omitted_terms[ending])
+            designs[ending] = context.build_whitened(
+                formula, [0], use_groups=False
+            ).design
+    regressors = context.build_outcome_regressors(spec.outcome, [0], use_groups=False)
+    return replace(
+        follow_up,
+        regressors=regressors,
+        censoring_designs=designs,
+        omitted_terms=omitted_terms,
+        stratified=frozenset(stratified),
     )
 
 
-# A term above this hazard ratio determines censoring, as the date of entry does.
-_MAX_HAZARD_RATIO = 30
-# Quantiles of a term's score that delimit the two groups of that hazard ratio.
-_REFERENCE_QUANTILE, _HIGH_RISK_QUANTILE = 0.75, 0.9
-# With fewer censored episodes per coefficient, a term must lower the AIC.
-_MIN_CENSORED_PER_COEFFICIENT = 10
-
-
-def list_omitted_terms(
+def _list_omitted_terms(
     context: FormulaContext, model: PropensitySpec, follow_up: FollowUp, ending: Ending
 ) -> tuple[Term, ...]:
     """Return the `optional_terms` of `model` that would make `ending` almost certain.
@@ -123,20 +366,19 @@ def list_omitted_terms(
     counts, at_risk = _count_risk_sets(exits, is_censored)
     residuals = is_censored - np.cumsum(counts / at_risk)[exits]
     count_per_action = is_censored.sum() / len(context.action_labels)
-    builder, omitted = replace(context.design_builder, cache={}), []
+    omitted = []
     for term in terms:
         single = replace(formula, terms=(term,))
-        design = builder.build_whitened(single, [0], use_groups=False).design.dense
-        builder.cache.clear()
+        uncached = replace(context, designs={})
+        design = uncached.build_whitened(single, [0], use_groups=False).design.dense
         # The score test of a Cox model with this term alone, on whitened columns.
         gradient, column_count = design @ residuals, len(design)
         is_overfitted = (
             count_per_action < _MIN_CENSORED_PER_COEFFICIENT * column_count
             and gradient @ gradient / is_censored.sum() < 2 * column_count
         )
-        if is_overfitted or _determines_censoring(
-            gradient @ design, exits, is_censored
-        ):
+        scores = gradient @ design
+        if is_overfitted or _determines_censoring(scores, exits, is_censored):
             omitted.append(term)
     return tuple(omitted)
 
@@ -175,206 +417,3 @@ def _count_risk_sets(
 ) -> tuple[np.ndarray, IntArray]:
     """Count the censored episodes, and those at risk, at each value of `exits`."""
     return np.bincount(exits, is_censored), np.bincount(exits)[::-1].cumsum()[::-1]
-
-
-_CENSORING_LABELS = (0, 1)
-
-
-def assemble_outcome(context: FormulaContext) -> Outcome:
-    """Build every design. The result's `data` holds them."""
-    history, specs, settings = context.history, context.specs, context.settings
-    rewards = compute_rewards(history, specs, context.return_type, settings)
-    pooled = _build_pooled_regressors(context)
-    steps = _build_steps(context, pooled)
-    is_complete = np.ones(history.timeline.n_episodes, dtype=bool)
-    for step in steps:
-        for censoring in step.censoring.values():
-            episodes = np.arange(len(is_complete))[step.rows][censoring.rows]
-            is_complete[episodes[censoring.is_censored]] = False
-    propensity_designs, logged_propensities = _build_inputs(context, steps, None)
-    censoring_inputs = [_build_inputs(context, steps, stage) for stage in Stage]
-    data = EpisodeData(
-        steps,
-        context.design_builder.weights,
-        sample.read_cluster_codes(history, settings.cluster),
-        is_complete,
-        propensity_designs,
-        tuple(design for designs, _ in censoring_inputs for design in designs),
-        logged_propensities,
-        censoring_inputs[Stage.BEFORE_OUTCOME][1],
-        _build_follow_up(context) if specs[0].is_event else None,
-        dropped_count=context.n_incomplete,
-    )
-    if pooled is not None:
-        transitions = build_transitions(data, pooled, settings.discount)
-        data = replace(data, transitions=transitions)
-    return build_outcome(collapse_constant_actions(data), rewards, settings.family)
-
-
-def list_censoring_specs(
-    context: FormulaContext, stage: Stage
-) -> list[PropensitySpec | None]:
-    """Return each step's logistic model of the censoring at `stage`, if it has one."""
-    specs = context.specs
-    if stage == Stage.BEFORE_OUTCOME:
-        return [None if spec.censors_after else spec.censoring for spec in specs]
-    if stage == Stage.AFTER_OUTCOME:
-        return [s.censoring if s.censors_after else None for s in specs[:-1]] + [None]
-    if not context.settings.is_direct or specs[0].outcome.duration:
-        return [None] * len(specs)
-    endings = find_endings(context.history, specs, context.settings)
-    return [
-        _select_competing_model(context, step, int(ended.is_competing.sum()))
-        for step, ended in enumerate(endings)
-    ]
-
-
-def _select_competing_model(
-    context: FormulaContext, step: int, event_count: int
-) -> PropensitySpec | None:
-    """Return the largest logistic model that `event_count` events can support.
-
-    A larger one separates them, which would read as a violation of positivity.
-    """
-    models = context.specs[step].competing_models
-    for model in reversed(models[1:]):
-        formula = resolve_propensity_formula(context, model, [step])
-        design = context.design_builder.build_whitened(formula, [step]).design
-        slope_count = len(design.dense) + design.n_groups - 1
-        if event_count >= MIN_EVENTS_PER_PARAMETER * slope_count:
-            return model
-    return models[0] if models else None
-
-
-def _build_pooled_regressors(context: FormulaContext) -> Regressors | None:
-    spec, steps = context.specs[0], range(len(context.specs))
-    if not spec.is_pooled or len(steps) == 1:
-        return None
-    if spec.is_event:
-        raise FormulaError(
-            "An outcome model cannot be pooled() with returns='event'. Remove "
-            "pooled(), or make the event a reward: returns='sum', terminal=True."
-        )
-    context.leakage_checker.check_references(
-        repr(spec.outcome.text), spec.outcome.list_references(0), 0, True
-    )
-    return context.design_builder.build_regressors(
-        spec.outcome,
-        steps,
-        spec.action,
-        np.concatenate(context.actions),
-        spec.estimator,
-    )
-
-
-def _build_steps(
-    context: FormulaContext, pooled: Regressors | None
-) -> tuple[Step, ...]:
-    history, specs, steps, start = context.history, context.specs, [], 0
-    endings = (
-        find_endings(history, specs, context.settings) if specs[0].is_event else None
-    )
-    models = {stage: list_censoring_specs(context, stage) for stage in Stage}
-    for t, (spec, actions) in enumerate(zip(specs, context.actions, strict=True)):
-        rows = history.timeline.get_episodes(t)
-        censoring: dict[Stage, Censoring] = {}
-        for stage in (stage for stage in Stage if models[stage][t]):
-            if stage == Stage.BEFORE_OUTCOME:
-                is_censored = get_censoring_mask(history, spec, t)[rows]
-                censoring[stage] = Censoring(ALL_ROWS, is_censored)
-            elif endings:
-                is_reached, is_censored = _get_stage_masks(endings[t], stage)
-                reached = np.flatnonzero(is_reached[rows])
-                censoring[stage] = Censoring(reached, is_censored[rows][reached])
-            if censoring[stage].is_censored.all():
-                raise DataError(
-                    f"Every episode is censored at step {t + 1}, so no outcome is "
-                    "observed. The censoring column must be 1 for drop-out and 0 "
-                    "otherwise."
-                    + f" If follow-up ends there, pass horizon={t}."
-                    * bool(endings and t)
-                )
-        if pooled is None:
-            regressors = context.build_regressors(
-                spec.outcome, t, actions, spec.estimator
-            )
-        else:
-            regressors = slice_regressors(
-                pooled, slice(start, start := start + len(actions))
-            )
-        steps.append(Step(rows, actions, regressors, censoring))
-    return tuple(steps)
-
-
-def _get_stage_masks(endings: StepEndings, stage: Stage) -> tuple[BoolArray, BoolArray]:
-    """Return the episodes that reach `stage`, and those censored at it."""
-    if stage == Stage.COMPETING:
-        return ~endings.is_censored, endings.is_competing
-    return endings.is_continuing | endings.is_lost, endings.is_lost
-
-
-def _build_follow_up(context: FormulaContext) -> FollowUp:
-    """Add the designs of the Cox models, which have no fixed effects."""
-    follow_up = build_follow_up(context.history, context.specs, context.settings)
-    spec = context.specs[0]
-    if spec.outcome.duration is None:
-        return follow_up
-    competing_model = spec.competing_models[-1] if spec.competing_models else None
-    models = {Ending.PREVENTED: competing_model, Ending.CENSORED: spec.censoring}
-    builder, designs, omitted_terms = context.design_builder, {}, {}
-    for ending, model in models.items():
-        if model is not None and (follow_up.endings == ending).any():
-            omitted_terms[ending] = list_omitted_terms(
-                context, model, follow_up, ending
-            )
-            formula = resolve_propensity_formula(context, model, [0])
-            designs[ending] = builder.build_whitened(
-                formula.remove_terms(omitted_terms[ending]), [0], use_groups=False
-            ).design
-    return replace(
-        follow_up,
-        regressors=context.build_regressors(
-            spec.outcome, 0, context.actions[0], use_groups=False
-        ),
-        censoring_designs=designs,
-        omitted_terms=omitted_terms,
-        stratified=frozenset(
-            ending
-            for ending, model in models.items()
-            if model
-            and model.formula
-            and spec.action in dict(model.formula.list_references(0))
-        ),
-    )
-
-
-def _build_inputs(
-    context: FormulaContext, steps: Sequence[Step], stage: Stage | None
-) -> tuple[tuple[PropensityDesign, ...], dict[int, Propensities]]:
-    """Return the designs and the logged probabilities of the actions, or of `stage`."""
-    specs: Sequence[PropensitySpec | None] = [spec.propensity for spec in context.specs]
-    labels = context.action_labels
-    if stage is not None:
-        specs, labels = list_censoring_specs(context, stage), _CENSORING_LABELS
-    designs, logged, builder = [], {}, context.design_builder
-    for spec, shared in group_propensity_specs(specs):
-        if isinstance(spec.model, LoggedModel):
-            view, (_, codes) = (
-                context.history.build_view(shared),
-                steps[shared[0]].get_response(stage),
-            )
-            logged[shared[0]] = read_logged_propensities(
-                view, spec.model, codes, labels
-            )
-            continue
-        formula, unwhitener = resolve_propensity_formula(context, spec, shared), None
-        if spec.estimator is None:
-            whitened = builder.build_whitened(formula, shared)
-            design, unwhitener = whitened.design, whitened.whitening.invert_matrix()
-        else:
-            design = builder.build_features(formula, shared)[0]
-        design = design.select_rows(stack_stage_rows([steps[t] for t in shared], stage))
-        designs.append(
-            PropensityDesign(tuple(shared), design, spec.estimator, unwhitener, stage)
-        )
-    return tuple(designs), logged

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from confsens.arrays import (
     RowIndex,
     make_chunks,
 )
-from confsens.data.preprocessing import FormulaContext
+from confsens.data.preprocessing import FormulaContext, group_propensity_specs
 from confsens.errors import FormulaError
 from confsens.formula.expressions import Expression
 from confsens.formula.history import ColumnReference, HistoryView
@@ -25,16 +25,20 @@ from confsens.formula.matrices import (
     MISSING_LEVEL,
     CategoricalFactor,
     DesignEncoding,
+    FactorValue,
+    FactorValues,
+    combine_codes,
     evaluate_factor,
     list_column_factors,
+    select_categoricals,
 )
-from confsens.formula.parsing import Formula, Term, list_references
+from confsens.formula.parsing import Term, list_references
 from confsens.validation import format_items, suggest_name
 
 
 @dataclass(frozen=True, eq=False)
 class DesignSplit:
-    """Each column that involves a covariate, as the product `own * other`.
+    """Each column that involves a covariate, as `covariate_part * other_part`.
 
     If the covariate is in the group term, `group_parts` holds the codes of both parts.
     """
@@ -52,9 +56,7 @@ def find_factors(
     location: str,
 ) -> set[Expression]:
     """Return the factors that read `names`. Raise if one also reads other columns."""
-    available = {
-        reference for factor in factors for reference in _get_references(factor)
-    }
+    available = set().union(*map(_get_references, factors))
     requested: set[ColumnReference] = set()
     for name in names:
         references = _resolve_name(context, name, available)
@@ -68,11 +70,8 @@ def find_factors(
         requested |= references
     selected = {factor for factor in factors if _get_references(factor) & requested}
     for factor in factors:
-        if factor in selected and (
-            others := sorted(
-                map(_format_reference, _get_references(factor) - requested)
-            )
-        ):
+        others = sorted(map(_format_reference, _get_references(factor) - requested))
+        if factor in selected and others:
             raise FormulaError(
                 f"{factor.text!r} mixes {format_items(names)} with "
                 f"{format_items(others)}, so they cannot be varied separately. Group "
@@ -86,41 +85,23 @@ def split_design(
     encoding: DesignEncoding, view: HistoryView, selected: Set[Expression]
 ) -> DesignSplit:
     """Factorise the columns and groups that involve the `selected` factors."""
-    view, n_rows = replace(view, transform_state=encoding.transform_state), len(view)
-    values = {
-        factor: evaluate_factor(factor, view) for factor in encoding.formula.factors
-    }
-    columns = np.array(
-        [not selected.isdisjoint(term) for term in encoding.terms], dtype=bool
-    )
-    parts = list(itertools.compress(list_column_factors(encoding, values), columns))
-    own_part, other_part = (
-        np.array(
-            [
-                math.prod(
-                    (r for f, r in part if (f in selected) == is_own),
-                    start=np.ones(n_rows),
-                )
-                for part in parts
-            ]
-        ).reshape(-1, n_rows)
-        for is_own in (True, False)
-    )
+    values, n_rows = encoding.evaluate_factors(view), len(view)
+    columns = np.array([not selected.isdisjoint(t) for t in encoding.terms], dtype=bool)
+    parts = np.ones((2, columns.sum(), n_rows))  # the covariate's, then the others'
+    products = itertools.compress(list_column_factors(encoding, values), columns)
+    for index, product in enumerate(products):
+        for factor, vector in product:
+            parts[0 if factor in selected else 1, index] *= vector
     if selected.isdisjoint(encoding.group_term):
-        return DesignSplit(columns, own_part, other_part, None)
-    group_factors = {
-        f: v
-        for f in encoding.group_term
-        if isinstance(v := values[f], CategoricalFactor)
-    }
-    own_groups, other_groups = (
-        encode_distinct_rows(
-            [v.codes for f, v in group_factors.items() if (f in selected) == is_own],
-            n_rows,
-        )
-        for is_own in (True, False)
+        return DesignSplit(columns, parts[0], parts[1], None)
+    factors = select_categoricals(values, encoding.group_term)
+    covariate_codes = [v.codes for f, v in factors.items() if f in selected]
+    other_codes = [v.codes for f, v in factors.items() if f not in selected]
+    group_parts = (
+        encode_distinct_rows(covariate_codes, n_rows),
+        encode_distinct_rows(other_codes, n_rows),
     )
-    return DesignSplit(columns, own_part, other_part, (own_groups, other_groups))
+    return DesignSplit(columns, parts[0], parts[1], group_parts)
 
 
 def encode_distinct_rows(columns: Sequence[np.ndarray], n_rows: int) -> IntArray:
@@ -134,10 +115,7 @@ def encode_distinct_rows(columns: Sequence[np.ndarray], n_rows: int) -> IntArray
 def _get_references(factor: Expression) -> set[ColumnReference]:
     """Return the references of `factor`, ignoring the `initial=` of lags."""
     return {
-        ColumnReference(
-            reference.column,
-            tuple((kind.removeprefix("strict "), k) for kind, k in reference.path),
-        )
+        ColumnReference(reference.column, reference.plain_path)
         for reference in factor.references
         if all(kind != "initial" for kind, _ in reference.path)
     }
@@ -149,20 +127,15 @@ def _resolve_name(
     """Resolve a column name to its current value if used, else to its history terms."""
     columns = context.history.frame.columns
     if isinstance(name, Hashable) and name in list(columns):
-        column_references = {
-            reference for reference in available if reference.column == name
-        }
-        return (
-            column_references
-            if column_references and ColumnReference(name, ()) not in available
-            else {ColumnReference(name, ())}
-        )
+        current = ColumnReference(name, ())
+        used = {reference for reference in available if reference.column == name}
+        return used if used and current not in used else {current}
     if not isinstance(name, str) or "(" not in name:
         raise FormulaError(
             f"There is no column {name!r}. {suggest_name(name, columns)}"
         )
     factors = context.parse_right_sides("covariates", name)[0].factors
-    return {reference for factor in factors for reference in _get_references(factor)}
+    return set().union(*map(_get_references, factors))
 
 
 def _format_reference(reference: ColumnReference) -> str:
@@ -226,14 +199,10 @@ class BalanceTerms:
 
     def __init__(self, context: FormulaContext, covariates: Any = None) -> None:
         self._context = context
-        self._formulas = (
-            None
-            if covariates is None
-            else [
-                formula.allow_missing()
-                for formula in context.parse_right_sides("covariates", covariates)
-            ]
-        )
+        self._formulas = None
+        if covariates is not None:
+            formulas = context.parse_right_sides("covariates", covariates)
+            self._formulas = [formula.allow_missing() for formula in formulas]
         self._pooled_state = _fit_pooled_transforms(context)
 
     def iterate_columns(self, step: int) -> Iterator[TermColumns]:
@@ -259,63 +228,56 @@ class BalanceTerms:
             yield TermColumns([f"{text}[{MISSING_LEVEL}]"], 1.0 * mask, None, 0.0, True)
 
     def _list_terms(self, step: int) -> list[Term]:
-        context, spec = self._context, self._context.specs[step]
+        context = self._context
         if self._formulas is not None:
             return list(context.restrict_formula(self._formulas[step], step).terms)
-        future_columns = context.leakage_checker.future_columns[step].keys()
+        # The covariate in an interaction with the action is still a covariate.
+        action = (context.specs[step].action, step)
         terms = (
-            # The covariate in an interaction with the action is still a covariate.
-            tuple(
-                f for f in term if (spec.action, step) not in list_references(f, step)
-            )
-            for formula in spec.formulas
-            for term in formula.restrict_to_step(step, future_columns).terms
+            tuple(f for f in term if action not in list_references(f, step))
+            for formula in context.list_formulas(step)
+            for term in formula.terms
         )
         return [term for term in terms if term]
 
 
 def _fit_pooled_transforms(context: FormulaContext) -> dict[Any, Any]:
     """Fit transforms such as `bs(time)` on all the steps of a pooled model."""
-    steps_by_formula: dict[Formula, list[int]] = {}
-    for step, spec in enumerate(context.specs):
-        for model in (spec.propensity, spec.censoring):
-            if model is not None and model.is_pooled and model.formula is not None:
-                steps_by_formula.setdefault(model.formula, []).append(step)
     state: dict[Any, Any] = {}
-    for formula, steps in steps_by_formula.items():
-        if len(steps) > 1:
-            view = replace(context.history.build_view(steps), transform_state=state)
-            for factor in formula.factors:
-                if factor.column is None:
-                    evaluate_factor(factor, view)
+    propensities = [spec.propensity for spec in context.specs]
+    for models in (propensities, [spec.censoring for spec in context.specs]):
+        for model, steps in group_propensity_specs(models):
+            if len(steps) > 1 and model.formula is not None:
+                view = replace(context.history.build_view(steps), transform_state=state)
+                for factor in model.formula.factors:
+                    if factor.column is None:
+                        evaluate_factor(factor, view)
     return state
 
 
-def _find_missing_rows(values: FloatArray | CategoricalFactor) -> BoolArray:
+def _find_missing_rows(values: FactorValue) -> BoolArray:
     if isinstance(values, CategoricalFactor):
         return values.recode([MISSING_LEVEL]).codes == 0
     return np.isnan(values).any(axis=0)
 
 
 def _iterate_term_columns(
-    evaluated: Mapping[Expression, FloatArray | CategoricalFactor],
+    evaluated: FactorValues,
     is_missing: BoolArray | None,
 ) -> Iterator[TermColumns]:
     """Yield the columns of the product of the `evaluated` factors."""
     available = ALL_ROWS if is_missing is None else np.flatnonzero(~is_missing)
-    codes, level_names = _combine_levels(
-        {f: v for f, v in evaluated.items() if isinstance(v, CategoricalFactor)},
-        available,
-    )
+    categoricals = select_categoricals(evaluated, evaluated)
+    codes, level_names = _combine_levels(categoricals, available)
     numeric = {f: v for f, v in evaluated.items() if isinstance(v, np.ndarray)}
     choices = [
         [(f"{f.text}[{i}]" if len(rows) > 1 else f.text, x) for i, x in enumerate(rows)]
         for f, rows in numeric.items()
     ]
     for parts in itertools.product(*choices):
-        own_names = dict(zip(numeric, (name for name, _ in parts), strict=True))
+        numeric_names = dict(zip(numeric, (name for name, _ in parts), strict=True))
         names = [
-            ":".join((own_names | levels)[factor] for factor in evaluated)
+            ":".join((numeric_names | levels)[factor] for factor in evaluated)
             for levels in level_names
         ]
         if not parts:
@@ -339,7 +301,7 @@ def _combine_levels(
     if not factors:
         return None, [{}]
     shape = [len(each.levels) for each in factors.values()]
-    keys = np.ravel_multi_index([each.codes for each in factors.values()], shape)
+    keys = combine_codes(factors.values())
     codes = np.zeros(len(keys), dtype=np.intp)
     codes[rows], distinct_keys = pd.factorize(keys[rows], sort=True)
     return codes, [

@@ -1,7 +1,7 @@
 """The declared models, and their parsing into one `StepSpec` per step."""
 
-import keyword
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -11,9 +11,13 @@ import pandas as pd
 from confsens.errors import ConfsensError, FormulaError, issue_warning
 from confsens.formula.columns import get_raw_column
 from confsens.formula.expressions import Expression, parse_expression
-from confsens.formula.names import capture_caller_scope
+from confsens.formula.names import capture_caller_scope, quote_column
 from confsens.formula.parsing import Formula, Term, parse_formula
-from confsens.validation import list_frozen_components, may_accept_nan
+from confsens.validation import (
+    format_step_count,
+    list_frozen_components,
+    may_accept_nan,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,22 @@ class FittedModel:
     formula: str
     is_pooled: bool = False
     estimator: Any = None
+
+    def is_same(self, other: object) -> bool:
+        return (
+            isinstance(other, FittedModel)
+            and (other.formula, other.is_pooled) == (self.formula, self.is_pooled)
+            and other.estimator is self.estimator
+        )
+
+    def clone_estimator(self) -> FittedModel:
+        """Return the model with a copy of the estimator, which the user may change."""
+        if self.estimator is not None:
+            from sklearn.base import clone
+
+            with suppress(Exception):  # the first fit reports that it cannot be cloned
+                return replace(self, estimator=clone(self.estimator))
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +74,7 @@ def pooled(formula: str | FittedModel) -> FittedModel:
     --------
     >>> propensity = pooled("treated ~ severity + lag(treated, initial=0)")
     """
-    model = coerce_model("pooled", formula)
+    model = _coerce_model("pooled", formula)
     if isinstance(model, LoggedModel):
         raise ConfsensError("Logged probabilities are not fitted: remove pooled().")
     return replace(model, is_pooled=True)
@@ -111,18 +131,6 @@ def logged(
     return LoggedModel(action, probability)
 
 
-def coerce_model(role: str, declared: Any) -> FittedModel | LoggedModel:
-    """Convert one entry of `propensity`, `outcome` or `censoring` to a model."""
-    if isinstance(declared, str):
-        return FittedModel(declared)
-    if isinstance(declared, FittedModel | LoggedModel):
-        return declared
-    raise FormulaError(
-        f"{role} must be a formula such as 'y ~ x', or come from pooled(), logged() "
-        f"or sklearn(); it is a {type(declared).__name__}."
-    )
-
-
 @dataclass(frozen=True, eq=False)
 class Settings:
     """The validated `DecisionModel` arguments that control preprocessing."""
@@ -144,6 +152,10 @@ class Settings:
     @property
     def is_direct(self) -> bool:
         return self.competing_effect == "direct"
+
+    @property
+    def terminal_column(self) -> Hashable | None:
+        return None if self.terminal is True else self.terminal
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,11 +183,9 @@ class PropensitySpec:
         if not isinstance(self.model, LoggedModel):
             return []
         probability = self.model.probability
-        return (
-            list(probability.values())
-            if isinstance(probability, Mapping)
-            else [probability]
-        )
+        if isinstance(probability, Mapping):
+            return list(probability.values())
+        return [probability]
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,86 +217,55 @@ class StepSpec:
     @property
     def formulas(self) -> list[Formula]:
         censoring_formula = self.censoring.formula if self.censoring else None
-        return [
-            f for f in (self.propensity.formula, self.outcome, censoring_formula) if f
-        ]
+        formulas = (self.propensity.formula, self.outcome, censoring_formula)
+        return [formula for formula in formulas if formula]
 
 
 def declare_steps(
     frame: pd.DataFrame,
-    propensity: Any,
-    outcome: Any,
-    censoring: Any,
-    horizon: int | None,
-    missing: str,
-) -> list[StepSpec]:
-    """Parse the three model arguments. `horizon` is None unless the data are long."""
+    propensity: ModelsByStep,
+    outcome: ModelsByStep,
+    censoring: ModelsByStep | None,
+    settings: Settings,
+    n_long_steps: int | None,
+) -> tuple[StepSpec, ...]:
+    """Parse the three model arguments. `n_long_steps` is None for wide data."""
     arguments = {"propensity": propensity, "outcome": outcome, "censoring": censoring}
-    models = {
-        role: [
-            None if entry is None and role == "censoring" else coerce_model(role, entry)
-            for entry in list_entries(role, declared)
-        ]
-        for role, declared in arguments.items()
-    }
-    n_steps = horizon or _count_wide_steps(models, censoring is not None)
+    models = {role: _list_models(role, entry) for role, entry in arguments.items()}
+    n_steps = n_long_steps or _count_wide_steps(models, censoring is not None)
+    is_long = n_long_steps is not None
     fitted = [m for each in models.values() for m in each if isinstance(m, FittedModel)]
     scope = capture_caller_scope(model.formula for model in fitted)
 
     @cache
-    def parse_text(text: str, is_censoring: bool, action: Hashable | None) -> Formula:
-        is_one_sided = is_censoring and not ("~" in text and text.split("~")[0].strip())
-        formula = parse_formula(
-            text, frame, scope, bool(horizon), not is_one_sided, action
-        )
+    def parse_text(text: str, role: str, action: Hashable | None) -> Formula:
+        has_left_side = "~" in text and bool(text.split("~")[0].strip())
+        is_two_sided = role != "censoring" or has_left_side
+        formula = parse_formula(text, frame, scope, is_long, is_two_sided, action)
         _warn_if_intercept_removed(formula)
         return formula
 
-    @cache
-    def parse_model(model: FittedModel, action: Hashable | None) -> Formula:
-        formula = parse_text(model.formula, model in models["censoring"], action)
-        if missing != "drop" and may_accept_nan(model.estimator):
+    def parse_model(model: FittedModel, role: str, action: Hashable | None) -> Formula:
+        formula = parse_text(model.formula, role, action)
+        if settings.missing != "drop" and may_accept_nan(model.estimator):
             return formula.allow_missing()
         return formula
 
-    parsed = {
-        model: parse_model(model, None)
-        for model in (*models["propensity"], *models["censoring"])
-        if isinstance(model, FittedModel)
-    }
     specs = {
-        role: _build_propensity_specs(role, models[role], parsed, frame)
+        role: _build_propensity_specs(role, models[role], parse_model, frame)
         for role in ("propensity", "censoring")
     }
     steps = []
-    for propensity_spec, censoring_spec, model in zip(
+    for propensity_spec, censoring_spec, declared in zip(
         expand_to_steps("propensity", specs["propensity"], n_steps),
         expand_to_steps("censoring", specs["censoring"], n_steps),
         expand_to_steps("outcome", models["outcome"], n_steps),
         strict=True,
     ):
-        if not isinstance(model, FittedModel):
-            raise FormulaError(
-                "The outcome model predicts the return to go under each policy, so it "
-                "cannot be logged(). Give a formula."
-            )
-        if (
-            model.is_pooled
-            and n_steps > 1
-            and (not horizon or len(models["outcome"]) > 1)
-        ):
-            raise FormulaError(
-                "A pooled outcome model has the same columns at every step. Give long "
-                "data (episode= and time=), and one pooled() model in place of a list."
-            )
-        if any(hasattr(x, "predict") for x in list_frozen_components(model.estimator)):
-            raise ConfsensError(
-                "The outcome model has a FrozenEstimator, which is never refitted, so "
-                "its predictions are neither out of fold nor specific to the policy. "
-                "Pass the unfitted estimator."
-            )
+        may_pool = n_steps == 1 or (is_long and len(models["outcome"]) == 1)
+        model = _validate_outcome_model(declared, may_pool)
         assert propensity_spec is not None
-        formula = parse_model(model, propensity_spec.column)
+        formula = parse_model(model, "outcome", propensity_spec.column)
         assert formula.response is not None
         steps.append(
             StepSpec(
@@ -299,12 +278,12 @@ def declare_steps(
             )
         )
     actions = [step.action for step in steps]
-    if horizon is None and len(set(actions)) < len(actions):
+    if not is_long and len(set(actions)) < len(actions):
         raise FormulaError(
             "In wide data each step has its own action column, but the propensity "
             f"formulas have {actions}. For long data, give episode= and time=."
         )
-    return steps
+    return tuple(_declare_events(frame, steps, settings))
 
 
 def list_entries(role: str, declared: Any) -> list[Any]:
@@ -321,10 +300,59 @@ def expand_to_steps[Entry](
     """Pad `entries` to length `n_steps` by repeating the last entry."""
     if len(entries) > n_steps:
         raise ConfsensError(
-            f"{role} has {len(entries)} entries, but the data have {n_steps} "
-            f"step{'s' * (n_steps > 1)}. Remove the extra entries."
+            f"{role} has {len(entries)} entries, but the data have "
+            f"{format_step_count(n_steps)}. Remove the extra entries."
         )
     return [*entries, *[entries[-1]] * (n_steps - len(entries))]
+
+
+def _coerce_model(role: str, declared: Any) -> FittedModel | LoggedModel:
+    """Convert one entry of `propensity`, `outcome` or `censoring` to a model."""
+    if isinstance(declared, str):
+        return FittedModel(declared)
+    if isinstance(declared, FittedModel | LoggedModel):
+        return declared
+    raise FormulaError(
+        f"{role} must be a formula such as 'y ~ x', or come from pooled(), logged() "
+        f"or sklearn(); it is a {type(declared).__name__}."
+    )
+
+
+def _list_models(
+    role: str, declared: ModelsByStep | None
+) -> list[FittedModel | LoggedModel | None]:
+    """Return the entries of `declared` as models. Equal entries become one object."""
+    models = [
+        None if entry is None and role == "censoring" else _coerce_model(role, entry)
+        for entry in list_entries(role, declared)
+    ]
+    copies = []
+    for index, model in enumerate(models):
+        if isinstance(model, FittedModel):
+            first = next(i for i, other in enumerate(models) if model.is_same(other))
+            model = copies[first] if first < index else model.clone_estimator()
+        copies.append(model)
+    return copies
+
+
+def _validate_outcome_model(model: object, may_pool: bool) -> FittedModel:
+    if not isinstance(model, FittedModel):
+        raise FormulaError(
+            "The outcome model predicts the return to go under each policy, so it "
+            "cannot be logged(). Give a formula."
+        )
+    if model.is_pooled and not may_pool:
+        raise FormulaError(
+            "A pooled outcome model has the same columns at every step. Give long "
+            "data (episode= and time=), and one pooled() model in place of a list."
+        )
+    if any(hasattr(x, "predict") for x in list_frozen_components(model.estimator)):
+        raise ConfsensError(
+            "The outcome model has a FrozenEstimator, which is never refitted, so its "
+            "predictions are neither out of fold nor specific to the policy. Pass the "
+            "unfitted estimator."
+        )
+    return model
 
 
 def _warn_if_intercept_removed(formula: Formula) -> None:
@@ -342,7 +370,7 @@ def _warn_if_intercept_removed(formula: Formula) -> None:
 
 def _count_wide_steps(models: Mapping[str, list[Any]], has_censoring: bool) -> int:
     n_steps = len(models["propensity"])
-    for role in ("outcome", "censoring")[: 1 + has_censoring]:
+    for role in ["outcome", "censoring"] if has_censoring else ["outcome"]:
         if len(models[role]) != n_steps:
             hint = " (None for a step without censoring)" if role == "censoring" else ""
             raise ConfsensError(
@@ -356,34 +384,34 @@ def _count_wide_steps(models: Mapping[str, list[Any]], has_censoring: bool) -> i
 def _build_propensity_specs(
     role: str,
     models: Sequence[FittedModel | LoggedModel | None],
-    parsed: Mapping[FittedModel, Formula],
+    parse_model: Callable[[FittedModel, str, None], Formula],
     frame: pd.DataFrame,
 ) -> list[PropensitySpec | None]:
+    """Return a spec for each of `models`. A repeated model repeats its spec."""
     specs: list[PropensitySpec | None] = []
-    shared: dict[tuple[str, bool, int], PropensitySpec] = {}
-    for model in models:
-        if isinstance(model, FittedModel):
-            formula = parsed[model]
+    for index, model in enumerate(models):
+        if (first := models.index(model)) < index:
+            spec = specs[first]
+        elif isinstance(model, FittedModel):
+            formula = parse_model(model, role, None)
             column = formula.response and formula.response.column
             if formula.duration or (formula.response and column is None):
                 raise FormulaError(
                     f"The left side of the {role} formula {model.formula!r} must be a "
                     "column. Add the derived values to the data first."
                 )
-            key = (model.formula, model.is_pooled, id(model.estimator))
             spec = PropensitySpec(column, model, formula)
-            specs.append(shared.setdefault(key, spec))
-        elif model is None:
-            specs.append(None)
-        else:
+        elif isinstance(model, LoggedModel):
             spec = PropensitySpec(model.action, model, None)
             for name in (spec.column, *spec.probability_columns):
                 get_raw_column(frame, name)
-            specs.append(spec)
+        else:
+            spec = None
+        specs.append(spec)
     return specs
 
 
-def declare_events(
+def _declare_events(
     frame: pd.DataFrame, specs: Sequence[StepSpec], settings: Settings
 ) -> list[StepSpec]:
     """Mark the outcome as an event if it is one, and add its other models."""
@@ -463,10 +491,8 @@ def _check_durations(specs: Sequence[StepSpec], settings: Settings) -> None:
 def _parse_competing(
     frame: pd.DataFrame, settings: Settings, n_steps: int
 ) -> list[Expression | None]:
-    entries, is_long = (
-        list_entries("competing", settings.competing),
-        settings.episode is not None,
-    )
+    entries = list_entries("competing", settings.competing)
+    is_long = settings.episode is not None
     if settings.competing is not None and not is_long and len(entries) != n_steps:
         raise ConfsensError(
             f"competing has {len(entries)} entries, but the data have {n_steps} steps. "
@@ -483,7 +509,7 @@ def _parse_competing(
                 "competing must be a column name or a condition such as 'status == 2', "
                 f"not a {type(entry).__name__}."
             )
-        text = _quote_name(entry) if is_column else entry
+        text = quote_column(entry) if is_column else entry
         expression = parse_expression(text, frame, scope, is_long)
         if not expression.references:
             raise FormulaError(f"competing={entry!r} reads no column of the data.")
@@ -499,29 +525,22 @@ def _list_default_censoring_models(
 
     The last is the default, since the weights must be valid without the outcome model.
     """
-    action = parse_expression(f"C({_quote_name(spec.action)})", frame, {}, is_long)
-    propensity = spec.propensity.formula
+    action = parse_expression(f"C({quote_column(spec.action)})", frame, {}, is_long)
+    propensity_terms = spec.propensity.formula.terms if spec.propensity.formula else ()
     # Each formula has its own instance of a factor, and patsy requires a single one.
     factors: dict[str, Expression] = {}
     terms: dict[frozenset[Expression], Term] = {}
-    models = []
-    for added in ([(action,)], spec.outcome.terms, propensity and propensity.terms):
-        for term in added or ():
+    formulas = []
+    for added in ([(action,)], spec.outcome.terms, propensity_terms):
+        for term in added:
             term = tuple(factors.setdefault(factor.text, factor) for factor in term)
             terms.setdefault(frozenset(term), term)
-        formula = replace(
-            spec.outcome, response=None, duration=None, terms=tuple(terms.values())
+        all_terms = tuple(terms.values())
+        formulas.append(
+            replace(spec.outcome, response=None, duration=None, terms=all_terms)
         )
-        model = FittedModel(f"~ {formula.right_side}")
-        models.append(PropensitySpec(None, model, formula))
-    *_, required, full = models
-    assert required.formula is not None
-    optional_terms = formula.terms[len(required.formula.terms) :]
-    return *models[:-1], replace(full, optional_terms=optional_terms)
-
-
-def _quote_name(name: Hashable) -> str:
-    is_plain = isinstance(name, str) and name.isidentifier()
-    return (
-        str(name) if is_plain and not keyword.iskeyword(str(name)) else f"Q({name!r})"
+    *smaller, full = (
+        PropensitySpec(None, FittedModel(f"~ {formula.right_side}"), formula)
+        for formula in formulas
     )
+    return *smaller, replace(full, optional_terms=all_terms[len(formulas[1].terms) :])

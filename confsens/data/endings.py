@@ -1,7 +1,8 @@
-"""How each episode ends: termination, events and censoring."""
+"""How each episode ends: termination, events and censoring, and their times."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,15 +14,13 @@ from confsens.data.declaration import Settings, StepSpec
 from confsens.data.episodes import Ending, FollowUp
 from confsens.errors import DataError
 from confsens.formula.columns import (
+    convert_series_to_floats,
     convert_to_flags,
-    convert_to_floats,
-    convert_values,
     factorize_column,
     has_text_labels,
-    is_missing,
 )
 from confsens.formula.expressions import Expression
-from confsens.formula.history import History, HistoryView, broadcast_to_rows
+from confsens.formula.history import History, broadcast_to_rows
 from confsens.formula.timeline import (
     Timeline,
     has_common_time,
@@ -31,11 +30,11 @@ from confsens.formula.timeline import (
 from confsens.validation import format_row_count
 
 _RELATIVE_ERROR = 2e-7  # admits float32 storage, followed by a change of units
-_MAX_ERROR = 0.25
+_MAX_ERROR = 0.25  # in units of time, so that consecutive whole times never merge
 # Limits on an error that is inferred from the bits of a value. The absolute limit is
 # the float32 spacing of calendar years.
 _MAX_INFERRED_ERROR, _MAX_INFERRED_RELATIVE_ERROR = 2.0**-12, 0.01
-_MAX_DECIMALS = 6
+_MAX_DECIMALS = 6  # float32 has about seven significant digits
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,111 +55,138 @@ class StepEndings:
     is_continuing: BoolArray
 
 
-def get_censoring_mask(history: History, spec: StepSpec, step: int) -> BoolArray:
-    """Return a mask of the active episodes censored after the action at `step`."""
-    rows = history.timeline.rows[step]
-    if spec.censoring is None or spec.censors_after:
-        return np.zeros(len(rows), dtype=bool)
-    name = spec.censoring.column
-    is_censored = convert_to_flags(
-        history.get_column(name).take(rows), name, "censoring column"
-    )
-    decision_masks = history.timeline.decision_masks
-    return is_censored if decision_masks is None else is_censored & decision_masks[step]
+@dataclass(frozen=True, eq=False)
+class Records:
+    """The data with the models declared for them, which say how each episode ends."""
+
+    history: History
+    specs: tuple[StepSpec, ...]
+    settings: Settings
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.history.timeline
+
+    @cached_property
+    def endings(self) -> list[StepEndings]:
+        """Each step's endings, for an event outcome; otherwise an empty list."""
+        return _find_endings(self) if self.specs[0].is_event else []
+
+    def find_censored(self, step: int) -> BoolArray:
+        """Mark the active episodes that are censored after the action at `step`."""
+        spec, rows = self.specs[step], self.timeline.rows[step]
+        if spec.censoring is None or spec.censors_after:
+            return np.zeros(len(rows), dtype=bool)
+        name = spec.censoring.column
+        flags = self.history.get_column(name).take(rows)
+        is_censored = convert_to_flags(flags, name, "censoring column")
+        return is_censored & self.timeline.get_decision_mask(step)
+
+    def find_terminal(self) -> BoolArray:
+        """Mark the episodes that terminate after their last decision."""
+        is_terminal = np.full(self.timeline.n_episodes, self.settings.terminal is True)
+        if (name := self.settings.terminal_column) is not None:
+            column = self.history.get_column(name)
+            flags = convert_to_flags(column, name, "terminal column")
+            for rows in self.timeline.rows:
+                is_terminal[: len(rows)] = flags[rows]
+        return is_terminal
 
 
 def evaluate_response(
-    history: History, expression: Expression, step: int, required_mask: BoolArray
+    history: History, expression: Expression, step: int, is_required: BoolArray | bool
 ) -> FloatArray:
     """Evaluate `expression` as numbers, on all the episodes active at `step`."""
-    view = HistoryView(history, ((step, history.timeline.rows[step]),))
-    values = broadcast_to_rows(
-        expression.evaluate(replace(view, required_mask=required_mask)), len(view)
-    )
-    return convert_to_floats(
-        convert_values(values, expression.text), expression.text, "outcome"
-    )
+    view = history.build_episode_view(step)
+    view = replace(view, required_mask=np.broadcast_to(is_required, len(view)))
+    values = broadcast_to_rows(expression.evaluate(view), len(view))
+    return convert_series_to_floats(values, expression.text, "outcome")
 
 
-def find_endings(
-    history: History, specs: Sequence[StepSpec], settings: Settings
-) -> list[StepEndings]:
+def _find_endings(records: Records) -> list[StepEndings]:
     """Return each step's endings. A missing indicator ends nothing."""
-    timeline, results = history.timeline, []
+    history, specs, timeline = records.history, records.specs, records.timeline
     events = [_read_indicator(history, s.reward, t) for t, s in enumerate(specs)]
     last_steps = timeline.compute_last_steps()
     if not timeline.is_long:  # follow-up may go on after the last decision
         for step, values in enumerate(events):
             last_steps[~np.isnan(values) & (last_steps < step)] = step
-    is_terminal = read_terminal_episodes(history, settings)
-    is_running = np.ones(timeline.n_episodes, dtype=bool)
+    is_terminal = records.find_terminal()
+    is_continuing = np.ones(timeline.n_episodes, dtype=bool)
+    results = []
     for step, (spec, values) in enumerate(zip(specs, events, strict=True)):
         active = slice(len(values))
-        is_at_risk = is_running[active].copy()
-        is_censored = is_at_risk & get_censoring_mask(history, spec, step)
+        is_at_risk = is_continuing[active]
+        is_censored = is_at_risk & records.find_censored(step)
         is_competing = np.zeros_like(is_censored)
         if spec.competing is not None:
             is_competing = _read_indicator(history, spec.competing, step) == 1
             is_competing &= is_at_risk & ~is_censored
+        if spec.outcome.duration and (is_both := is_competing & (values == 1)).any():
+            raise DataError(
+                "Both the event and the competing event occur at "
+                f"{history.describe_first(is_both, 0)}. Make the conditions exclusive, "
+                "as in status == 1 and status == 2."
+            )
         is_observed = is_at_risk & ~is_censored & ~is_competing
-        is_event, is_unknown = is_observed & (values == 1), np.isnan(values)
+        is_event = is_observed & (values == 1)
         is_last = (last_steps[active] == step) & (step < len(specs) - 1)
         is_lost = is_observed & ~is_event & is_last & ~is_terminal[active]
         is_lost &= spec.censors_after
-        if spec.outcome.duration and (is_both := is_competing & (values == 1)).any():
-            location = history.describe_row(timeline.rows[0][is_both.argmax()], 0)
-            raise DataError(
-                f"Both the event and the competing event occur at {location}. Make the "
-                "conditions exclusive, as in status == 1 and status == 2."
-            )
-        is_running[active] = is_observed & ~is_event & ~is_lost
-        is_running[active] &= ~(is_last & is_terminal[active])
+        is_continuing = is_observed & ~is_event & ~is_lost
+        is_continuing &= ~(is_last & is_terminal[active])
         results.append(
             StepEndings(
                 is_at_risk,
                 is_censored,
                 is_competing,
                 is_observed,
-                is_observed & is_unknown,
+                is_observed & np.isnan(values),
                 is_event,
                 is_lost,
-                is_running[active].copy(),
+                is_continuing,
             )
         )
     return results
 
 
-def read_terminal_episodes(history: History, settings: Settings) -> BoolArray:
-    """Mark the episodes that terminate after their last decision."""
-    name, timeline = settings.terminal, history.timeline
-    is_terminal = np.full(timeline.n_episodes, name is True)
-    if name is not None and name is not True:
-        flags = convert_to_flags(history.get_column(name), name, "terminal column")
-        for rows in timeline.rows:
-            is_terminal[: len(rows)] = flags[rows]
-    return is_terminal
+def _read_indicator(history: History, expression: Expression, step: int) -> FloatArray:
+    """Return a 0/1 expression, with NaN where one of its columns is missing."""
+    values = evaluate_response(history, expression, step, is_required=False)
+    is_unknown = history.build_episode_view(step).find_missing_rows(
+        reference
+        for reference in expression.references
+        if not reference.path and reference.column not in expression.optional_columns
+    )
+    values = np.where(is_unknown, np.nan, values)
+    if ((values != 0) & (values != 1) & ~np.isnan(values)).any():
+        labels = [f"{x:g}" for x in np.unique(values[~np.isnan(values)])[:6]]
+        name = expression.text
+        raise DataError(
+            f"The event indicator {name!r} must be 0 or 1, but it holds "
+            f"{', '.join(labels)}. Say which value is the event: write I({name} == 2) "
+            f"if 1 is censored and 2 the event, or I({name} == 1) with "
+            f"competing='{name} == 2'."
+        )
+    return values
 
 
-def remove_ended_decisions(
-    history: History, specs: Sequence[StepSpec], settings: Settings
-) -> History:
+def remove_ended_decisions(records: Records) -> History:
     """Ignore what wide data hold after an ending. Reject such rows in long data."""
-    timeline, endings = history.timeline, find_endings(history, specs, settings)
+    history, timeline, endings = records.history, records.timeline, records.endings
     if timeline.decision_masks is not None:
         masks = zip(timeline.decision_masks, endings, strict=True)
         decision_masks = tuple(mask & step.is_at_risk for mask, step in masks)
         return replace(history, timeline=Timeline(timeline.rows, decision_masks))
-    for step, (previous, rows) in enumerate(
-        zip(endings, timeline.rows[1:], strict=False)
-    ):
+    for step, previous in enumerate(endings[:-1], start=1):
         causes = {
             "the event": previous.is_event,
             "the competing event": previous.is_competing,
             "censoring": previous.is_censored,
         }
         for cause, mask in causes.items():
-            if (is_late := mask[: len(rows)]).any():
-                location = history.describe_row(rows[is_late.argmax()], step + 1)
+            if (is_late := mask[: len(timeline.rows[step])]).any():
+                location = history.describe_first(is_late, step)
                 raise DataError(
                     f"The data have a row after {cause}, at {location} "
                     f"({format_row_count(is_late.sum())} at that step). Remove the "
@@ -171,50 +197,26 @@ def remove_ended_decisions(
 
 def read_durations(history: History, spec: StepSpec) -> FloatArray:
     """Return the times of `Surv`. Raise DataError if one is negative or not finite."""
-    expression, rows = spec.outcome.duration, history.timeline.rows[0]
+    expression = spec.outcome.duration
     assert expression is not None
-    durations = evaluate_response(history, expression, 0, np.ones(len(rows), bool))
+    durations = evaluate_response(history, expression, 0, is_required=True)
     if (is_invalid := ~((durations >= 0) & np.isfinite(durations))).any():
-        index = is_invalid.argmax()
         raise DataError(
-            f"The time {expression.text!r} is {durations[index]:g} at "
-            f"{history.describe_row(rows[index], 0)} "
+            f"The time {expression.text!r} is {durations[is_invalid][0]:g} at "
+            f"{history.describe_first(is_invalid, 0)} "
             f"({format_row_count(is_invalid.sum())}). A time runs from the decision, "
             "so it must be finite and not negative. Correct it, or remove the episode."
         )
     return durations
 
 
-def _propagate_errors(history: History, expression: Expression) -> FloatArray:
-    """Return the error that `expression` inherits from the storage of its columns."""
-    is_required = np.zeros(len(history.timeline.rows[0]), bool)
-
-    def evaluate_with(name: Hashable, column: FloatArray) -> FloatArray:
-        perturbed = replace(history, column_cache=history.column_cache | {name: column})
-        return evaluate_response(perturbed, expression, 0, is_required)
-
-    total = np.zeros(len(is_required))
-    for name in dict.fromkeys(r.column for r in expression.references):
-        column = history.get_column(name)
-        if not isinstance(column, np.ndarray) or column.dtype.kind != "f":
-            continue
-        if not (errors := _compute_storage_errors(column)).any():
-            continue
-        values = [evaluate_with(name, column + k * errors) for k in (-4, -2, 2, 4)]
-        # The smaller one-sided difference excludes a discontinuity, as in np.floor().
-        changes = np.minimum(abs(values[1] - values[0]), abs(values[3] - values[2]))
-        total += np.nan_to_num(changes / 2, posinf=0)
-    return total
-
-
-def build_follow_up(
-    history: History, specs: Sequence[StepSpec], settings: Settings
-) -> FollowUp:
+def build_follow_up(records: Records) -> FollowUp:
     """Return each episode's time and ending. Surviving the last step is censoring."""
-    n_episodes = history.timeline.n_episodes
-    ranks, codes = np.zeros(n_episodes, np.intp), np.full(n_episodes, Ending.CENSORED)
-    competing = Ending.PREVENTED if settings.is_direct else Ending.COMPETING
-    for step, endings in enumerate(find_endings(history, specs, settings)):
+    history, specs = records.history, records.specs
+    ranks = np.zeros(history.timeline.n_episodes, np.intp)
+    codes = np.full(len(ranks), Ending.CENSORED)
+    competing = Ending.PREVENTED if records.settings.is_direct else Ending.COMPETING
+    for step, endings in enumerate(records.endings):
         active = slice(len(endings.is_event))
         ranks[active][endings.is_at_risk] = step
         # Those that are observed and stop for no other reason are terminal.
@@ -248,10 +250,9 @@ def list_censored_labels(
     return {name: list(levels) for name, levels in labels.items() if levels}
 
 
-def check_event_data(
-    history: History, specs: Sequence[StepSpec], settings: Settings
-) -> None:
+def check_event_data(records: Records) -> None:
     """Raise DataError on a condition that matches no row, or on possible late entry."""
+    history, specs, settings = records.history, records.specs, records.settings
     has_match: dict[tuple[str, str], bool] = {}
     for step, spec in enumerate(specs):
         conditions = {"event": spec.reward, "competing event": spec.competing}
@@ -289,47 +290,22 @@ def _check_common_origin(history: History, settings: Settings) -> None:
         )
 
 
-def _read_indicator(history: History, expression: Expression, step: int) -> FloatArray:
-    """Return a 0/1 expression, with NaN where one of its columns is missing."""
-    rows = history.timeline.rows[step]
-    values = evaluate_response(history, expression, step, np.zeros(len(rows), bool))
-    for reference in expression.references:
-        if not reference.path and reference.column not in expression.optional_columns:
-            is_absent = is_missing(history.get_column(reference.column))[rows]
-            values = np.where(is_absent, np.nan, values)
-    if ((values != 0) & (values != 1) & ~np.isnan(values)).any():
-        labels = [f"{x:g}" for x in np.unique(values[~np.isnan(values)])[:6]]
-        name = expression.text
-        raise DataError(
-            f"The event indicator {name!r} must be 0 or 1, but it holds "
-            f"{', '.join(labels)}. Say which value is the event: write I({name} == 2) "
-            f"if 1 is censored and 2 the event, or I({name} == 1) with "
-            f"competing='{name} == 2'."
-        )
-    return values
-
-
-def check_termination(
-    history: History, specs: Sequence[StepSpec], settings: Settings
-) -> None:
+def check_termination(records: Records) -> None:
     """Require that short episodes are terminal or censored, at their last decision."""
-    timeline, terminal = history.timeline, settings.terminal
+    history, timeline = records.history, records.timeline
     last_steps = timeline.compute_last_steps()
-    has_terminal_column = terminal is not None and terminal is not True
+    terminal = records.settings.terminal_column
     # An episode-level indicator refers to the episode's last decision.
-    is_episode_level = has_terminal_column and (
+    is_episode_level = terminal is not None and (
         not timeline.is_long or is_constant_within_episodes(history, terminal)
     )
-    endings = find_endings(history, specs, settings) if specs[0].is_event else None
-    for step, (spec, rows) in enumerate(zip(specs, timeline.rows, strict=True)):
-        is_censored, has_later_decision = (
-            get_censoring_mask(history, spec, step),
-            last_steps[: len(rows)] > step,
-        )
-        is_terminal = (
-            np.full(len(rows), terminal is True) & ~has_later_decision & ~is_censored
-        )
-        if has_terminal_column:
+    for step, rows in enumerate(timeline.rows):
+        is_censored = records.find_censored(step)
+        has_later_decision = last_steps[: len(rows)] > step
+        if terminal is None:
+            is_terminal = ~has_later_decision & ~is_censored
+            is_terminal &= records.settings.terminal is True
+        else:
             indicators = history.get_column(terminal).take(rows)
             is_terminal = convert_to_flags(indicators, terminal, "terminal column")
             if is_episode_level:
@@ -343,8 +319,8 @@ def check_termination(
         }
         if timeline.is_long and step < timeline.n_steps - 1:
             is_explained, example = is_censored | is_terminal, "lost ~ ..."
-            if endings:
-                ended, example = endings[step], "~ ..."
+            if records.endings:
+                ended, example = records.endings[step], "~ ..."
                 is_explained |= ended.is_event | ended.is_competing
                 is_explained |= ended.is_lost | ended.is_unknown
             problems[
@@ -355,7 +331,7 @@ def check_termination(
             ] = ~(has_later_decision | is_explained)
         for problem, mask in problems.items():
             if mask.any():
-                location = history.describe_row(rows[mask.argmax()], step)
+                location = history.describe_first(mask, step)
                 raise DataError(f"The decision at {location} {problem}.")
 
 
@@ -366,15 +342,12 @@ def is_constant_within_episodes(history: History, name: Hashable) -> bool:
     values = history.get_column(name)
     if isinstance(values, pd.Categorical):
         values = np.where(values.codes < 0, np.nan, values.codes + 1.0)
-    return _is_constant_within_episodes(
-        [values[rows] for rows in history.timeline.rows]
-    )
+    return _repeats_first_value([values[rows] for rows in history.timeline.rows])
 
 
-def resolve_return_type(
-    history: History, specs: Sequence[StepSpec], requested: str | None
-) -> str:
+def resolve_return_type(records: Records) -> str:
     """Return "sum" or "final". Raise DataError if the data are ambiguous."""
+    history, specs, requested = records.history, records.specs, records.settings.returns
     if len(specs) == 1 or requested == "final":
         return "final"
     if requested == "event":
@@ -392,18 +365,16 @@ def resolve_return_type(
                 f"{names}. Give each step its own reward, or pass returns='final'."
             )
         return requested or "final"
-    empty_masks = [np.zeros(len(rows), dtype=bool) for rows in history.timeline.rows]
     values = [
-        evaluate_response(history, s.reward, t, empty_masks[t])
-        for t, s in enumerate(specs)
+        evaluate_response(history, spec.reward, step, is_required=False)
+        for step, spec in enumerate(specs)
     ]
-    pairs = list(pairwise(values))
-    if all(np.isnan(early[: len(late)]).all() for early, late in pairs):
+    if all(np.isnan(early[: len(late)]).all() for early, late in pairwise(values)):
         raise DataError(
             f"The outcome {names[0]!r} is missing on every row before an episode's "
             "last. If it is a final outcome, pass returns='final'."
         )
-    if requested is None and _is_constant_within_episodes(values):
+    if requested is None and _repeats_first_value(values):
         raise DataError(
             f"The outcome {names[0]!r} has the same value on every row of each "
             "episode. Pass returns='final' if it is one final outcome, or "
@@ -412,83 +383,11 @@ def resolve_return_type(
     return "sum"
 
 
-def get_reward_masks(
-    history: History, specs: Sequence[StepSpec], return_type: str, settings: Settings
-) -> list[BoolArray]:
-    """Return, for each step, a mask of the active episodes whose reward counts."""
-    if specs[0].is_event:
-        return [step.is_observed for step in find_endings(history, specs, settings)]
-    last_steps = history.timeline.compute_last_steps()
-    was_censored = np.zeros(len(last_steps), dtype=bool)
-    masks = []
-    for step, spec in enumerate(specs):
-        is_censored = get_censoring_mask(history, spec, step)
-        was_censored[: len(is_censored)] |= is_censored
-        is_counted = (
-            last_steps[: len(is_censored)] == step if return_type == "final" else True
-        )
-        mask = ~was_censored[: len(is_censored)] & is_counted
-        if return_type == "sum" and not history.timeline.is_long:
-            # After a terminal event, a missing reward means that there was none.
-            has_ended = (last_steps < step) & read_terminal_episodes(history, settings)
-            if has_ended.any():
-                rewards = evaluate_response(
-                    history, spec.reward, step, np.zeros_like(mask)
-                )
-                mask &= ~(has_ended & np.isnan(rewards))
-        masks.append(mask)
-    return masks
-
-
-def get_reward_specs(
-    specs: Sequence[StepSpec], return_type: str, is_long: bool
-) -> Sequence[StepSpec]:
-    """Return the spec that defines each step's reward (the last, if wide and final)."""
-    return [specs[-1]] * len(specs) if return_type == "final" and not is_long else specs
-
-
-def compute_rewards(
-    history: History, specs: Sequence[StepSpec], return_type: str, settings: Settings
-) -> list[FloatArray]:
-    """Return each step's rewards, discounted to step 0, with 0 where none counts."""
-    rewards: list[FloatArray] = []
-    for step, (spec, reward_mask) in enumerate(
-        zip(
-            get_reward_specs(specs, return_type, history.timeline.is_long),
-            get_reward_masks(history, specs, return_type, settings),
-            strict=True,
-        )
-    ):
-        values = np.where(
-            reward_mask, evaluate_response(history, spec.reward, step, reward_mask), 0.0
-        )
-        is_invalid = ~(np.abs(values) < 1e75)  # beyond this, fourth moments overflow
-        if is_invalid.any():
-            location = history.describe_row(
-                history.timeline.rows[step][is_invalid.argmax()], step
-            )
-            raise DataError(
-                f"The outcome {spec.reward.text!r} is {values[is_invalid.argmax()]} at "
-                f"{location}. Correct the value, or rescale the outcome."
-            )
-        rewards.append(values * settings.discount**step)
-    return rewards
-
-
-def _is_constant_within_episodes(by_step: list[FloatArray]) -> bool:
+def _repeats_first_value(by_step: list[FloatArray]) -> bool:
     """Return whether each episode repeats its first value, ignoring all-zero data."""
     pairs = [(values, by_step[0][: len(values)]) for values in by_step[1:]]
     is_constant = all(((a == b) | np.isnan(a) | np.isnan(b)).all() for a, b in pairs)
     return is_constant and any(((a == b) & (a != 0)).any() for a, b in pairs)
-
-
-def _compute_storage_errors(values: FloatArray) -> FloatArray:
-    """Return half the floating-point spacing of `values`, and 0 for whole numbers."""
-    spacing = np.spacing(np.abs(values)).astype(float)
-    if _has_float32_precision(values):  # the column may have been cast to float64
-        inferred = np.spacing(np.abs(values).astype(np.float32))
-        spacing = np.where(inferred <= _MAX_INFERRED_ERROR, inferred, spacing)
-    return np.where(values == np.floor(values), 0, spacing / 2)
 
 
 def rank_durations(
@@ -520,6 +419,34 @@ def rank_durations(
     limits = np.minimum(np.diff(times, prepend=-np.inf, append=np.inf) / 3, _MAX_ERROR)
     tolerances = np.minimum(tolerances, np.minimum(limits[:-1], limits[1:]))
     return times, (is_start.cumsum() - 1)[ranks], tolerances
+
+
+def _propagate_errors(history: History, expression: Expression) -> FloatArray:
+    """Return the error that `expression` inherits from the storage of its columns."""
+    total = np.zeros(history.timeline.n_episodes)
+    for name in dict.fromkeys(r.column for r in expression.references):
+        column = history.get_column(name)
+        if not isinstance(column, np.ndarray) or column.dtype.kind != "f":
+            continue
+        if not (errors := _compute_storage_errors(column)).any():
+            continue
+        perturbed = [
+            history.replace_column(name, column + k * errors) for k in (-4, -2, 2, 4)
+        ]
+        values = [evaluate_response(each, expression, 0, False) for each in perturbed]
+        # The smaller one-sided difference excludes a discontinuity, as in np.floor().
+        changes = np.minimum(abs(values[1] - values[0]), abs(values[3] - values[2]))
+        total += np.nan_to_num(changes / 2, posinf=0)
+    return total
+
+
+def _compute_storage_errors(values: FloatArray) -> FloatArray:
+    """Return half the floating-point spacing of `values`, and 0 for whole numbers."""
+    spacing = np.spacing(np.abs(values)).astype(float)
+    if _has_float32_precision(values):  # the column may have been cast to float64
+        inferred = np.spacing(np.abs(values).astype(np.float32))
+        spacing = np.where(inferred <= _MAX_INFERRED_ERROR, inferred, spacing)
+    return np.where(values == np.floor(values), 0, spacing / 2)
 
 
 def _has_float32_precision(values: FloatArray) -> bool:

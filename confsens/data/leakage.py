@@ -38,9 +38,8 @@ class LeakageChecker:
         """Raise FormulaError if a (column, source step) pair is unknown at `step`."""
         for column, source_step in references:
             reason = self.episode_end_columns.get(column)
-            if source_step == step and not (
-                may_read_action and column == self.actions[step]
-            ):
+            is_allowed = may_read_action and column == self.actions[step]
+            if source_step == step and not is_allowed:
                 reason = reason or self.future_columns[step].get(column)
             if reason:
                 raise FormulaError(
@@ -57,106 +56,90 @@ def build_leakage_checker(
     constant_columns: Iterable[Hashable],
 ) -> LeakageChecker:
     """Infer the post-decision columns from their roles in the formulas."""
-    covariates = [
-        {column for column, is_current in _list_covariate_references(s) if is_current}
-        for s in steps
+    covariates = [_find_covariates(step) for step in steps]
+    future_columns = [
+        _get_post_decision_columns(step, known, terminal)
+        for step, known in zip(steps, accumulate(covariates, or_), strict=True)
     ]
-    cumulative_covariates = accumulate(covariates, or_)
-    post_decision = [
-        _get_post_decision_columns(step, known)
-        for step, known in zip(steps, cumulative_covariates, strict=True)
-    ]
-    if terminal is not None:
-        post_decision = [
-            {**each, terminal: "the terminal indicator"} for each in post_decision
-        ]
-    future_columns = post_decision
     if not is_long:
-        future_columns = []
-        for step, columns in zip(steps, covariates, strict=True):
-            columns.update(step.propensity.probability_columns)
-        for t in range(len(steps)):
-            known = {step.action for step in steps[:t]}.union(
-                *covariates[: t + 1], *post_decision[:t]
-            )
-            reasons: FutureColumns = {}
-            for later in range(len(steps) - 1, t, -1):
-                reasons |= dict.fromkeys(
-                    covariates[later] - known,
-                    f"first named by step {later + 1}'s formulas",
-                )
-            for later in range(len(steps) - 1, t, -1):
-                reasons |= {
-                    c: f"{reason} of step {later + 1}"
-                    for c, reason in post_decision[later].items()
-                }
-            future_columns.append(reasons | post_decision[t])
+        future_columns = _add_later_steps(steps, covariates, future_columns)
     episode_end_columns = dict.fromkeys(
         constant_columns, "an end-of-episode value repeated on every row"
     )
-    return LeakageChecker(
-        tuple(future_columns), episode_end_columns, tuple(step.action for step in steps)
-    )
+    actions = tuple(step.action for step in steps)
+    return LeakageChecker(tuple(future_columns), episode_end_columns, actions)
 
 
 def find_outcome_columns(steps: Sequence[StepSpec]) -> set[Hashable]:
     """Return the columns that hold the reward at any step."""
-    covariates = {
-        column
-        for step in steps
-        for column, is_current in _list_covariate_references(step)
-        if is_current
-    }
-    return {
-        column
-        for step in steps
-        for column in _get_response_columns(step, step.reward, covariates)
-    }
+    covariates = set().union(*map(_find_covariates, steps))
+    return set().union(*(_get_response_columns(s, s.reward, covariates) for s in steps))
+
+
+def _add_later_steps(
+    steps: Sequence[StepSpec],
+    covariates: Sequence[set[Hashable]],
+    post_decision: Sequence[FutureColumns],
+) -> list[FutureColumns]:
+    """Add to each step's `post_decision` columns those of wide data's later steps."""
+    inputs = [
+        columns.union(step.propensity.probability_columns)
+        for step, columns in zip(steps, covariates, strict=True)
+    ]
+    future_columns = []
+    for t in range(len(steps)):
+        known = set().union(*inputs[: t + 1], *post_decision[:t])
+        later_steps = range(len(steps) - 1, t, -1)  # the earliest overwrites the others
+        reasons: FutureColumns = {}
+        for later in later_steps:
+            reason = f"first named by step {later + 1}'s formulas"
+            reasons |= dict.fromkeys(inputs[later] - known, reason)
+        for later in later_steps:
+            for column, reason in post_decision[later].items():
+                reasons[column] = f"{reason} of step {later + 1}"
+        future_columns.append(reasons | post_decision[t])
+    return future_columns
 
 
 def _get_response_columns(
     step: StepSpec, response: Expression, covariates: set[Hashable]
 ) -> set[Hashable]:
     """Return its columns, excluding baselines such as y0 in I(y − y0) ~ y0."""
-    columns = {
-        reference.column for reference in response.references if not reference.path
-    }
-    columns.discard(step.action)
+    columns = {r.column for r in response.references if not r.path} - {step.action}
     return columns - covariates or columns
 
 
-def _list_covariate_references(step: StepSpec) -> list[tuple[Hashable, bool]]:
-    """Return each right-hand column, and whether it is read at the current step."""
-    return [
-        (reference.column, all(kind == "initial" for kind, _ in reference.path))
+def _find_covariates(step: StepSpec) -> set[Hashable]:
+    """Return the right-hand columns that are read at the current step."""
+    return {
+        reference.column
         for formula in step.formulas
         for factor in formula.factors
         for reference in factor.references
-    ]
+        if not reference.plain_path
+    }
 
 
 def _get_post_decision_columns(
-    step: StepSpec, covariates: set[Hashable]
+    step: StepSpec, covariates: set[Hashable], terminal: Hashable | None
 ) -> FutureColumns:
-    reasons: FutureColumns = dict.fromkeys(
-        _get_response_columns(step, step.reward, covariates), "the outcome"
-    )
-    if len(step.propensity.probability_columns) == 1:
-        (column,) = step.propensity.probability_columns
-        reasons[column] = "the probability of the action taken"
+    """Return the columns that `step` records at or after its decision."""
+    responses = {
+        "the competing event": step.competing,
+        "the follow-up time": step.outcome.duration,
+        "the outcome": step.reward,
+    }
+    reasons = {
+        column: reason
+        for reason, response in responses.items()
+        if response is not None
+        for column in _get_response_columns(step, response, covariates)
+    }
+    if len(columns := step.propensity.probability_columns) == 1:
+        reasons[columns[0]] = "the probability of the action taken"
     if step.censoring is not None and not step.censors_after:
         reasons[step.censoring.column] = "the censoring indicator"
-    endings = {
-        "the follow-up time": step.outcome.duration,
-        "the competing event": step.competing,
-    }
-    for reason, expression in endings.items():
-        if expression is not None:
-            reasons = (
-                dict.fromkeys(
-                    _get_response_columns(step, expression, covariates), reason
-                )
-                | reasons
-            )
     reasons[step.action] = "the action"
+    if terminal is not None:
+        reasons[terminal] = "the terminal indicator"
     return reasons

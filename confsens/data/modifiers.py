@@ -12,15 +12,18 @@ from confsens.arrays import BoolArray, FloatArray
 from confsens.data.features import build_decision_view
 from confsens.data.preprocessing import FormulaContext
 from confsens.errors import ConfsensError, DataError, FormulaError
-from confsens.formula.columns import check_unambiguous_labels, factorize_column
-from confsens.formula.design import find_independent_columns
+from confsens.formula.columns import (
+    check_unambiguous_labels,
+    factorize_column,
+    restore_integer_label,
+)
+from confsens.formula.design import fit_whitening
 from confsens.formula.expressions import parse_condition
 from confsens.formula.history import HistoryView, repeat_value
 from confsens.formula.matrices import (
     DesignEncoding,
     build_design,
     check_row_wise,
-    evaluate_factor,
 )
 from confsens.formula.names import capture_caller_scope
 from confsens.formula.parsing import list_references
@@ -30,6 +33,11 @@ from confsens.validation import (
     suggest_name,
     unwrap_scalar,
 )
+
+_MAX_PROFILE_POINTS = 200
+_MAX_PROFILE_LEVELS = 30
+
+MAX_SUBGROUP_LEVELS = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +71,7 @@ def read_modifiers(
         )
     formula, history = context.parse_right_sides("by", by)[0], context.history
     context.leakage_checker.check_references(repr(by), formula.list_references(0), 0)
-    view = HistoryView(history, ((0, history.timeline.rows[0]),))
+    view = history.build_episode_view(0)
     design, encoding = build_design(
         formula, view, use_groups=False, intercept=formula.has_intercept
     )
@@ -71,10 +79,8 @@ def read_modifiers(
     columns = _add_intercept(design.dense, encoding)
     if not len(columns):
         raise FormulaError(f"by={by!r} has no terms. Give one, such as '~ age'.")
-    weighted = columns * np.sqrt(weights / weights.sum())
-    r_factor = np.linalg.qr(weighted.T, mode="r")
-    norms = np.linalg.norm(r_factor, axis=0)
-    is_kept = find_independent_columns(r_factor / np.where(norms > 0, norms, 1))
+    whitening = fit_whitening(columns, weights, center=np.zeros(len(columns)))
+    is_kept, matrix = whitening.is_kept, whitening.matrix
     for name in compress(_list_names(encoding), ~is_kept):
         if not any(x in name for x in _list_redundant_columns(encoding, view)):
             raise FormulaError(
@@ -82,45 +88,34 @@ def read_modifiers(
                 "in the target population, so its coefficient is not identified. "
                 "Remove it, or merge rare levels."
             )
-    data = pd.DataFrame(
-        {
-            name: history.get_column(name).take(view.rows)
-            for name, _ in formula.list_references(0)
-        }
-    )
-    r_inverse = np.linalg.inv(np.linalg.qr(r_factor[:, is_kept], mode="r"))
+    names = [name for name, _ in formula.list_references(0)]
+    data = pd.DataFrame({n: history.get_column(n).take(view.rows) for n in names})
     modifiers = EffectModifiers(encoding, data, is_kept)
-    return modifiers, r_inverse.T @ columns[is_kept], r_inverse
+    return modifiers, matrix @ columns, matrix[:, is_kept].T
 
 
 def _list_redundant_columns(encoding: DesignEncoding, view: HistoryView) -> list[str]:
     """Name the last column of each basis whose columns sum to 1, as `cr`'s do."""
-    view = replace(view, transform_state=encoding.transform_state)
     return [
         f"{factor.text}[{len(values) - 1}]"
-        for factor in encoding.formula.factors
-        if isinstance(values := evaluate_factor(factor, view), np.ndarray)
-        and np.allclose(values.sum(axis=0), 1)
+        for factor, values in encoding.evaluate_factors(view).items()
+        if isinstance(values, np.ndarray) and np.allclose(values.sum(axis=0), 1)
     ]
 
 
 def _list_names(encoding: DesignEncoding) -> list[str]:
-    return ["Intercept"] * encoding.formula.has_intercept + list(encoding.names)
+    names = list(encoding.names)
+    return ["Intercept", *names] if encoding.formula.has_intercept else names
 
 
 def _add_intercept(dense: FloatArray, encoding: DesignEncoding) -> FloatArray:
-    return np.vstack(
-        [np.ones((int(encoding.formula.has_intercept), dense.shape[1])), dense]
-    )
-
-
-_MAX_POINTS = 200
-_MAX_LEVELS = 30
+    has_intercept = encoding.formula.has_intercept
+    return np.vstack([np.ones(dense.shape[1]), dense]) if has_intercept else dense
 
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """A grid over `covariate`, with the other modifiers `held` at their median or mode.
+    """A grid over `covariate`, with the other modifiers at their median or mode.
 
     `rows` contains only observed values, so every formula can be evaluated on it.
     """
@@ -141,9 +136,9 @@ def build_profile(modifiers: EffectModifiers, covariate: Any) -> Profile:
         )
     values = data[covariate].dropna().drop_duplicates().sort_values(ignore_index=True)
     is_categorical = _is_categorical(modifiers, covariate)
-    if not is_categorical and len(values) > _MAX_POINTS:
+    if not is_categorical and len(values) > _MAX_PROFILE_POINTS:
         # Combine uniform and quantile grids, to resolve both the tails and the bulk.
-        fractions = np.linspace(0, 1, _MAX_POINTS // 2)
+        fractions = np.linspace(0, 1, _MAX_PROFILE_POINTS // 2)
         by_value = values.searchsorted(values.min() + fractions[:-1] * np.ptp(values))
         values = values[
             np.union1d(by_value, (fractions * (len(values) - 1)).astype(int))
@@ -166,7 +161,7 @@ def _is_categorical(modifiers: EffectModifiers, name: Hashable) -> bool:
     is_factor = any(
         r.column == name for f in modifiers.encoding.levels for r in f.references
     )
-    return column.nunique() <= (_MAX_LEVELS if is_factor else 2)
+    return column.nunique() <= (_MAX_PROFILE_LEVELS if is_factor else 2)
 
 
 def _compute_reference_value(modifiers: EffectModifiers, name: Hashable) -> Any:
@@ -174,9 +169,6 @@ def _compute_reference_value(modifiers: EffectModifiers, name: Hashable) -> Any:
     if _is_categorical(modifiers, name):
         return unwrap_scalar(column.mode().iloc[0])
     return unwrap_scalar(column.quantile(0.5, interpolation="lower"))
-
-
-MAX_LEVELS = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,8 +181,7 @@ class Subgroup:
 
     @property
     def name(self) -> str:
-        is_whole = isinstance(self.level, float) and self.level.is_integer()
-        return f"{self.column} = {int(self.level) if is_whole else self.level}"
+        return f"{self.column} = {restore_integer_label(self.level)}"
 
 
 def read_subgroups(context: FormulaContext, columns: Any) -> list[Subgroup]:
@@ -201,25 +192,23 @@ def read_subgroups(context: FormulaContext, columns: Any) -> list[Subgroup]:
         values = history.get_column(column).take(rows)
         context.leakage_checker.check_references("subgroups=", [(column, 0)], 0)
         codes, levels = factorize_column(values)
-        if len(missing := np.flatnonzero(codes < 0)):
+        if (is_missing := codes < 0).any():
             raise DataError(
                 f"The subgroups= column {column!r} is missing at "
-                f"{history.describe_row(rows[missing[0]], 0)} "
-                f"({format_row_count(len(missing))}). Impute it, or give those rows a "
-                "level of their own."
+                f"{history.describe_first(is_missing, 0)} "
+                f"({format_row_count(is_missing.sum())}). Impute it, or give those "
+                "rows a level of their own."
             )
-        if len(levels) > MAX_LEVELS:
+        if len(levels) > MAX_SUBGROUP_LEVELS:
             raise DataError(
                 f"The subgroups= column {column!r} has {len(levels):,} levels, above "
-                f"the limit of {MAX_LEVELS}. Group its values, as with pandas.cut, or "
-                "use by= for a continuous covariate."
+                f"the limit of {MAX_SUBGROUP_LEVELS}. Group its values, as with "
+                "pandas.cut, or use by= for a continuous covariate."
             )
         if not history.has_categorical_dtype(column):
             check_unambiguous_labels(levels, column)
         for code, level in enumerate(levels):
-            subgroups[column, code] = Subgroup(
-                column, unwrap_scalar(level), codes == code
-            )
+            subgroups[column, code] = Subgroup(column, level, codes == code)
     return list(subgroups.values())
 
 

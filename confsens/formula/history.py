@@ -120,6 +120,10 @@ class History:
         episode_id = unwrap_scalar(self.frame[self.episode].iloc[row])
         return f"episode {episode_id!r}, step {step + 1}"
 
+    def describe_first(self, mask: BoolArray, step: int) -> str:
+        """Identify the first episode that `mask` marks among those active at `step`."""
+        return self.describe_row(self.timeline.rows[step][mask.argmax()], step)
+
     def describe_invalid_value(self, name: Hashable, row: int) -> str:
         """Describe a missing or infinite value for an error message."""
         value = unwrap_scalar(self.frame[name].iloc[row])

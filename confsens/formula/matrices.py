@@ -277,12 +277,16 @@ class DesignEncoding:
 
     def encode_view(self, view: HistoryView) -> Design:
         """Encode new rows. Call `check_row_wise_factors` on the fitted rows first."""
-        view = replace(view, transform_state=dict(self.transform_state))
-        values = {f: self.evaluate_known_factor(f, view) for f in self.formula.factors}
+        values = self.evaluate_factors(view)
         dense = _build_dense_columns(self, values, len(view))
         if not self.group_term:
             return Design(dense)
         return Design(dense, self.encode_groups(values), len(self.group_keys) + 1)
+
+    def evaluate_factors(self, view: HistoryView) -> dict[Expression, FactorValue]:
+        """Evaluate every factor on `view`, with the fitted transforms and levels."""
+        view = replace(view, transform_state=dict(self.transform_state))
+        return {f: self.evaluate_known_factor(f, view) for f in self.formula.factors}
 
     def encode_groups(self, values: FactorValues) -> IntArray:
         """Return each row's group. The last code is for those that were not fitted."""
@@ -622,9 +626,7 @@ def iterate_action_columns(
     """Yield the columns that involve `action_factors`, under each of `overrides`."""
     view = replace(view, transform_state=dict(encoding.transform_state))
     factors = set(action_factors)
-    values = {
-        f: encoding.evaluate_known_factor(f, view) for f in encoding.formula.factors
-    }
+    values = encoding.evaluate_factors(view)
     first_rows = {f: _take_first_row(value) for f, value in values.items()}
     index = np.flatnonzero(
         [

@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,7 +70,9 @@ class Formula:
         for factor in self.factors:
             yield from list_references(factor, step)
 
-    def restrict_to_step(self, step: int, future_columns: Set[Hashable]) -> Formula:
+    def restrict_to_step(
+        self, step: int, future_columns: Container[Hashable]
+    ) -> Formula:
         """Drop the terms that are undefined at `step`."""
         defined_terms = [
             term
@@ -244,7 +246,7 @@ def list_reference_ranges(
 
 
 def _is_defined_at_step(
-    expression: Expression, step: int, future_columns: Set[Hashable]
+    expression: Expression, step: int, future_columns: Container[Hashable]
 ) -> bool:
     """Return False for a lag before step 0, or for first(action) at step 0."""
     try:

@@ -54,6 +54,12 @@ class Timeline:
             return slice(0, len(self.rows[step]))
         return np.flatnonzero(self.decision_masks[step])
 
+    def get_decision_mask(self, step: int) -> BoolArray:
+        """Mark the episodes with a decision, among those active at `step`."""
+        if self.decision_masks is None:
+            return np.ones(len(self.rows[step]), dtype=bool)
+        return self.decision_masks[step]
+
     def get_decision_rows(self, step: int) -> IntArray:
         """Return the row indices of the decisions at `step`."""
         return self.rows[step][self.get_episodes(step)]

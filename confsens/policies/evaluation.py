@@ -482,13 +482,13 @@ def _evaluate_as_step(
         frame[time] = times.array.take(source)
         columns = {k: v for k, v in history.column_cache.items() if k != time}
         history = replace(history, frame=frame, column_cache=columns)
-    builder = replace(context.design_builder, history=history, cache={})
     try:
         return evaluate_policy(
             policy,
             replace(
                 context,
-                design_builder=builder,
+                history=history,
+                designs={},
                 rule_step=step,
                 rule_fold=fold,
                 original=context,

@@ -93,13 +93,12 @@ def add_policy_terms(
         replace(spec, outcome=_cross_terms(spec.outcome, map(factors.get, names)))
         for spec, names in zip(context.specs, names_by_step, strict=True)
     ]
-    builder = replace(
-        context.design_builder,
-        history=replace(history, frame=frame, column_cache=dict(history.column_cache)),
-        cache=dict(context.design_builder.cache),
-    )
     extended = replace(
-        context, design_builder=builder, specs=tuple(specs), original=context
+        context,
+        history=replace(history, frame=frame, column_cache=dict(history.column_cache)),
+        specs=tuple(specs),
+        original=context,
+        designs=dict(context.designs),
     )
     return extended, list(dict.fromkeys(texts))
 
@@ -135,9 +134,9 @@ def _drop_determined_steps(
     """Drop the `steps` at which a discrete formula's terms determine `column`."""
     kept: list[int] = []
     for group in [steps] if steps and context.specs[0].is_pooled else zip(steps):
-        first, builder = group[0], context.design_builder
+        first = group[0]
         formula = context.restrict_formula(context.specs[first].outcome, first, True)
-        design = builder.build_whitened(formula, group).design
+        design = context.build_whitened(formula, group).design
         states, state_rows = find_states(Regressors(design))
         values = column.to_numpy()[context.history.build_view(group).rows]
         if states is None or (values != values[state_rows][states]).any():

@@ -69,6 +69,6 @@ def test_collinear_modifier_raises(model):
 def test_contrast_may_refer_to_unused_category(model, term):
     context = model.context
     (formula,) = context.parse_right_sides("terms", term)
-    design, _ = context.design_builder.build_features(formula, [0])
+    design, _ = context.build_features(formula, [0])
     expected = np.asarray(patsy.dmatrix(term, DATA))[context.history.timeline.rows[0]]
     assert_same(design.dense.T, expected[:, 1:])
