@@ -25,6 +25,7 @@ from confsens.errors import (
     PolicyError,
     SolverError,
 )
+from confsens.policies.classifiers import from_estimator
 from confsens.policies.declarations import (
     Policy,
     allow_grace_period,
@@ -32,7 +33,6 @@ from confsens.policies.declarations import (
     by_step,
     from_array,
     from_column,
-    from_estimator,
     from_table,
     mix_policies,
     observed,

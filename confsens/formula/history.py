@@ -161,6 +161,11 @@ class HistoryView:
         """The step of the first part."""
         return self.parts[0][0]
 
+    @property
+    def is_required(self) -> BoolArray:
+        """The rows whose values must be valid."""
+        return self.select_required(np.ones(len(self), dtype=bool))
+
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from keyword import iskeyword
 from numbers import Number
 from typing import Any
 
@@ -21,23 +20,23 @@ from confsens.data.episodes import Regressors, find_states
 from confsens.data.preprocessing import FormulaContext
 from confsens.errors import ConfsensError
 from confsens.formula.expressions import Expression, normalize_source, parse_expression
-from confsens.formula.history import ColumnReference, broadcast_to_rows
-from confsens.formula.parsing import Formula, list_references, parse_formula
+from confsens.formula.history import ColumnReference, History, broadcast_to_rows
+from confsens.formula.names import quote_column
+from confsens.formula.parsing import Formula, list_references
+from confsens.formula.rewriting import list_logical_operands
+from confsens.policies.classifiers import FromEstimator
 from confsens.policies.declarations import (
     ByStep,
     Condition,
     FromColumn,
-    FromEstimator,
     GracePeriod,
+    GracePeriodTracker,
     Policy,
     Rule,
     Stochastic,
     Table,
-    list_branches,
 )
 from confsens.policies.evaluation import (
-    ConditionEvaluator,
-    GracePeriodTracker,
     SelfEvaluatingPolicy,
     has_common_times,
 )
@@ -107,17 +106,16 @@ def _list_terms(
     policy: Policy, context: FormulaContext
 ) -> Iterator[tuple[dict[_Input, pd.Series], list[int]]]:
     """Yield the inputs that a formula lacks, as columns, with the steps that do."""
-    all_steps, is_long = range(len(context.specs)), context.history.timeline.is_long
+    all_steps = range(len(context.specs))
+    is_long, is_pooled = context.timeline.is_long, context.specs[0].is_pooled
     read_steps: dict[_Input, list[int]] = {}
     for step in all_steps:
-        for each in _list_inputs(policy, step, context):
+        for each in _list_inputs(policy, step, context.history):
             read_steps.setdefault(each, []).append(step)
     terms: list[dict[_Input, pd.Series]] = [{} for _ in all_steps]
     for each, steps in read_steps.items():
         # A step between two that read an input must pass it on.
-        span = (
-            all_steps if context.specs[0].is_pooled else range(steps[0], steps[-1] + 1)
-        )
+        span = all_steps if is_pooled else range(steps[0], steps[-1] + 1)
         for group in [span] if is_long else [[step] for step in span]:
             column, lacking_steps = _evaluate_input(each, group, context)
             for step in _drop_determined_steps(column, lacking_steps, context):
@@ -149,7 +147,7 @@ def _list_action_terms(
 ) -> Iterator[tuple[dict[_Input, pd.Series], list[int]]]:
     """Yield the encoded actions `by_step`, as `_list_terms` yields inputs."""
     is_pooled, all_steps = context.specs[0].is_pooled, range(len(context.specs))
-    is_long = context.history.timeline.is_long
+    is_long = context.timeline.is_long
     for steps in [list(by_step)] if is_long else [[step] for step in by_step]:
         values = _stack_steps({t: pd.Series(by_step[t]) for t in steps}, context)
         # A deterministic policy has one value for each action, and for observed().
@@ -178,96 +176,72 @@ def _cross_terms(formula: Formula, factors: Iterable[Any]) -> Formula:
     return replace(formula, terms=(*formula.terms, *products))
 
 
-def _list_inputs(
-    policy: Policy, step: int, context: FormulaContext
-) -> Iterator[_Input]:
-    branches: Sequence[Policy] = list_branches(policy)
-    history = context.history
+def _list_inputs(policy: Policy, step: int, history: History) -> Iterator[_Input]:
+    """Yield what `policy` and its branches read at `step`."""
+    branches, references = policy.branches, []
     match policy:
         case ByStep(entries):
             branches = [entries[min(step, len(entries) - 1)]]
-        case Rule():
-            yield from _list_condition_inputs(policy, context)
+        case Rule(condition):
+            yield from _list_condition_inputs(condition, history)
         case GracePeriod(conditions):
-            yield _Input(f"the phase of {policy!r}", {}, True, grace_period=policy)
+            text = f"the phase of {policy!r}"
+            yield _Input(text, is_categorical=True, grace_period=policy)
             if condition := conditions[min(step, len(conditions) - 1)]:
-                yield from _list_condition_inputs(condition, context)
+                yield from _list_condition_inputs(condition, history)
         case Table():
-            yield from (_Input(_quote_column(c), {}, True) for c in policy.on)
+            yield from (_Input(quote_column(c), is_categorical=True) for c in policy.on)
         case FromColumn(column):
-            yield _Input(_quote_column(column), {}, True)
+            yield _Input(quote_column(column), is_categorical=True)
         case Stochastic(probabilities):
             columns = (p for p in probabilities.values() if not isinstance(p, Number))
-            yield from (_Input(_quote_column(column)) for column in columns)
-        case FromEstimator(_, text, scope):
-            is_long = history.timeline.is_long
-            for factor in parse_formula(
-                text, history.frame, scope, is_long, False
-            ).factors:
-                yield from map(_Input, _format_references(factor.references))
+            yield from (_Input(quote_column(column)) for column in columns)
+        case FromEstimator():
+            factors = policy.parse_features(history).factors
+            references = [r for factor in factors for r in factor.references]
         case SelfEvaluatingPolicy():
-            yield from map(_Input, _format_references(policy.list_references(step)))
+            references = policy.list_references(step)
+    yield from map(_Input, _format_references(references))
     for branch in branches:
-        yield from _list_inputs(branch, step, context)
+        yield from _list_inputs(branch, step, history)
 
 
-def _list_condition_inputs(
-    source: Rule | Condition, context: FormulaContext
-) -> Iterator[_Input]:
+def _list_condition_inputs(condition: Condition, history: History) -> Iterator[_Input]:
     """Yield the columns of a condition, and each operand of its and, or and not."""
-    condition = ConditionEvaluator(context).parse_condition(source)
-    ids = tuple(map(id, condition.variables.values()))
-    for text in _format_references(condition.references):
+    parsed = condition.parse_expression(history)
+    for text in _format_references(parsed.references):
         yield _Input(text, is_numeric_only=True)
-    nodes = [ast.parse(normalize_source(source.expression), mode="eval").body]
-    for node in nodes:
-        match node:
-            case ast.BoolOp(values=operands):
-                nodes += operands
-            case ast.BinOp(left, ast.BitAnd() | ast.BitOr(), right):
-                nodes += [left, right]
-            case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
-                nodes.append(operand)
-            case _:
-                yield _Input(ast.unparse(node), source.scope, True, variable_ids=ids)
+    ids = tuple(map(id, parsed.variables.values()))
+    root = ast.parse(normalize_source(condition.expression), mode="eval").body
+    for text in map(ast.unparse, list_logical_operands(root)):
+        yield _Input(text, condition.scope, is_categorical=True, variable_ids=ids)
 
 
 def _format_references(references: Iterable[ColumnReference]) -> Iterator[str]:
     """Yield each reference as an expression, and for a lag the shorter lags too."""
     for reference in references:
-        texts = [_quote_column(reference.column)]
-        for kind, k in reversed(_normalize_path(reference)):
+        texts = [quote_column(reference.column)]
+        for kind, k in reversed(reference.plain_path):
             lags = ["", *(f", {j}" for j in range(2, k + 1))]
             texts = [f"{kind}({text}{lag})" for text in texts for lag in lags]
         yield from texts
 
 
-def _quote_column(column: Hashable) -> str:
-    is_name = isinstance(column, str) and column.isidentifier()
-    return str(column) if is_name and not iskeyword(str(column)) else f"Q({column!r})"
-
-
-def _normalize_path(reference: ColumnReference) -> tuple[tuple[str, int], ...]:
-    return tuple(
-        (kind.removeprefix("strict "), k)
-        for kind, k in reference.path
-        if kind != "initial"
-    )
-
-
 def _evaluate_input(
-    each: _Input, steps: Sequence[int], context: FormulaContext
+    policy_input: _Input, steps: Sequence[int], context: FormulaContext
 ) -> tuple[pd.Series, list[int]]:
     """Return the input as a column, and those of `steps` whose formula lacks it."""
     history, parts = context.history, {}
-    if each.grace_period is not None:
+    if policy_input.grace_period is not None:
         tracker = GracePeriodTracker(
-            each.grace_period, ConditionEvaluator(context), allows_missing=True
+            policy_input.grace_period, context, allows_missing=True
         )
-        parts = {t: pd.Series(tracker.compute_phases(t, None)) for t in steps}
+        parts = {t: pd.Series(tracker.compute_phases(t, True)) for t in steps}
     else:
         is_long = history.timeline.is_long
-        expression = parse_expression(each.text, history.frame, each.scope, is_long)
+        expression = parse_expression(
+            policy_input.text, history.frame, policy_input.scope, is_long
+        )
         steps = _find_lacking_steps(expression, steps, context)
         for step in steps:
             view = history.build_view([step])
@@ -275,16 +249,17 @@ def _evaluate_input(
             # A lag is undefined at first, and so is a sum of labels.
             with suppress(ConfsensError):
                 references = list_references(expression, step)
-                context.leakage_checker.check_references(each.text, references, step)
+                context.leakage_checker.check_references(
+                    policy_input.text, references, step
+                )
                 parts[step] = broadcast_to_rows(expression.evaluate(view), len(view))
     if not parts:
         return pd.Series(), []
     values = _stack_steps(_fill_constant_steps(parts, context), context)
-    if values.nunique() < 2 or (
-        each.is_numeric_only and values.dtype.kind not in "iuf"
-    ):
+    is_numeric = values.dtype.kind in "iuf"
+    if values.nunique() < 2 or (policy_input.is_numeric_only and not is_numeric):
         return pd.Series(), []
-    return _encode_values(values, each.is_categorical), list(steps)
+    return _encode_values(values, policy_input.is_categorical), list(steps)
 
 
 def _fill_constant_steps(
@@ -325,7 +300,7 @@ def _find_lacking_steps(
     """Return the `steps` whose outcome formula omits a reference of `expression`."""
 
     def list_keys(factors: Iterable[Expression]) -> set[Hashable]:
-        return {(r.column, _normalize_path(r)) for f in factors for r in f.references}
+        return {(r.column, r.plain_path) for f in factors for r in f.references}
 
     keys, time = list_keys([expression]), (context.settings.time, ())
     if time in keys and has_common_times(context):  # it then only counts the steps
