@@ -57,8 +57,11 @@ SECTIONS = {
     ],
 }
 INTERNAL = {
+    "branches",
     "build_blocks",
+    "build_evaluator",
     "check_evaluation",
+    "compute_probabilities",
     "evaluate_policy",
     "evaluate_step",
     "from_analysis",
