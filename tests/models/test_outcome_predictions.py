@@ -8,6 +8,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.tree import DecisionTreeRegressor
 
 import confsens as cs
+from tests.expected_warnings import allow_warnings
 from tests.snapshots.calls import simulate_people, simulate_visits
 
 TREE = DecisionTreeRegressor(max_depth=2)
@@ -27,6 +28,7 @@ def get_dr_scores(model, policy):
         (cs.sklearn("y ~ x", TREE), "y"),
     ],
 )
+@allow_warnings("heavy_tail")
 def test_predictions_rebuild_the_scores_of_one_step(outcome, column):
     data = simulate_people().set_axis(np.arange(600)[::-1] * 2)
     model = cs.DecisionModel(data, "a ~ x + z", outcome, repeats=2)
