@@ -34,7 +34,11 @@ class Digestible:
 
     @cached_property
     def digest(self) -> bytes:
-        return compute_digest(*_list_fields(self))
+        return compute_digest(*self.list_content())
+
+    def list_content(self) -> list[object]:
+        """Return the values that `digest` covers."""
+        return _list_fields(self)
 
 
 class Cache(dict[Hashable, Any]):

@@ -82,7 +82,9 @@ def _predict_returns(task: ScoringTask, action_count: int) -> list[FloatArray]:
     fits, (policy,) = task.fits, task.policies
     if not fits.extrapolate:
         policy = mark_unsupported(fits, policy)
-    tables = [np.zeros((action_count, len(step.actions))) for step in fits.steps]
+    tables: list[FloatArray] = [
+        np.zeros((action_count, len(step.actions))) for step in fits.steps
+    ]
     for position, fold in enumerate(task.folds.folds):
         is_test = np.zeros(fits.n_episodes, dtype=bool)
         is_test[fold.test_episodes] = True

@@ -25,7 +25,7 @@ from confsens.arrays import (
     divide_or_zero,
     sum_by_group,
 )
-from confsens.cache import Cache, Digestible, compute_digest
+from confsens.cache import Cache, Digestible
 from confsens.formula.design import Design
 from confsens.formula.parsing import Term
 
@@ -164,11 +164,10 @@ class Regressors(Digestible):
     features: Regressors | None = None
     level_terms: FloatArray | None = None
 
-    @cached_property
-    def digest(self) -> bytes:
-        """It omits the counterfactual columns, which follow from the same formula."""
+    def list_content(self) -> list[object]:
+        """Omit the counterfactual columns, which follow from the same formula."""
         actions = list(self.counterfactual_designs)
-        return compute_digest(self.design, actions, self.features, self.level_terms)
+        return [self.design, actions, self.features, self.level_terms]
 
     def get_design(self, action: int) -> Design:
         return self.counterfactual_designs.get(action, self.design)
@@ -353,10 +352,8 @@ class FollowUp(Digestible):
         assert horizons[-1] <= self.horizon, "the Cox models end at the horizon"
         ends = self.count_times(horizons, "right")
         knots = np.searchsorted(self.times, self.knots, side="right")
-        stops, counts = (
-            np.union1d(ends, knots[knots < ends[-1]]).tolist(),
-            Counter(ends.tolist()),
-        )
+        stops = np.union1d(ends, knots[knots < ends[-1]]).tolist()
+        counts = Counter(ends.tolist())
         return [(a, b, counts[b]) for a, b in pairwise([0, *stops])]
 
 
@@ -368,10 +365,11 @@ class EpisodeData(Digestible):
     weights: FloatArray
     clusters: IntArray | None
     is_complete: BoolArray  # never censored
-    propensity_designs: tuple[PropensityDesign, ...]
-    censoring_designs: tuple[PropensityDesign, ...]
-    logged_propensities: Mapping[int, Propensities]
-    logged_censoring: Mapping[int, Propensities]  # before the outcome
+    propensity_designs: tuple[PropensityDesign, ...] = ()
+    censoring_designs: tuple[PropensityDesign, ...] = ()
+    logged_propensities: Mapping[int, Propensities] = field(default_factory=dict)
+    # It applies before the outcome.
+    logged_censoring: Mapping[int, Propensities] = field(default_factory=dict)
     follow_up: FollowUp | None = None  # for a time to an event
     is_point_treatment: bool = False  # no episode ever changes its action
     transitions: Transitions | None = None  # for a pooled outcome model
@@ -444,10 +442,8 @@ def build_transitions(
 ) -> Transitions:
     """Link each stacked decision of long data to the episode's next one."""
     counts = [len(step.actions) for step in data.steps]
-    starts, episodes = (
-        np.cumsum([0, *counts]),
-        np.concatenate([*map(np.arange, counts)]),
-    )
+    starts = np.cumsum([0, *counts])
+    episodes = np.concatenate([np.arange(count) for count in counts])
     steps = np.repeat(np.arange(len(counts)), counts)
     has_next = episodes < np.array([*counts[1:], 0])[steps]
     is_used = np.concatenate(
@@ -458,12 +454,9 @@ def build_transitions(
     is_cut_off = hazard ** counts[-1] < _CUT_OFF_P_VALUE
     is_used[starts[-2] :] &= is_cut_off
     actions = np.concatenate([step.actions for step in data.steps])
+    step = Step(ALL_ROWS, actions, regressors)
     stacked = EpisodeData(
-        (Step(ALL_ROWS, actions, regressors),),
-        data.weights[episodes],
-        None,
-        data.is_complete[episodes],
-        *((), (), {}, {}),
+        (step,), data.weights[episodes], None, data.is_complete[episodes]
     )
     return Transitions(
         stacked,
@@ -483,7 +476,8 @@ def stack_rule(transitions: Transitions, steps: Sequence[StepPolicy]) -> Stacked
     taken, counts = transitions.actions[first:], np.diff([first, *ends])
 
     def stack_steps(values: Sequence[FloatArray | float]) -> FloatArray:
-        return np.concatenate(list(map(np.broadcast_to, values, counts, strict=True)))
+        pairs = zip(values, counts, strict=True)
+        return np.concatenate([np.broadcast_to(x, count) for x, count in pairs])
 
     observed = stack_steps([step.observed_probability for step in steps])
     has_observed = observed.any()

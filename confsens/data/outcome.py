@@ -165,8 +165,9 @@ def build_outcome(
                 f"{minimum:g} to {maximum:g}. Use family='gaussian'."
             )
     is_binomial = is_binary if family is None else family == "binomial"
-    rows, is_pooled = [reward[None] for reward in rewards], data.transitions is not None
-    return Outcome(data, rows, is_binary, is_binomial, is_pooled=is_pooled)
+    is_pooled = data.transitions is not None
+    batches = [reward[None] for reward in rewards]
+    return Outcome(data, batches, is_binary, is_binomial, is_pooled=is_pooled)
 
 
 def place_final_rewards(totals: FloatArray, like: Outcome) -> list[FloatArray]:

@@ -115,10 +115,8 @@ class NuisanceFits:
         for t, stages in self.stage_weights.items():
             taken, uncensored = np.ones((2, len(self.steps[t].actions)))
             for stage in stages:
-                censoring, model = (
-                    self.steps[t].censoring[stage],
-                    self.stage_censoring[stage][t],
-                )
+                censoring = self.steps[t].censoring[stage]
+                model = self.stage_censoring[stage][t]
                 taken[censoring.rows] *= model.taken
                 uncensored[censoring.rows] *= np.where(
                     censoring.is_censored, 1 - model.taken, model.taken

@@ -1,6 +1,5 @@
 """Cross-fitting folds: their number, their episodes, and each one's rows and bases."""
 
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -247,12 +246,6 @@ class FoldContext:
             ("basis", step, design, action, stage, penalty),
             lambda: build_basis(design, rows, weights, penalty),
         )
-
-    def keep_basis(
-        self, key: Hashable, build: Callable[[], OrthonormalBasis]
-    ) -> OrthonormalBasis:
-        """Return a basis that later passes can reuse, if the cache has room."""
-        return self._arrays.get_or_compute(key, build)
 
     def find_estimable_rows(
         self, step: int, action: int, stage: Stage | None = None

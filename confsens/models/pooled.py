@@ -29,7 +29,6 @@ from confsens.data.episodes import (
     stack_rule,
 )
 from confsens.data.outcome import Outcome
-from confsens.formula.design import Design
 from confsens.models.folds import FoldContext, RowSelection
 from confsens.models.regressions import (
     EstimatorRegression,
@@ -40,8 +39,8 @@ from confsens.models.regressions import (
     uses_estimator,
 )
 
-# A source's index, the action used, positions, stacked rows, and their design.
-type Route = tuple[int, int, RowIndex, RowIndex, Design]
+# An action, stacked rows, and the (batch, rows) derivatives in its values there.
+type AdjointTerm = tuple[int, RowIndex, FloatArray]
 
 
 def build_outcome_regression(
@@ -86,14 +85,12 @@ class FittedQ:
     """One step's action values. The first source that can estimate a decision does.
 
     If none can, the last one estimates the row's action in `substitutes` instead.
-    All steps share `state_routes`, which caches `_list_routes` on the states.
     """
 
     transitions: Transitions
     regressors: Regressors
     sources: tuple[Source, ...]
     substitutes: IntArray
-    state_routes: Cache = field(default_factory=Cache)
     _tables: Cache = field(default_factory=Cache, init=False)
 
     @property
@@ -105,17 +102,16 @@ class FittedQ:
         states, state_rows = self.transitions.states, self.transitions.state_rows
         if states is None or state_rows is None:
             return self._predict_rows(action, rows)
-        if self.uses_estimator:  # predict only the states that are requested
-            table = self._tables.setdefault(action, np.full(len(state_rows), np.nan))
-            if len(missing := np.unique(states[rows][np.isnan(table[states[rows]])])):
-                table[missing] = self._predict_rows(action, state_rows[missing])
-        elif action not in self._tables:
-            routes = self.state_routes.get_or_compute(
-                (action, *(source.is_last for source in self.sources)),
-                partial(self._list_routes, action, state_rows),
-            )
-            self._tables[action] = self._predict_routes(routes, len(state_rows))
-        return self._tables[action].take(states[rows])
+        if action not in self._tables:
+            self._tables[action] = np.full(len(state_rows), np.nan)
+            if not self.uses_estimator:
+                self._tables[action] = self._predict_rows(action, state_rows)
+        table, states = self._tables[action], states[rows]
+        # An estimator is slow, so it predicts only the states that are requested.
+        if self.uses_estimator and (is_missing := np.isnan(table[states])).any():
+            missing = np.unique(states[is_missing])
+            table[missing] = self._predict_rows(action, state_rows[missing])
+        return table.take(states)
 
     def compute_values(
         self, rule: StackedRule, is_needed: BoolArray | None = None
@@ -161,20 +157,9 @@ class FittedQ:
             yield self.sources[-1], substitute, positions, rows[positions]
 
     def _predict_rows(self, action: int, rows: RowIndex) -> FloatArray:
-        routes = self._list_routes(action, rows)
-        return self._predict_routes(routes, len(self.substitutes[rows]))
-
-    def _list_routes(self, action: int, rows: RowIndex) -> list[Route]:
-        routes = []
+        values = np.empty(len(self.substitutes[rows]))
         for source, used, positions, subset in self.route_rows(action, rows):
             design = self.regressors.get_design(used).take_rows(subset)
-            routes.append((self.sources.index(source), used, positions, subset, design))
-        return routes
-
-    def _predict_routes(self, routes: list[Route], row_count: int) -> FloatArray:
-        values = np.empty(row_count)
-        for index, used, positions, subset, design in routes:
-            source = self.sources[index]
             predicted = source.predictors[used](design)
             if source.recalibrate is not None:
                 predicted = source.recalibrate(used, subset, predicted)
@@ -203,7 +188,9 @@ def get_rule(fold: FoldContext, policy: StepPolicy) -> StackedRule:
     if policy.stacked_rule is not None:
         return policy.stacked_rule.select_fold(fold.rule_fold)
     steps = [policy] * (len(fold.fits.steps) - 1)
-    key = ("rule", *policy.action_probabilities.items(), policy.observed_probability)
+    key = compute_digest(
+        "rule", policy.action_probabilities, policy.observed_probability
+    )
     return fold.cache.get_or_compute(
         key, partial(stack_rule, fold.fits.transitions, steps)
     )
@@ -224,6 +211,7 @@ def _build_offset_regression(
 ) -> FormulaRegression:
     """Return one regression, for all actions, of the last rewards minus `earlier`."""
     last, actions = fold.get_transition_fold(is_last=True), earlier.transitions.actions
+    assert last.is_training is not None
     residuals = outcome.stacked_rewards * last.is_training
     for action in fold.get_estimable_transitions(is_last=True):
         rows = np.flatnonzero(last.is_training & (actions == action))
@@ -275,10 +263,6 @@ def _fit_source(
     if isinstance(regression, EstimatorRegression) and has_level_terms:
         return replace(source, recalibrate=regression.recalibrate_predictions)
     return source  # which does not keep the target in memory
-
-
-# An action, stacked rows, and the (batch, rows) derivatives in its values there.
-type AdjointTerm = tuple[int, RowIndex, FloatArray]
 
 
 @dataclass(frozen=True, eq=False)

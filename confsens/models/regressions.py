@@ -5,7 +5,7 @@ are shared between analyses through `NuisanceFits.store`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import batched, permutations
@@ -209,22 +209,10 @@ class OutcomeRegression(ABC):
     step: int
     outcome: Outcome
     target: FloatArray
-    target_key: Hashable | None = None  # SHIM
     _: KW_ONLY
     stage: Stage | None = None
     use_hinges: bool = False
     _fits: Cache = field(default_factory=Cache, init=False)
-
-    def __new__(cls, fold, step, outcome, *args, **kwargs):  # SHIM
-        if cls is OutcomeRegression:
-            is_estimator = uses_estimator(fold.fits.steps[step].regressors, outcome)
-            cls = EstimatorRegression if is_estimator else FormulaRegression
-        return object.__new__(cls)
-
-    def replace_target(self, copy: FloatArray) -> OutcomeRegression:  # SHIM
-        regression = replace(self, target=copy)
-        regression._fits.update(self._fits)
-        return regression
 
     @abstractmethod
     def predict(self, action: int, rows: RowSelection) -> FloatArray:
@@ -620,9 +608,6 @@ def fit_in_batches(
         for member, model in zip(batch, models, strict=True):
             if model is not None:
                 member.regression._fits[member.action] = model
-
-
-fit_together = fit_in_batches  # SHIM
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -170,7 +170,7 @@ def _fit_estimator(
     for rows, options in samples:
         errors = []
         for as_frame in layouts:
-            model = _clone_for_fit(estimator, seed)
+            model = _clone_for_fit(estimator, seed, is_weighted=bool(options))
             features = _get_features(design.take_rows(rows), as_frame)
             try:
                 model.fit(features, target[rows], **options)
@@ -184,7 +184,7 @@ def _fit_estimator(
     raise _build_call_error(estimator, "fit", design, errors[0], hint) from errors[0]
 
 
-def _clone_for_fit(estimator: Any, seed: int) -> Any:
+def _clone_for_fit(estimator: Any, seed: int, is_weighted: bool) -> Any:
     """Return a seeded clone, whose pipelines take `sample_weight` by that name."""
     from sklearn import clone, get_config
     from sklearn.pipeline import Pipeline
@@ -197,14 +197,14 @@ def _clone_for_fit(estimator: Any, seed: int) -> Any:
         elif getattr(component, "random_state", 0) is None:  # a splitter
             component.random_state = seed % 2**32
         if (
-            isinstance(component, Pipeline)
+            is_weighted
+            and isinstance(component, Pipeline)
             and not get_config()["enable_metadata_routing"]
         ):
             component.__class__ = _derive_weighted_pipeline(component.__class__)
     return model
 
 
-@cache
 def _derive_weighted_pipeline(base: Any) -> type:
     """A search or a calibrator ignores weights that are named `step__sample_weight`."""
 
