@@ -1,8 +1,8 @@
 """`check_balance`: covariate balance between two arms, before and after weighting."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from confsens.api.plan import (
 )
 from confsens.api.result import Result
 from confsens.data.covariates import BalanceTerms
-from confsens.diagnostics.balance import measure_balance
+from confsens.diagnostics.balance import find_focal_arm, measure_balance
 from confsens.errors import ConfsensError
 from confsens.inference.target import Group
 from confsens.policies.declarations import PolicyLike
@@ -38,6 +38,12 @@ _COLUMNS = [
     "smd_after",
     "variance_ratio",
 ]
+_TARGET_NAMES = {
+    "all": "everyone (ATE)",
+    "treated": "the treated (ATT)",
+    "control": "the controls (ATC)",
+    "overlap": "the overlap population (ATO)",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,7 +136,9 @@ def check_balance(
     first, second = map(repr, arms.by_name.values())
     header = (
         ("Data", describe_data(model.context, model.fits)),
-        *balance.describe_comparison(first, second, target),
+        ("Treated", first),
+        ("Control", second),
+        ("Target", _describe_target(inputs)),
     )
     groups = ("subgroup",) if population.subgroups else ()
     diagnostics = inputs.diagnose_overlap((), table)
@@ -141,10 +149,6 @@ def check_balance(
 
 def _measure_group(inputs: Inputs, group: Group, terms: BalanceTerms) -> pd.DataFrame:
     fits, population = inputs.fits, group.population
-    if population is not None and population.members is not None:
-        # The comparison before weighting is among the members too.
-        data = replace(fits.data, weights=fits.data.weights * population.members)
-        fits = replace(fits, data=data)
     return measure_balance(
         fits,
         terms,
@@ -156,7 +160,19 @@ def _measure_group(inputs: Inputs, group: Group, terms: BalanceTerms) -> pd.Data
     )
 
 
-def _join_column_names(model: DecisionModel, covariates: Any) -> Any:
+def _describe_target(inputs: Inputs) -> str:
+    target = inputs.plan.target
+    text = _TARGET_NAMES.get(target.name, f"those for whom {target.name}")
+    if target.trim is not None:
+        text += f", with a propensity from {target.trim[0]:g} to {target.trim[1]:g}"
+    focal_index = find_focal_arm(inputs.policies.values(), inputs.target.arm_mask)
+    owner = "the pooled" if focal_index is None else "their"
+    return f"{text}; SMDs use {owner} unweighted SD"
+
+
+def _join_column_names(
+    model: DecisionModel, covariates: str | Sequence[str] | None
+) -> str | Sequence[str] | None:
     """Convert a list without "~" to one formula, so that it is not read by step."""
     if isinstance(covariates, pd.Index):
         covariates = list(covariates)

@@ -5,7 +5,7 @@ step's propensities and censoring model are right, the weighted followers have t
 set's distribution of the history, whatever the earlier actions did to it.
 """
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import NormalDist
@@ -98,7 +98,8 @@ def measure_balance(
     With `is_contrast`, the first of two policies is compared with the second. Otherwise
     each is compared with its risk set, which then serves as the control arm. A step
     that changes no weight is included only with `include_unweighted`. `is_treated` and
-    `population` define the target, as for `diagnose_policy`.
+    `population` define the target, as for `diagnose_policy`. The comparison before
+    weighting is among the episodes whose weight in `population` is positive.
 
     Within `subgroups`, an SMD above `MAX_SMD` is often sampling error, so only the
     imbalanced terms get a row. Its column "within" has the subgroup's name.
@@ -136,6 +137,14 @@ def measure_balance(
     limits = np.maximum(z * table.std_error, MAX_SMD)
     table["is_imbalanced"] = (table.smd_after.abs() > limits) & (table.ess >= MIN_ESS)
     return table[table.is_imbalanced | table.within.isna()]
+
+
+def find_focal_arm(
+    policies: Iterable[EvaluatedPolicy], is_treated: BoolArray | None
+) -> int | None:
+    """Return the index of the policy whose followers are the target itself, if any."""
+    observed = [i for i, p in enumerate(policies) if not p[0].action_probabilities]
+    return observed[0] if observed and is_treated is not None else None
 
 
 def find_worst_balance(table: pd.DataFrame) -> WorstBalance | None:
@@ -276,9 +285,7 @@ def _iterate_comparisons(
     population: FloatArray | BoolArray | None,
 ) -> Iterator[_Comparison]:
     """Yield the comparison of one or two `policies` at each step."""
-    # An arm that is left as observed is the treated themselves.
-    observed = [i for i, p in enumerate(policies) if not p[0].action_probabilities]
-    focal_index = observed[0] if observed and is_treated is not None else None
+    focal_index = find_focal_arm(policies, is_treated)
     by_policy = [
         _iterate_arms(TargetWeights(fits, policy, is_treated=is_treated), population)
         for policy in policies
@@ -295,7 +302,10 @@ def _iterate_arms(
     fits, clusters = weights.fits, weights.fits.data.clusters
     # The first step's risk set is the target, without the untreated who represent it.
     members = 1.0 if weights.is_treated is None else weights.is_treated
-    unweighted = fits.data.weights.copy()
+    unweighted, sampling_weights = fits.data.weights.copy(), fits.weights
+    if population is not None:
+        unweighted *= population > 0
+        sampling_weights = sampling_weights * population
     for t, policy in enumerate(weights.policy):
         rows = fits.steps[t].rows
         scale, is_member = take_rows(weights.scale, rows), take_rows(members, rows)
@@ -308,9 +318,7 @@ def _iterate_arms(
         matrix[_FOLLOWERS_BEFORE] = unweighted[rows]
         matrix[_RISK_SET] = weights.before[t] * (scale if t else is_member)
         matrix[_FOLLOWERS] = weights.after[t] * scale
-        matrix[_FOLLOWERS : _RISK_SET + 1] *= fits.weights[rows]
-        if population is not None:
-            matrix[:4] *= population[rows]
+        matrix[_FOLLOWERS : _RISK_SET + 1] *= sampling_weights[rows]
         variances = _compute_ratio_variance(fits, t, policy)
         yield _Arm(matrix, variances, None if clusters is None else clusters[rows])
 

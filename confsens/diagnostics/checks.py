@@ -11,7 +11,7 @@ from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.preprocessing import FormulaContext
 from confsens.estimators.horizons import measure_unobservable
-from confsens.estimators.scores import BoundGrid, Scores
+from confsens.estimators.scores import BoundGrid
 from confsens.estimators.weights import MIN_ESS, compute_effective_size
 from confsens.inference.estimand import Estimand, ScoreRequest
 from confsens.inference.estimation import Estimation
@@ -114,21 +114,22 @@ def check_estimates(names: Sequence[Hashable], result: Estimation) -> Iterator[F
 
 def measure_variance_shares(result: Estimation) -> list[float]:
     """Return each policy's largest share of the variance from a single episode."""
-    weights, grid = result.estimand.fits.weights, result.grid
-
-    def measure_share(scores: Scores, row: int) -> float:
-        values = scores.values[row]
-        if np.ptp(values) <= 1e-12 * np.abs(values).max():
-            return 0.0
-        squares = (weights * (values - values @ weights / weights.sum())) ** 2
-        return float(squares.max() / (squares.sum() or 1))
-
-    rows = {int(grid.lower_rows[-1]), int(grid.upper_rows[-1])}
+    fits, grid = result.estimand.fits, result.grid
     if not result.estimand.estimator.uses_propensities:
-        rows = set()
+        return [0.0] * len(result.scores)
+    rows = {int(grid.lower_rows[-1]), int(grid.upper_rows[-1])}
     return [
-        max((measure_share(s, row) for row in rows), default=0.0) for s in result.scores
+        max(_measure_variance_share(fits, scores.values[row]) for row in rows)
+        for scores in result.scores
     ]
+
+
+def _measure_variance_share(fits: NuisanceFits, values: FloatArray) -> float:
+    minimum, maximum = values.min(), values.max()
+    if maximum - minimum <= 1e-12 * max(-minimum, maximum):
+        return 0.0
+    squares = (fits.weights * (values - fits.compute_mean(values))) ** 2
+    return float(squares.max() / (squares.sum() or 1))
 
 
 def check_variance_shares(
@@ -147,21 +148,19 @@ def measure_clipping(estimand: Estimand) -> tuple[FloatArray, FloatArray]:
         replace(estimand.fits, min_propensity=0.0, max_weight=np.inf)
     )
     request = ScoreRequest(BoundGrid.build_two_sided())
-    return unclipped.compute_values(request)[:, 0], clipped.compute_values(request)[
-        :, 0
-    ]
+    before, after = (
+        each.compute_values(request)[:, 0] for each in (unclipped, clipped)
+    )
+    return before, after
 
 
 def _count_rows_per_coefficient(estimand: Estimand) -> float:
-    policies, minimum = estimand.policies, np.inf
+    minimum = np.inf
     for t, step in enumerate(estimand.outcome.data.steps):
-        design, is_shared = (
-            step.regressors.design,
-            bool(step.regressors.counterfactual_designs),
-        )
-        for action in {
-            a for policy in policies for a in policy[t].action_probabilities
-        }:
+        design = step.regressors.design
+        is_shared = bool(step.regressors.counterfactual_designs)
+        actions = {a for p in estimand.policies for a in p[t].action_probabilities}
+        for action in actions:
             row_count = int(np.count_nonzero(is_shared | (step.actions == action)))
             minimum = min(minimum, row_count / (design.n_groups + len(design.dense)))
     return minimum
@@ -203,9 +202,8 @@ def find_wide_margins(result: Estimation, index: int) -> BoolArray:
     quantiles = compute_t_quantile(result.options.level, estimate.degrees_of_freedom)
     margins = np.array([curves.lower - curves.ci_lower, curves.ci_upper - curves.upper])
     std_errors = np.array([curves.std_error_lower, curves.std_error_upper])
-    limits = _MAX_MARGIN_RATIO * quantiles * std_errors[..., index] + 1e-12 * np.abs(
-        curves.estimate
-    )
+    rounding = 1e-12 * np.abs(curves.estimate)
+    limits = _MAX_MARGIN_RATIO * quantiles * std_errors[..., index] + rounding
     return (margins[..., index] > limits).any(axis=0)
 
 

@@ -13,7 +13,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, RowIndex
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, RowIndex, take_rows
 from confsens.data.episodes import (
     EvaluatedPolicy,
     Probability,
@@ -132,10 +132,8 @@ def _mark_step(
         is_unsupported |= beyond_sample.get(action, False)
         if fold is not None:
             is_unsupported |= ~fold.find_estimable_rows(step, action)
-        if is_unsupported.any() and np.any(
-            part := np.where(is_unsupported, probability, 0.0)
-        ):
-            unsupported[action] = part
+        if is_unsupported.any() and np.any(probability * is_unsupported):
+            unsupported[action] = np.where(is_unsupported, probability, 0.0)
     is_unobservable = _find_unobservable(fits, step, fold)
     if not unsupported and is_unobservable is None:
         return policy
@@ -252,14 +250,22 @@ def measure_ratio_deficit(
 
 
 @np.errstate(over="ignore", invalid="ignore")  # the overlap checks report an overflow
-def has_ratio_deficit(fits: NuisanceFits, marked: EvaluatedPolicy) -> bool:
-    """Return whether the logged ratios of some step clearly average less than 1.
+def has_ratio_deficit(
+    fits: NuisanceFits, marked: EvaluatedPolicy, populations: Sequence[FloatArray] = ()
+) -> bool:
+    """Return whether a step's logged ratios clearly average less than 1.
 
-    Dropped episodes are no excuse: if they held the weight, its return is unknown too.
+    Each of `populations` is tested too, since everyone else could dilute its deficit.
+    It ignores `dropped_count`: the return of a dropped episode is unknown too.
     """
-    return bool(fits.data.logged_propensities) and any(
-        measure_ratio_deficit(fits, marked[t], t, reach)
+    if not fits.data.logged_propensities:
+        return False
+    return any(
+        measure_ratio_deficit(
+            fits, marked[t], t, reach * take_rows(weights, fits.steps[t].rows)
+        )
         for t, reach in enumerate(Weights(fits, marked).before)
+        for weights in (1.0, *populations)
     )
 
 

@@ -236,11 +236,6 @@ def iterate_weights(
             yield step.after
 
 
-def compute_weights(fits: NuisanceFits, policy: EvaluatedPolicy) -> FloatArray:
-    """Superseded by `Weights`."""
-    return Weights(fits, policy).final
-
-
 def require_followers(weights: FloatArray) -> None:
     """Raise OverlapError if all importance `weights` are 0."""
     if not weights.any():

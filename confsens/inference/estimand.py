@@ -307,7 +307,7 @@ class Estimand:
         if fold is not None and has_pooled_table(fits):
             return marked
         populations = [g.population_weights for g in self.target.groups if g.population]
-        if has_ratio_deficit(fits, marked) or (
+        if has_ratio_deficit(fits, marked, populations) or (
             estimator.is_weighting
             and measure_weight_deficit(
                 fits, self.outcome, marked, populations, is_cautious=True
@@ -384,22 +384,21 @@ class Estimand:
         fits, outcome = self.fits, self.outcome
         events = self.build_event_model(grid) if grid.is_confounded else None
 
+        def widen_scores(policy: EvaluatedPolicy, scores: Scores) -> Scores:
+            scores = widen_for_absent_weight(fits, outcome, grid, policy, scores)
+            return widen_unobservable(fits, outcome, grid, policy, scores)
+
         @cache
         def finish_scores(policy: EvaluatedPolicy, index: int) -> Scores:
-            group, scores = self.target.groups[index], tables[index][policy]
-            scores = widen_for_absent_weight(fits, outcome, grid, policy, scores)
-            scores = widen_unobservable(fits, outcome, grid, policy, scores)
+            group = self.target.groups[index]
+            scores = widen_scores(policy, tables[index][policy])
             if events is not None:
                 weights = group.population_weights
                 scores = events.allow_for_absent_events(policy, scores, weights)
             if group.arm_mask is not None:
-                reference = widen_unobservable(
-                    fits,
-                    outcome,
-                    grid,
-                    build_reference(policy),
-                    references[index][policy],
-                )
+                # Outside the target, both must impute the same returns to cancel.
+                reference = references[index][policy]
+                reference = widen_scores(build_reference(policy), reference)
                 scores = _subtract_outside(scores, reference, group.arm_mask)
             if group.population is not None:
                 scores = replace(

@@ -242,6 +242,7 @@ def build_reference(policy: EvaluatedPolicy) -> EvaluatedPolicy:
     first = replace(
         OBSERVED_STEP,
         is_unobservable=policy[0].is_unobservable,
+        has_absent_weight=policy[0].has_absent_weight,
         censoring_scale=policy[0].censoring_scale,
     )
     return (first, *policy[1:])

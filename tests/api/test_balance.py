@@ -18,11 +18,27 @@ from tests.reporting.helpers import (
 
 DATA = simulate_single_step(1500)
 MODEL = build_model(DATA)
+COVARIATES = "~ z + g + x:g"
 
 
 def build_cohort_model(propensity, n=6000):
     options = {"episode": "id", "time": "t", "terminal": True}
     return cs.DecisionModel(simulate_cohort(n, 0), propensity, "Y ~ L", **options)
+
+
+def assert_table_matches(table, data, after, before, focal_index):
+    """`after` and `before` have each arm's weights. `focal_index` selects the SD."""
+    columns = {"z": data.z, "g[p]": data.g == "p", "x:g[r]": data.x * (data.g == "r")}
+    for term, x in columns.items():
+        ddof = int(x.dtype != bool)
+        means = [np.average(x, weights=w) for w in (*after, *before)]
+        variances = [np.cov(x, aweights=w, ddof=ddof) for w in (*after, *before)]
+        within = variances[2:] if focal_index is None else variances[2 + focal_index]
+        std = np.sqrt(np.mean(within))
+        smds = [(means[2] - means[3]) / std, (means[0] - means[1]) / std]
+        expected = [1, *means[:2], *smds, variances[0] / variances[1]]
+        actual = table.set_index("term").loc[term]
+        np.testing.assert_allclose(actual, expected, rtol=1e-8)
 
 
 @pytest.mark.reference
@@ -50,18 +66,46 @@ def test_table_matches_a_direct_computation(action, target):
     tilts = {"treated": p[1], "control": p[0], "overlap": p[1] * p[0] / (p[1] + p[0])}
     after = [model.get_weights(a) * data.w * tilts.get(target, 1) for a in (1, 0)]
     before = [data.w * (weights > 0) for weights in after]
-    table = check_balance(model, 1, 0, target, "~ z + g + x:g").tidy().set_index("term")
-    columns = {"z": data.z, "g[p]": data.g == "p", "x:g[r]": data.x * (data.g == "r")}
-    for term, x in columns.items():
-        ddof = int(x.dtype != bool)
-        means = [np.average(x, weights=w) for w in (*after, *before)]
-        variances = [np.cov(x, aweights=w, ddof=ddof) for w in (*after, *before)]
-        by_target = {"treated": variances[2], "control": variances[3]}
-        std = np.sqrt(by_target.get(target, np.mean(variances[2:])))
-        smds = [(means[2] - means[3]) / std, (means[0] - means[1]) / std]
-        expected = [1, *means[:2], *smds, variances[0] / variances[1]]
-        np.testing.assert_allclose(table.loc[term], expected, rtol=1e-8)
-    assert list(table.index[1:4]) == ["g[p]", "g[q]", "g[r]"]
+    table = check_balance(model, 1, 0, target, COVARIATES).tidy()
+    focal_index = {"treated": 0, "control": 1}.get(target)
+    assert_table_matches(table, data, after, before, focal_index)
+    assert list(table.term[1:4]) == ["g[p]", "g[q]", "g[r]"]
+
+
+@pytest.mark.parametrize(
+    ("target", "trim"),
+    [
+        ("all", None),
+        ("all", (0.3, 0.7)),
+        ("overlap", None),
+        ("treated", (0.3, 0.7)),
+        ("z > -0.5", None),
+        ("z > -0.5", (0.3, 0.7)),
+        ("a == 1", None),
+        ("a == 0 and z > -0.5", None),
+    ],
+)
+@pytest.mark.parametrize("subgroups", [None, "b"])
+def test_target_populations_match_a_direct_computation(target, trim, subgroups):
+    """The propensities are logged, since fitted ones are recalibrated in a subgroup."""
+    p = expit(0.6 * DATA.x + 0.9 * DATA.b - 0.3)
+    logged = cs.logged("a", {0: "p0", 1: "p1"})
+    model = build_model(DATA.assign(p0=1 - p, p1=p), logged, weights="w")
+    is_kept = p.between(*trim or (0, 1)) & ((DATA.z > -0.5) | ("z" not in target))
+    tilts = {"overlap": p * (1 - p), "treated": p, "a == 1": p}
+    tilt = 1 - p if target.startswith("a == 0") else tilts.get(target, 1)
+    focal_index = {"treated": 0, "a == 1": 0, "a == 0 and z > -0.5": 1}.get(target)
+    table = check_balance(
+        model, 1, 0, target, COVARIATES, trim=trim, subgroups=subgroups
+    ).tidy()
+    parts, masks = [table], [True]
+    if subgroups:
+        parts = [part.drop(columns="subgroup") for _, part in table.groupby("subgroup")]
+        masks = [DATA.b == level for level in sorted(DATA.b.unique())]
+    for part, is_member in zip(parts, masks, strict=True):
+        before = [DATA.w * (is_kept & is_member & (DATA.a == a)) for a in (1, 0)]
+        after = [before[0] * tilt / p, before[1] * tilt / (1 - p)]
+        assert_table_matches(part, DATA, after, before, focal_index)
 
 
 def test_overlap_weights_balance_the_propensity_terms_exactly():

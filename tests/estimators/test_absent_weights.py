@@ -33,13 +33,14 @@ def simulate_log(row_count, blind_share, seed=0, item_count=3):
     return data, 0.6 * (1 - blind_share)
 
 
-def build_chain(lengths, seed, missing_share=0, **options):
-    """Each action 1 pays 1, so that `always(1)` is worth the mean length."""
+def build_chain(lengths, seed, missing_share=0, offset=0, **options):
+    """Each action 1 pays 1, so `always(1)` is worth the mean length plus `offset`."""
     rng = np.random.default_rng(seed)
     data = pd.DataFrame({"id": np.repeat(np.arange(len(lengths)), lengths), "p": 0.5})
     data["t"] = data.groupby("id").cumcount()
     data["a"] = rng.integers(2, size=len(data))
     data["r"] = data.a + 0.1 * rng.normal(size=len(data))
+    data["r"] += offset * (data.t == lengths[data.id] - 1)
     is_missing = rng.random(len(lengths)) < missing_share
     data["r"] = data.r.mask(is_missing[data.id] & (data.t == 0))
     return cs.DecisionModel(data, cs.logged("a", "p"), "r ~ 1", **LONG, **options)
@@ -109,6 +110,25 @@ def test_weighting_bounds_allow_for_absent_trajectories(bound):
     table = cs.policy_bounds(model, cs.always(1), [1, 2], 1, bound=bound).tidy()
     assert (table.ci_lower < lengths.mean()).all()
     assert (table.ci_upper > lengths.mean()).all()
+
+
+@pytest.mark.parametrize("offset", [-100, 100])
+def test_limits_among_the_treated_allow_for_absent_trajectories(offset):
+    lengths = np.repeat([3, 20], 1000)
+    model = build_chain(lengths, 0, offset=offset)
+    table = cs.policy_value(model, cs.always(1), ["ipw", "wis"], target="a == 1").tidy()
+    expected = offset + lengths.mean()
+    assert ((table.ci_lower < expected) & (expected < table.ci_upper)).all()
+
+
+def test_deficit_in_a_small_subgroup_is_bounded():
+    """Among everyone, the deficit of 2% is within sampling error."""
+    blind, expected = simulate_log(1000, 0.4)
+    complete, _ = simulate_log(19_000, 0, seed=1)
+    data = pd.concat([blind.assign(site="a"), complete.assign(site="b")])
+    model = cs.DecisionModel(data, cs.logged("item", "p"), "y ~ 1", folds=2, repeats=1)
+    row = cs.policy_value(model, cs.always(0), subgroups="site").tidy().iloc[0]
+    assert row.ci_lower < expected < row.ci_upper
 
 
 def test_absent_weight_withholds_the_verdict_and_the_selection():
