@@ -1,8 +1,7 @@
-"""The event by a given time, as an outcome with two values."""
+"""The event by a given time as an outcome with two values, and follow-up to it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -18,11 +17,11 @@ from confsens.data.outcome import Horizon, Outcome
 from confsens.errors import ConfsensError, DataError, LimitError, OverlapError
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.support import get_support_threshold
-from confsens.estimators.weights import compute_importance_ratio
+from confsens.estimators.weights import Weights, compute_importance_ratio
 from confsens.models.fits import NuisanceFits
 from confsens.validation import coerce_list, validate_number, validate_step
 
-MAX_TIMES = 10_000
+MAX_TIMES = 10_000  # of one call
 
 
 def restrict_outcome(fits: NuisanceFits, outcome: Outcome, time: float) -> Outcome:
@@ -86,7 +85,9 @@ def _replace_follow_up(
     return fits, restrict_outcome(fits, outcome, follow_up.horizon)
 
 
-def validate_times(name: str, times: Any, data: EpisodeData) -> list[float]:
+def validate_times(
+    name: str, times: float | Sequence[float], data: EpisodeData
+) -> list[float]:
     """Return `times` in increasing order. Raise if one is outside the follow-up."""
     follow_up = data.follow_up
     assert follow_up is not None
@@ -131,14 +132,14 @@ def count_at_risk(
     follow_up = fits.data.follow_up
     assert follow_up is not None
     exits = follow_up.ranks.copy()
-    for t in reversed(range(len(policy))):
-        deviates = compute_importance_ratio(fits, policy, t) == 0
-        exits[np.arange(len(exits))[fits.steps[t].rows][deviates]] = t - 1
+    for t, ratio in reversed(list(enumerate(Weights(fits, policy).ratios))):
+        deciding = fits.steps[t].rows
+        exits[deciding] = np.where(ratio == 0, t - 1, exits[deciding])
     exits = np.sort(exits[rows])
     return len(exits) - np.searchsorted(exits, follow_up.count_times(times))
 
 
-def compute_unobservable_mass(
+def _compute_unobservable_mass(
     fits: NuisanceFits, policy: EvaluatedPolicy, outcome: Outcome
 ) -> FloatArray | float:
     """Return the weights that `policy` gives to episodes with no follow-up so late."""
@@ -151,7 +152,7 @@ def measure_unobservable(
     fits: NuisanceFits, policy: EvaluatedPolicy, outcome: Outcome
 ) -> float:
     """Return the fraction of the population that has no follow-up under `policy`."""
-    mass = compute_unobservable_mass(fits, policy, outcome)
+    mass = _compute_unobservable_mass(fits, policy, outcome)
     return float(fits.compute_mean(mass)) if isinstance(mass, np.ndarray) else 0.0
 
 
@@ -162,10 +163,8 @@ def check_follow_up(
 
     A subgroup without follow-up is uninformative, and does not stop the others.
     """
-    fraction, follow_up = (
-        measure_unobservable(fits, policy, outcome),
-        fits.data.follow_up,
-    )
+    fraction = measure_unobservable(fits, policy, outcome)
+    follow_up = fits.data.follow_up
     if fraction > MAX_UNSUPPORTED and follow_up and not follow_up.subgroups:
         raise OverlapError(
             f"At time {get_horizon_time(outcome):g}, nobody is left uncensored to "
@@ -187,6 +186,6 @@ def widen_unobservable(
     scores: Scores,
 ) -> Scores:
     """Move each bound outwards by the mass that has no follow-up."""
-    if not np.any(mass := compute_unobservable_mass(fits, policy, outcome)):
+    if not np.any(mass := _compute_unobservable_mass(fits, policy, outcome)):
         return scores
     return replace(scores, values=scores.values - grid.row_signs[:, None] * mass)
