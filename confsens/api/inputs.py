@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from confsens.api.plan import (
     TargetPlan,
     require_all_propensities,
 )
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import FloatArray
 from confsens.data.covariates import BalanceTerms
 from confsens.data.episodes import MAX_UNSUPPORTED, EvaluatedPolicy
 from confsens.data.modifiers import EffectModifiers, read_modifiers
@@ -185,16 +186,16 @@ def prepare_inputs(
     model, declared, levels = plan.model, plan.target, plan.target.list_levels()
     policies = evaluated or evaluate_policies(model, plan.policies)
     if levels:
-        actions = _list_actions(policies.values(), slice(None))
-        model = model._recalibrate_fits(np.array(levels), actions)
+        steps = chain.from_iterable(policies.values())
+        actions = {action for step in steps for action in step.action_probabilities}
+        model = model._recalibrate_fits(np.array(levels), sorted(actions))
         policies = evaluate_policies(model, plan.policies)
     fits, outcome = plan.axis.restrict_data(model.fits, model.outcome)
     arm_mask = None
     if (masks := declared.arm_masks) is not None:
         require_all_propensities(model, f"target={declared.name!r}")
-        fits = _condition_on_arm(
-            fits, masks, _list_actions(policies.values(), slice(1))
-        )
+        if len(fits.observed_actions[0]) > 2:
+            fits = fits.condition_on_target(masks)
         policies = {n: restrict_to_arm(fits, p, masks) for n, p in policies.items()}
         arm_mask = masks[fits.steps[0].actions, np.arange(fits.n_episodes)]
     groups = [Group(fits, each, arm_mask) for each in declared.list_populations()]
@@ -230,23 +231,6 @@ def condition_on_inputs(
         _raise_errors(check_action_memory(name, policy, fold, opaque_actions[name]))
     context, terms = add_policy_terms(model.context, named, opaque_actions)
     return model._replace_outcome_terms(context, terms) if terms else model, terms
-
-
-def _list_actions(policies: Iterable[EvaluatedPolicy], steps: slice) -> list[int]:
-    by_step = (step for policy in policies for step in policy[steps])
-    return sorted({action for step in by_step for action in step.action_probabilities})
-
-
-def _condition_on_arm(
-    fits: NuisanceFits, masks: BoolArray, actions: Sequence[int]
-) -> NuisanceFits:
-    """Let the episodes with one of `actions` represent only those in the target."""
-    observed = fits.observed_actions[0]
-    if len(observed) <= 2:
-        return fits
-    (own,) = [a for a in observed if masks[a].any()]
-    others = [a for a in actions if a != own]
-    return fits.condition_on_pair((own, *others)) if others else fits
 
 
 def _require_members(declared: TargetPlan, groups: Sequence[Group]) -> None:

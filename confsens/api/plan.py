@@ -387,9 +387,10 @@ def _select_estimators(
     if estimator is None:
         return bounds
     estimators = parse_estimators(estimator)
-    if is_bounded and len(estimators) == 1 and estimators[0].default_bound:
+    needs_bounds = is_bounded or [bound.name for bound in bounds] != ["tight"]
+    if needs_bounds and len(estimators) == 1 and estimators[0].default_bound:
         return bounds
-    if is_bounded or [bound.name for bound in bounds] != ["tight"]:
+    if needs_bounds:
         raise ConfsensError(
             "estimator= is for gamma=1, which assumes no hidden confounding. For"
             " bounds, leave it out and choose with bound=."

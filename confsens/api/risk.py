@@ -255,6 +255,7 @@ def estimate_risk(
     scale: str = "difference",
     estimator: str | Sequence[str] = "dr",
     competing_effect: str | None = None,
+    bound: str | Sequence[str] = "tight",
     sensitivity_model: str | SensitivityModel = "rosenbaum",
     gamma_power: Mapping[int, float] | None = None,
     level: float = 0.95,
@@ -277,7 +278,7 @@ def estimate_risk(
         fitted to the follow-up until the last of `times`.
     baseline : policy, or one of the names in `policies`, optional
         Each curve is then a contrast with it.
-    gamma, confounded, sensitivity_model, gamma_power
+    gamma, confounded, bound, sensitivity_model, gamma_power
         As in `policy_bounds`.
     target, trim, subgroups
         As in `treatment_effect`. Here "treated", "control", "overlap" and `trim` need
@@ -313,6 +314,7 @@ def estimate_risk(
         model,
         gamma=gamma,
         confounded=confounded,
+        bound=bound,
         sensitivity_model=sensitivity_model,
         estimator=estimator,
         gamma_power=gamma_power,

@@ -91,6 +91,7 @@ class Population:
     ) -> tuple[FloatArray, FloatArray]:
         """Return the first action's share of the two propensities, and their sum."""
         assert self.actions is not None
+        fits = fits.unconditional or fits
         first, second = (get_propensity_ceiling(fits, 0, a) for a in self.actions)
         total = first + second
         return first / np.where(total > 0, total, 1), total
@@ -229,7 +230,7 @@ def restrict_to_arm(
     is_member = masks[actions, np.arange(len(actions))]
     probabilities = {}
     for action, probability in policy[0].action_probabilities.items():
-        others = masks[np.arange(len(masks)) != action]
+        others = masks[[a for a in fits.observed_actions[0] if a != action]]
         is_changed = others.any(axis=0) & (is_member | (actions == action))
         if np.any(changed := probability * is_changed):
             probabilities[action] = probability if is_changed.all() else changed

@@ -8,7 +8,14 @@ from operator import mul
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, IndexedColumns, IntArray, RowIndex
+from confsens.arrays import (
+    BoolArray,
+    FloatArray,
+    IndexedColumns,
+    IntArray,
+    RowIndex,
+    divide_or_zero,
+)
 from confsens.cache import Cache, FitStore, compute_digest
 from confsens.data.episodes import (
     MIN_EXPECTED_COUNT,
@@ -35,7 +42,7 @@ type ProbabilityModels = tuple[
 class NuisanceFits:
     """`propensities` and `stage_censoring` hold probabilities by step, before clipping.
 
-    With `action_pair`, `propensities` are conditional on taking one of those actions,
+    With `target_masks`, the first `propensities` are as in `condition_on_target`,
     and `unconditional` holds the original fits. `extrapolate` leaves unsupported
     decisions to the outcome model as it was declared. Copies share `store`, whose keys
     therefore cover all the inputs of a fit.
@@ -50,7 +57,7 @@ class NuisanceFits:
     min_propensity: float = 0.0
     max_weight: float = np.inf
     extrapolate: bool = False
-    action_pair: tuple[int, int] | None = None
+    target_masks: BoolArray | None = None
     unconditional: NuisanceFits | None = None
     store: FitStore = field(default_factory=FitStore)
 
@@ -197,24 +204,31 @@ class NuisanceFits:
             self,
             propensities=propensities,
             stage_censoring=censoring,
-            action_pair=None,
+            target_masks=None,
             unconditional=None,
         )
-        return fits.condition_on_pair(self.action_pair) if self.action_pair else fits
+        masks = self.target_masks
+        return fits if masks is None else fits.condition_on_target(masks)
 
-    def condition_on_pair(self, pair: tuple[int, int]) -> NuisanceFits:
-        """Condition a single decision on its action being one of `pair`."""
-        taken, by_action = self.propensities[0].taken, self.propensities[0].by_action
-        assert by_action is not None
-        total = by_action[pair[0]] + by_action[pair[1]]
-        total = np.where(np.isin(self.steps[0].actions, pair), total, 1.0)
-        conditional = Propensities(
-            taken / total, {a: by_action[a] / total for a in pair}
-        )
+    def condition_on_target(self, masks: BoolArray) -> NuisanceFits:
+        """Condition each first action on that action or one in the target being taken.
+
+        Row a of `masks` marks the episodes that are in the target if they take a.
+        """
+        first, actions = self.propensities[0], self.steps[0].actions
+        assert first.by_action is not None
+        in_target = sum(masks[a] * p for a, p in first.by_action.items())
+        by_action, taken = {}, np.ones(len(actions))
+        for action, propensity in first.by_action.items():
+            total = in_target + ~masks[action] * propensity
+            by_action[action] = divide_or_zero(propensity, total)
+            np.divide(
+                first.taken, total, out=taken, where=(actions == action) & (total > 0)
+            )
         return replace(
             self,
-            propensities={**self.propensities, 0: conditional},
-            action_pair=pair,
+            propensities={**self.propensities, 0: Propensities(taken, by_action)},
+            target_masks=masks,
             unconditional=self,
         )
 

@@ -68,15 +68,17 @@ class PropensityInfluence:
         the standard error of a model with many coefficients.
         """
         fits, by_action = self._fits, dict(gradient.by_action)
-        if fits.action_pair is not None and 0 in gradient.taken:
-            # A conditional propensity is divided by the sum of the pair's.
-            total = gradient.taken[0] + sum(
-                by_action.get((0, a), 0.0) for a in fits.action_pair
+        if fits.unconditional is not None and 0 in gradient.taken:
+            # A conditional propensity is divided by its sum with those of the target.
+            original, actions = (
+                fits.unconditional.propensities[0],
+                fits.steps[0].actions,
             )
-            for action, conditional in (fits.propensities[0].by_action or {}).items():
-                by_action[0, action] = (
-                    by_action.get((0, action), 0.0) - total * conditional
-                )
+            scaled = gradient.taken[0] * (fits.propensities[0].taken / original.taken)
+            assert fits.target_masks is not None and original.by_action is not None
+            for action, propensity in original.by_action.items():
+                term = propensity * (fits.target_masks[action] | (actions == action))
+                by_action[0, action] = by_action.get((0, action), 0.0) - scaled * term
         influence = np.zeros((batch, fits.n_episodes))
         for model in self._models:
             if model.stage is None:
