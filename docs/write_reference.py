@@ -8,7 +8,7 @@ from pathlib import Path
 from numpydoc.docscrape import NumpyDocString
 
 import confsens as cs
-from confsens.api.diagnostics import Diagnostics
+from confsens.api.result import Diagnostics
 from confsens.datasets.simulation import Simulation
 from confsens.reporting.summary import Summary
 

@@ -9,7 +9,6 @@ from itertools import compress, product
 import numpy as np
 import pandas as pd
 
-from confsens.api.diagnostics import Diagnostics
 from confsens.api.exports import EpisodeIndex, build_episode_index
 from confsens.api.inputs import (
     Inputs,
@@ -18,6 +17,7 @@ from confsens.api.inputs import (
     prepare_inputs,
 )
 from confsens.api.plan import TARGET_NAMES, Methods, Plan
+from confsens.api.result import Diagnostics
 from confsens.api.settings import list_settings
 from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.modifiers import EffectModifiers, Subgroup

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from confsens import validation
-from confsens.api.diagnostics import Diagnostics
 from confsens.api.model import DecisionModel
 from confsens.api.plan import parse_intervals, require_model
-from confsens.api.result import Result
+from confsens.api.result import Diagnostics, Result
 from confsens.arrays import FloatArray
 from confsens.data.assembly import find_propensity_group
 from confsens.data.covariates import find_factors, split_design

@@ -170,7 +170,7 @@ def diagnose(
     is_checked = all(step.by_action is not None for step in fits.propensities.values())
     get_covariates = cache(partial(read_covariates, model.context))
     table = diagnostics.tidy()
-    table.insert(table.columns.get_loc("unsupported") + 1, "unsupported_rows", 0)
+    table.insert(list(table).index("unsupported") + 1, "unsupported_rows", 0)
     unsupported_rows: dict[Hashable, list[IntArray]] = {name: [] for name in evaluated}
     groups, conclusions = [], []
     for index, (name, policy) in enumerate(evaluated.items()):

@@ -133,7 +133,7 @@ class EffectResult(BoundsResult):
                 (len(terms), *compute_heterogeneity(result, terms))
                 for terms in by_variable
             ],
-            names.rename("variable"),
+            pd.Index(names, name="variable"),
             ["levels", "levels_tested", "statistic", "p_value"],
         )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from confsens.api.diagnostics import Diagnostics
+from confsens.api.result import Diagnostics
 from confsens.api.results import AnalysisResult
 from confsens.api.settings import find_difference
 from confsens.data.modifiers import EffectModifiers

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from confsens import validation
-from confsens.api.diagnostics import Diagnostics
 from confsens.api.model import DecisionModel
 from confsens.api.plan import (
     ARM_NAMES,
@@ -17,6 +16,7 @@ from confsens.api.plan import (
     TargetPlan,
     require_all_propensities,
 )
+from confsens.api.result import Diagnostics
 from confsens.arrays import FloatArray
 from confsens.data.covariates import BalanceTerms
 from confsens.data.episodes import MAX_UNSUPPORTED, EvaluatedPolicy

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from confsens.api.analysis import Analysis, analyze, run_methods
-from confsens.api.diagnostics import Diagnostics
 from confsens.api.inputs import prepare_inputs
 from confsens.api.model import DecisionModel
 from confsens.api.plan import (
@@ -18,6 +17,7 @@ from confsens.api.plan import (
     parse_intervals,
     parse_methods,
 )
+from confsens.api.result import Diagnostics
 from confsens.api.results import tabulate_analysis
 from confsens.data.features import build_decision_view, check_complete_history
 from confsens.data.preprocessing import FormulaContext

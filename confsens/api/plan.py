@@ -172,7 +172,10 @@ def parse_contrasts(policies: NamedPolicies, baseline: object) -> PolicySet:
 
 
 def parse_arms(treated: PolicyLike, control: PolicyLike) -> PolicySet:
-    named = dict(zip(ARM_NAMES, map(coerce_policy, (treated, control)), strict=True))
+    named: dict[Hashable, Policy] = {
+        "treated": coerce_policy(treated),
+        "control": coerce_policy(control),
+    }
     return PolicySet(named, ARM_NAMES[:1], ARM_NAMES[1:], is_effect=True)
 
 
@@ -435,7 +438,7 @@ def _parse_bounds(
             "has one step. Remove it."
         )
     return tuple(
-        bound(sensitivity, normalize=normalize and bound.supports_normalize)
+        bound(sensitivity, bound.name, normalize and bound.supports_normalize)
         for bound in bounds
     )
 

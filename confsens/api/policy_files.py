@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pandas as pd
 
-from confsens.api.diagnostics import Diagnostics
 from confsens.api.learn import LearnedPolicy
+from confsens.api.result import Diagnostics
 from confsens.errors import ConfsensError
 from confsens.learning.rules import DEFER, TreeRule
 from confsens.learning.tree import Leaf

@@ -234,7 +234,7 @@ class RiskResult(AnalysisResult):
                 label = replace(
                     cell, labels={**cell.labels, "policy": cell.policies[arm]}
                 )
-                members = find_members(self._fits, contrast[arm], group)
+                members = np.flatnonzero(find_members(self._fits, contrast[arm], group))
                 counts[label.name] = count_at_risk(
                     self._fits, contrast[arm], times, members
                 )

@@ -89,8 +89,8 @@ def freeze_value(value: Any) -> Any:
             return int(pd.util.hash_pandas_object(value, index=False).sum())
         case _ if pd.api.types.is_scalar(value):
             return None if pd.isna(value) else value  # NaN would differ from itself
-        case _ if hasattr(value, "get_params"):
-            parameters = value.get_params(deep=False) | {"random_state": None}
+        case _ if get_parameters := getattr(value, "get_params", None):
+            parameters = get_parameters(deep=False) | {"random_state": None}
             return _freeze_object(value, freeze_value(parameters))
         case _ if is_dataclass(value):
             return _freeze_object(value, _freeze_fields(value))

@@ -179,7 +179,7 @@ class ConditionalEffect:
             group.design,
             group.to_terms,
             weights / group.weights.sum(),
-            group.mask * np.ones(len(weights)),
+            group.mask,
             estimand.list_arm_weights(self._contrast, group),
             np.zeros(len(weights), bool) if events is None else events.is_high,
             estimand.units,

@@ -345,7 +345,7 @@ class CriticalSearch:
         if self.scale != DIFFERENCE:
             # The root finder needs finite values, and 0 / 0 excludes no threshold.
             distances = np.nan_to_num(0.5 - self.threshold / (values + self.threshold))
-        return np.vstack(np.where(side, distances, -distances))
+        return np.where(side, distances, -distances).reshape(-1, values.shape[-1])
 
 
 def _find_rows(grid: BoundGrid, is_above: BoolArray) -> IntArray:

@@ -42,7 +42,7 @@ MAX_SCORES = 1_000_000_000
 # A policy, or a policy and its baseline.
 type Contrast = tuple[EvaluatedPolicy, ...]
 # Each policy's scores, for each of the target's groups.
-type _ScoreTables = list[dict[EvaluatedPolicy, Scores]]
+type _ScoreTables = Sequence[dict[EvaluatedPolicy, Scores]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,9 +264,8 @@ class Estimand:
     ) -> FloatArray:
         """Return the (terms, rows) estimates on `scale`, with no sampling error."""
         values = self.project_scores(self.compute_scores(request), request.grid)
-        values = np.hstack(
-            values[:, :, : self.target.groups[0].term_count].swapaxes(0, 1)
-        )
+        values = values[:, :, : self.target.groups[0].term_count]
+        values = values.reshape(len(values), -1, request.grid.n_rows)
         if scale == DIFFERENCE:
             return values[0]
         first, second = clip_means(values[1:], scale, self.zero_tolerance)

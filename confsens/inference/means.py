@@ -115,7 +115,7 @@ def find_members(
     fits: NuisanceFits, policy: EvaluatedPolicy, group: Group
 ) -> BoolArray:
     """Mark the episodes that are in `group`, or represent it under `policy`."""
-    members = np.broadcast_to(group.population_weights, fits.n_episodes) > 0
+    members = group.population_weights > 0
     if group.arm_mask is not None:
         members &= group.arm_mask | (compute_action_ratio(fits, policy, 0) > 0)
     return members

@@ -130,16 +130,18 @@ class Group:
         return self.population is None and self.arm_mask is None
 
     @cached_property
-    def population_weights(self) -> FloatArray | float:
+    def population_weights(self) -> FloatArray:
         if self.population is None:
-            return 1.0
+            return np.broadcast_to(1.0, self.fits.n_episodes)
         return self.population.compute_weights(self.fits)
 
     @cached_property
-    def mask(self) -> FloatArray | float:
+    def mask(self) -> FloatArray:
         """Each episode's weight in the target, apart from its sampling weight."""
         weights = self.population_weights
-        return weights if self.arm_mask is None else weights * self.arm_mask
+        return (
+            weights if self.arm_mask is None else np.where(self.arm_mask, weights, 0.0)
+        )
 
     @property
     def weights(self) -> FloatArray:

@@ -158,10 +158,11 @@ def describe_scale(effect_scale: str) -> list[tuple[str, str]]:
 
 def build_conclusion_block(sentences: Sequence[str], warning_count: int) -> TextBlock:
     """Open with a pointer to any warnings, so that it is not quoted without them."""
+    noun = "warnings" if warning_count > 1 else "warning"
     caveat = (
-        f"What follows is in doubt: see the warning{'s' * (warning_count > 1)} above."
+        [f"What follows is in doubt: see the {noun} above."] if warning_count else []
     )
-    return TextBlock([caveat] * bool(warning_count) + list(sentences), "Conclusion")
+    return TextBlock([*caveat, *sentences], "Conclusion")
 
 
 def format_verdict(
@@ -279,9 +280,8 @@ def format_benchmark_conclusion(
 ) -> str:
     """Describe a hidden factor as strong as the strongest finite benchmark."""
     top = table.loc[table.gamma.replace(math.inf, 0).idxmax()]
-    rank = ", the strongest of these," * int(
-        len(table) > 1 and top.gamma == table.gamma.max()
-    )
+    is_strongest = len(table) > 1 and top.gamma == table.gamma.max()
+    rank = ", the strongest of these," if is_strongest else ""
     strength = "without limit"
     if math.isfinite(top.gamma):
         strength = f"by {format_odds_ratio(top.gamma)} times"

@@ -70,7 +70,7 @@ def describe_model(
             "Outcome",
             [
                 _format_formula(context, s.outcome, t, s.estimator)
-                + " (pooled)" * s.is_pooled
+                + (" (pooled)" if s.is_pooled else "")
                 for t, s in specs
             ],
         ),
@@ -194,19 +194,18 @@ def describe_solver(report: SolverReport) -> str:
         return f"none needed: {grid}"
     if not report.program_count:
         return "none needed: these bounds have a closed form"
-    return (
+    text = (
         f"{_SOLVER_ROLES[report.solver]}: optimal in all {report.program_count:,} "
         f"programs; largest {report.criterion} on all rows {report.largest_error:.0e}"
-        + f"; for several steps, {grid}"
-        * bool(report.threshold_count)
     )
+    return f"{text}; for several steps, {grid}" if report.threshold_count else text
 
 
 def describe_benchmark_fit(
     context: FormulaContext, formula: Formula, steps: Sequence[int]
 ) -> str:
-    prefix = f"{format_steps(steps)}: " * (len(context.specs) > 1)
-    suffix = " (pooled)" * (len(steps) > 1)
+    prefix = f"{format_steps(steps)}: " if len(context.specs) > 1 else ""
+    suffix = " (pooled)" if len(steps) > 1 else ""
     return f"{prefix}{context.specs[steps[0]].action} ~ {formula.right_side}{suffix}"
 
 
@@ -373,12 +372,12 @@ def _format_test(
             "clusters or the refits. Merge some levels."
         )
     p_text = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
-    subset = f"{tested:.0f} of " * bool(tested < levels)
+    subset = f"{tested:.0f} of " if tested < levels else ""
     text = (
         f"{name}: {p_text} for equal effects in {subset}its {levels:.0f} levels "
         f"(Wald statistic {statistic:.2f})."
     )
-    return text + " The others have no finite standard error." * bool(subset)
+    return f"{text} The others have no finite standard error." if subset else text
 
 
 def _format_trim(trim: tuple[float, float] | None) -> str:
