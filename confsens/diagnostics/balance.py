@@ -72,10 +72,6 @@ class WorstBalance:
     is_imbalanced: bool
 
     @property
-    def is_doubtful(self) -> bool:
-        return self.is_imbalanced
-
-    @property
     def is_inconclusive(self) -> bool:
         """Whether the difference is large, but within its sampling error."""
         return bool(self.smd > MAX_SMD and not self.is_imbalanced)
@@ -393,14 +389,6 @@ class PropensityDistribution:
     limit: float
     with_action: ArmDistribution | None
     without_action: ArmDistribution | None
-
-    @property
-    def takers(self) -> ArmDistribution | None:
-        return self.with_action
-
-    @property
-    def others(self) -> ArmDistribution | None:
-        return self.without_action
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from confsens.diagnostics.balance import PropensityDistribution, PropensityDistributions
+from confsens.diagnostics.balance import (
+    ArmDistribution,
+    PropensityDistribution,
+    PropensityDistributions,
+)
 from confsens.reporting.canvas import (
     GREY,
     Canvas,
@@ -84,7 +88,7 @@ def plot_propensities(distributions: PropensityDistributions, ax: Axes | None) -
     else:
         for row, entry in enumerate(entries):
             if is_histogram:
-                arms = filter(None, (entry.takers, entry.others))
+                arms = filter(None, _get_arms(entry))
                 peak = max((arm.fractions.max() for arm in arms), default=1)
                 _draw_histograms(canvas, entry, row, _HALF_HEIGHT / float(peak))
             else:
@@ -97,7 +101,7 @@ def plot_propensities(distributions: PropensityDistributions, ax: Axes | None) -
         xlabel = f"Propensity of action {first.action!r}"
         if first.other_action is not None:
             names[1] = f"took {first.other_action!r}"
-    for index, arm in enumerate((first.takers, first.others)):
+    for index, arm in enumerate(_get_arms(first)):
         count = f" (n = {arm.count:,})" if arm and len(entries) == 1 else ""
         canvas.add_legend_entry(names[index] + count, color=get_colour(index), lw=7)
     if not is_histogram:
@@ -108,6 +112,10 @@ def plot_propensities(distributions: PropensityDistributions, ax: Axes | None) -
     if distributions.total_count > len(entries):
         xlabel += f" ({len(entries)} of {distributions.total_count:,} rows shown)"
     return canvas.label_axes(xlabel, "Percent of each arm" if len(entries) == 1 else "")
+
+
+def _get_arms(entry: PropensityDistribution) -> list[ArmDistribution | None]:
+    return [entry.with_action, entry.without_action]
 
 
 def _list_row_labels(
@@ -123,7 +131,7 @@ def _list_row_labels(
 def _draw_histograms(
     canvas: Canvas, entry: PropensityDistribution, row: int, height: float
 ) -> None:
-    for index, arm in enumerate((entry.takers, entry.others)):
+    for index, arm in enumerate(_get_arms(entry)):
         if arm is not None:
             canvas.ax.bar(
                 np.linspace(0, entry.limit, len(arm.fractions), endpoint=False),
@@ -139,7 +147,7 @@ def _draw_histograms(
 
 
 def _draw_boxes(canvas: Canvas, entry: PropensityDistribution, row: int) -> None:
-    for index, arm in enumerate((entry.takers, entry.others)):
+    for index, arm in enumerate(_get_arms(entry)):
         if arm is not None:
             low, first, median, third, high = arm.quantiles
             y, colour = row + 0.17 * _DIRECTIONS[index], get_colour(index)

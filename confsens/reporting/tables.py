@@ -161,7 +161,7 @@ def build_conditions_block(
         conditions["Positivity"] = is_supported, f"{text} probability"
     if balance is not None:
         text = describe_worst_balance(balance, overlap.step.max())
-        is_met = None if balance.is_inconclusive else not balance.is_doubtful
+        is_met = None if balance.is_inconclusive else not balance.is_imbalanced
         conditions["Balance"] = is_met, text
     if tail_share:
         share = format_percent(tail_share)

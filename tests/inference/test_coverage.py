@@ -1,6 +1,13 @@
-"""A small version of the coverage study, and checks on its population values."""
+"""Intervals cover their targets, and the coverage study's population values are right.
+
+The tests on `replications` have the power to detect standard errors, or margins, that
+are 20% too small. The slow tests repeat harder cases of the study on fewer data sets.
+"""
+
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -16,6 +23,77 @@ from benchmarks.coverage.study import estimate_coverage
 
 # The probability that a correct method fails one check with new seeds.
 SIGNIFICANCE_LEVEL = 0.002
+STRICT_SIGNIFICANCE_LEVEL = 1e-4  # for the many checks on `replications`
+
+# With this much noise the two actions' errors have a squared correlation of about 0.03,
+# so each data set counts as two independent replications.
+POPULATION = Continuous(stats.norm(scale=2), intercept=2)
+POLICIES = {action: cs.always(action) for action in (0, 1)}
+DATASET_COUNT = 160
+ROW_COUNT = 400
+GAMMA = 3
+ESTIMATORS = ["ipw", "wis", "regression"]  # "dr" is the tight bound at Γ = 1
+QUANTITIES = [("tight", GAMMA), ("tight", 1), *((name, 1) for name in ESTIMATORS)]
+SIDES = ["lower", "upper"]
+
+
+def run_replication(seed):
+    """Return a row for each action and each of the `QUANTITIES`."""
+    data = POPULATION.simulate_data(ROW_COUNT, np.random.default_rng(seed))
+    model = cs.DecisionModel(data, "a ~ x", "y ~ x", folds=2, repeats=1)
+    bounds = cs.policy_bounds(
+        model, POLICIES, [1, GAMMA], solver="newton", n_boot=199
+    ).tidy()
+    values = cs.policy_value(model, POLICIES, ESTIMATORS, n_boot=199).tidy()
+    for side in SIDES:
+        values[side], values[f"std_error_{side}"] = values.estimate, values.std_error
+    return pd.concat([bounds, values.assign(bound=values.estimator, gamma=1)])
+
+
+@pytest.fixture(scope="module")
+def replications():
+    """Return the results by quantity, with the true values at both extremes.
+
+    `true_lower` and `true_upper` are the policy's values under the worst-case and the
+    best-case confounder of strength Γ. Both give the same observed distribution.
+    """
+    with warnings.catch_warnings(action="ignore", category=cs.ConfsensWarning):
+        table = pd.concat(map(run_replication, range(DATASET_COUNT)))
+    truths = pd.DataFrame(
+        [
+            (action, gamma, *POPULATION.compute_bounds(action, gamma))
+            for action in POLICIES
+            for gamma in (1, GAMMA)
+        ],
+        columns=["policy", "gamma", "true_lower", "true_upper"],
+    )
+    return table.merge(truths).groupby(["bound", "gamma"])
+
+
+@pytest.fixture(params=QUANTITIES, ids=str)
+def rows(replications, request):
+    return replications.get_group(request.param)
+
+
+def test_intervals_have_nominal_coverage(rows):
+    is_covered = (rows.ci_lower <= rows.true_lower) & (rows.true_upper <= rows.ci_upper)
+    min_count = stats.binom.ppf(STRICT_SIGNIFICANCE_LEVEL, len(rows), 0.95)
+    assert is_covered.sum() >= min_count
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_std_errors_match_the_errors(rows, side):
+    """Mean z² must be within 0.73 to 1.32. It is 1.56 if they are 20% too small."""
+    z = (rows[side] - rows[f"true_{side}"]) / rows[f"std_error_{side}"]
+    levels = [STRICT_SIGNIFICANCE_LEVEL, 1 - STRICT_SIGNIFICANCE_LEVEL]
+    minimum, maximum = stats.chi2.ppf(levels, len(rows)) / len(rows)
+    assert minimum <= (z**2).mean() <= maximum
+
+
+def test_limits_are_at_least_as_far_as_the_normal_limits(rows):
+    z = stats.norm.ppf(0.975)
+    assert (rows.ci_lower <= rows.lower - z * rows.std_error_lower).all()
+    assert (rows.ci_upper >= rows.upper + z * rows.std_error_upper).all()
 
 
 def has_coverage(table, nominal_rate):
@@ -102,8 +180,9 @@ def test_rare_events_and_heavy_tails_have_93_percent_coverage(scenario):
     assert has_coverage(table, 0.93)
 
 
-@pytest.mark.parametrize("options", [{}, {"n_boot": 9, "bootstrap": "refit"}], ids=str)
-def test_each_estimator_has_nominal_coverage(options):
-    table = estimate_coverage(scenarios.build_estimator_scenario(**options), range(40))
+@pytest.mark.slow
+def test_each_estimator_has_nominal_coverage_with_refits():
+    scenario = scenarios.build_estimator_scenario(n_boot=9, bootstrap="refit")
+    table = estimate_coverage(scenario, range(40))
     assert has_coverage(table, 0.95)
     assert has_calibrated_std_errors(table)

@@ -68,7 +68,7 @@ def test_balance_table_and_conclusion_name_the_subgroup():
     table.loc[2, "smd_after"] = np.nan
     block, _ = balance.build_balance_blocks(table, ["subgroup"])
     assert [row[:3] for row in block.rows[3:5]] == [["", "", "z"], ["old", "1", "x"]]
-    worst = WorstBalance(0.2, "z", 2, None, is_doubtful=True)
+    worst = WorstBalance(0.2, "z", 2, None, is_imbalanced=True)
     (text,) = balance.build_balance_conclusion(table, worst, ["subgroup"]).paragraphs
     assert text.startswith("After weighting (old), the largest")
     assert "At step 2 (young) an arm has no followers" in text
