@@ -39,22 +39,6 @@ _RISK_SET_TEXT = (
     "is that difference, between those who followed each policy until the step. The "
     "SMDs and the variance ratio are net of it."
 )
-_POPULATIONS = {
-    "all": "everyone (ATE); SMDs use the pooled unweighted SD",
-    "treated": "the treated (ATT); SMDs use their unweighted SD",
-    "control": "the controls (ATC); SMDs use their unweighted SD",
-    "overlap": "the overlap population (ATO); SMDs use the pooled unweighted SD",
-}
-
-
-def describe_comparison(
-    treated: str, control: str, target: str
-) -> list[tuple[str, str]]:
-    return [
-        ("Treated", treated),
-        ("Control", control),
-        ("Target", _POPULATIONS[target]),
-    ]
 
 
 def describe_worst_balance(worst: WorstBalance, n_steps: int) -> str:
