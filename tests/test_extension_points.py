@@ -45,6 +45,22 @@ def test_registered_estimator_gets_intervals_and_a_summary(examples, data, monke
     assert "unadjusted" in str(result.summary())
 
 
+def test_new_estimand_equals_the_analysis_of_each_indicator(examples, data):
+    model, policy = build_wide_model(data, folds=1), cs.always(1)
+    result = examples["estimate_exceedance"](model, policy, [1, 3], gamma=[1, 2])
+    columns = ["lower", "upper", "std_error_lower", "std_error_upper"]
+    for threshold, table in result.tidy().groupby("threshold"):
+        outcome = f"I(1.0 * (y > {threshold})) ~ x1"
+        other = cs.DecisionModel(data, "a1 ~ x1", outcome, folds=1)
+        expected = cs.policy_bounds(other, policy, [1, 2]).tidy()
+        np.testing.assert_allclose(table[columns], expected[columns], atol=1e-7)
+    assert "under 'always(1)' at threshold = 3 is above 0.1" in " ".join(
+        str(result.summary(0.1)).split()
+    )
+    assert result.critical_gamma(0.1).threshold.tolist() == [1, 3]
+    assert result.get_scores().shape == (len(data), 6)
+
+
 @pytest.fixture(scope="module")
 def trial():
     """Equal arms with risks of 0.3 and 0.2, which are also events by time 1."""

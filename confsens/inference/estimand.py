@@ -165,16 +165,15 @@ class Estimand:
 
     def replace_returns(self, returns: FloatArray) -> Estimand:
         """Return the same contrasts for other (episodes,) returns, paid at the end."""
+        if self.fits.data.has_durations:
+            raise ConfsensError(
+                "A Surv() outcome has no return to transform. Use estimate_risk()."
+            )
         rewards = place_final_rewards(returns[None].astype(float), self.outcome)
         outcome = build_outcome(self.outcome.data, [each for (each,) in rewards], None)
-        return self.replace_outcome(
-            replace(
-                outcome,
-                modifiers=self.outcome.modifiers,
-                horizon=self.outcome.horizon,
-                is_pooled=False,  # the return to go now depends on the earlier rewards
-            )
-        )
+        # The return to go now depends on the earlier rewards, so it cannot be pooled.
+        outcome = replace(outcome, modifiers=self.outcome.modifiers, is_pooled=False)
+        return self.replace_outcome(outcome)
 
     def replace_fits(self, fits: NuisanceFits) -> Estimand:
         """Return the estimand under other `fits`, with the same support."""
