@@ -22,6 +22,7 @@ from confsens.estimators.backward_pass import (
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import BoundGrid, FitLog, Scores
 from confsens.estimators.weights import compute_action_ratio
+from confsens.models.folds import FoldContext
 from confsens.models.pooled import PooledAdjoint
 from confsens.models.propensity_influence import PropensityGradient
 from confsens.models.regressions import FormulaRegression, OutcomeRegression
@@ -79,16 +80,12 @@ def cross_fit(
     batches = list_fold_batches(task)
     score_folds = partial(_score_folds, task, run_pass, options)
     results = task.parallel.map_jobs(score_folds, batches, "cross-fitting")
-    for batch in batches:
-        for index, policy_scores in enumerate(next(results)):
-            for fold, (rows, log) in zip(
-                task.folds.folds[batch], policy_scores, strict=True
-            ):
-                # Indexing one row at a time is several times faster.
-                for total, values in zip(totals[index], rows, strict=True):
-                    earlier = total[fold.test_episodes] if fold.split_index else 0
-                    total[fold.test_episodes] = earlier + values
-                logs[index] += log
+    for batch, by_policy in zip(batches, results, strict=True):
+        for index, total in enumerate(totals):
+            # Popping frees these scores before the next batch is computed.
+            logs[index] += _add_fold_scores(
+                total, task.folds.folds[batch], by_policy.pop(0)
+            )
     if len(task.folds.splits) > 1:
         totals /= len(task.folds.splits)
     return list(map(Scores, totals, logs, corrections, strict=True))
@@ -132,6 +129,18 @@ def _choose_hinges(task: ScoringTask, options: PassOptions) -> PassOptions:
 
 # A fold's scores of its test episodes, for each row of the task's grid.
 type _FoldScores = tuple[list[FloatArray], FitLog]
+
+
+def _add_fold_scores(
+    totals: FloatArray, folds: Sequence[FoldContext], by_fold: Sequence[_FoldScores]
+) -> FitLog:
+    """Add each fold's scores to its test episodes' `totals`. Return their logs."""
+    for fold, (rows, _) in zip(folds, by_fold, strict=True):
+        # Indexing one row at a time is several times faster.
+        for total, values in zip(totals, rows, strict=True):
+            earlier = total[fold.test_episodes] if fold.split_index else 0
+            total[fold.test_episodes] = earlier + values
+    return sum((log for _, log in by_fold), FitLog())
 
 
 def _score_folds(
