@@ -48,6 +48,10 @@ class PassRequest(BackwardPass):
         options = replace(self.options, row_signs=tuple(grid.row_signs))
         return replace(self, grid=grid, options=options, is_traced=is_traced)
 
+    def trim_caches(self, fold_count: int) -> None:
+        for fold in self.folds:
+            fold.trim_cache(fold_count)
+
     def add_bound_shifts(
         self, state: PassState, score_shifts: FloatArray, value_shifts: FloatArray
     ) -> PassState:
@@ -75,17 +79,23 @@ def cross_fit(
     """Return each policy's out-of-fold scores."""
     # These come first, so that their arrays are freed before the scores fill memory.
     corrections = list_pass_corrections(task, options)
-    totals = np.zeros((len(task.policies), task.grid.n_rows, task.fits.n_episodes))
-    logs = [FitLog()] * len(task.policies)
-    batches = list_fold_batches(task)
     score_folds = partial(_score_folds, task, run_pass, options)
-    results = task.parallel.map_jobs(score_folds, batches, "cross-fitting")
-    for batch, by_policy in zip(batches, results, strict=True):
-        for index, total in enumerate(totals):
-            # Popping frees these scores before the next batch is computed.
-            logs[index] += _add_fold_scores(
-                total, task.folds.folds[batch], by_policy.pop(0)
-            )
+    results = task.parallel.map_jobs(
+        score_folds, list_fold_batches(task), "cross-fitting"
+    )
+    totals = np.zeros((len(task.policies), task.grid.n_rows, task.fits.n_episodes))
+    logs, pending = [FitLog()] * len(task.policies), []
+    folds = task.folds.folds
+    last_folds = {fold.split_index: index for index, fold in enumerate(folds)}.values()
+    for batch_scores in results:
+        pending += batch_scores
+        # The pages of `totals` take no memory until they are written, so wait for the
+        # end of a split.
+        if any(scores.fold in last_folds for scores in batch_scores):
+            for scores in pending:
+                scores.add_to_totals(totals[scores.policy], folds[scores.fold])
+                logs[scores.policy] += scores.log
+            pending = []
     if len(task.folds.splits) > 1:
         totals /= len(task.folds.splits)
     return list(map(Scores, totals, logs, corrections, strict=True))
@@ -127,42 +137,41 @@ def _choose_hinges(task: ScoringTask, options: PassOptions) -> PassOptions:
     return replace(options, use_hinges=bool(task.folds.splits) and not is_declared)
 
 
-# A fold's scores of its test episodes, for each row of the task's grid.
-type _FoldScores = tuple[list[FloatArray], FitLog]
+@dataclass(frozen=True, eq=False)
+class _FoldScores:
+    """The test episodes' scores for each row of the grid, by index of policy and fold."""
 
+    policy: int
+    fold: int
+    rows: Sequence[FloatArray]
+    log: FitLog
 
-def _add_fold_scores(
-    totals: FloatArray, folds: Sequence[FoldContext], by_fold: Sequence[_FoldScores]
-) -> FitLog:
-    """Add each fold's scores to its test episodes' `totals`. Return their logs."""
-    for fold, (rows, _) in zip(folds, by_fold, strict=True):
+    def add_to_totals(self, totals: FloatArray, fold: FoldContext) -> None:
         # Indexing one row at a time is several times faster.
-        for total, values in zip(totals, rows, strict=True):
+        for total, values in zip(totals, self.rows, strict=True):
             earlier = total[fold.test_episodes] if fold.split_index else 0
             total[fold.test_episodes] = earlier + values
-    return sum((log for _, log in by_fold), FitLog())
 
 
 def _score_folds(
-    task: ScoringTask,
-    run_pass: PassRunner,
-    options: PassOptions,
-    batch: slice,
-) -> list[list[_FoldScores]]:
-    """Return the scores by policy, and then by fold of `batch`."""
+    task: ScoringTask, run_pass: PassRunner, options: PassOptions, batch: slice
+) -> list[_FoldScores]:
+    """Return the scores of each policy in each fold of `batch`."""
     results = []
     for index, policy in enumerate(task.policies):
         request = build_request(task, policy, options, batch)
-        results.append(_score_bounds(task, run_pass, request))
+        for fold, (rows, log) in enumerate(
+            _score_bounds(task, run_pass, request), batch.start
+        ):
+            results.append(_FoldScores(index, fold, rows, log))
         if not shares_actions(policy, task.policies[index + 1 :]):
-            for fold in request.folds:
-                fold.trim_cache(len(task.folds.folds))
+            request.trim_caches(len(task.folds.folds))
     return results
 
 
 def _score_bounds(
     task: ScoringTask, run_pass: PassRunner, request: PassRequest
-) -> list[_FoldScores]:
+) -> list[tuple[list[FloatArray], FitLog]]:
     """Return each fold's scores. A bound that is not needed gets the estimate's."""
     needed = np.flatnonzero(task.grid.sign != -task.sides.get(request.policy, 0))
     pair_count = max(1, _MAX_PASS_ENTRIES // task.fits.data.n_decisions // 2)
@@ -196,7 +205,7 @@ def list_pass_corrections(
         key = compute_digest(policy, task.outcome, options)
         corrections.append(task.corrections.get_or_compute(key, compute)[:, None])
         if not shares_actions(policy, task.policies[index + 1 :]):
-            task.folds.in_sample.folds[0].trim_cache(1)
+            task.folds.in_sample.folds[0].trim_cache(len(task.folds.folds))
     return corrections
 
 

@@ -250,8 +250,7 @@ def _record_residuals(
             states[index] = inputs.merge_update(
                 replace(update, dr_score=update.fitted_value)
             )
-    for fold in request.folds:
-        fold.trim_cache(len(task.folds.folds))
+    request.trim_caches(len(task.folds.folds))
     return list(zip(states, residuals, strict=True))
 
 

@@ -369,8 +369,7 @@ class Objective:
         for batch in list_fold_batches(task):
             request = build_request(task, task.policies[0], options, batch)
             states += bound.run_pass(request)
-            for fold in request.folds:
-                fold.trim_cache(len(task.folds.folds))
+            request.trim_caches(len(task.folds.folds))
         return states
 
     def _build_policies(
