@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from confsens.arrays import FloatArray
 from confsens.cache import Cache
@@ -82,7 +82,11 @@ class Estimator(ABC):
         The sensitivity model that equals this estimator at Γ = 1.
     """
 
-    name: str
+    if TYPE_CHECKING:  # read-only, so that a subclass may be a frozen dataclass
+
+        @property
+        def name(self) -> str: ...
+
     is_cross_fitted: ClassVar[bool] = False
     uses_propensities: ClassVar[bool] = True
     uses_outcome_model: ClassVar[bool] = True

@@ -139,7 +139,7 @@ def _choose_hinges(task: ScoringTask, options: PassOptions) -> PassOptions:
 
 @dataclass(frozen=True, eq=False)
 class _FoldScores:
-    """The test episodes' scores for each row of the grid, by index of policy and fold."""
+    """The test episodes' scores by row of the grid. `policy` and `fold` are indices."""
 
     policy: int
     fold: int

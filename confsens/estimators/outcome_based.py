@@ -1,7 +1,7 @@
 """The estimators that fit outcome models: `dr`, `regression` and `wdr`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, starmap
 from math import prod
@@ -32,12 +32,16 @@ from confsens.estimators.weights import (
 )
 from confsens.models.folds import FoldSet
 
+_FITTED_VALUES = PassOptions(use_fitted_values=True)
 
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class OutcomeBasedEstimator(Estimator):
     """Scores from the backward pass or, with `Surv`, from a sweep through time."""
 
-    supports_durations = True
     pass_options: PassOptions = DEFAULT_OPTIONS
+
+    supports_durations = True
 
     def compute_scores(self, task: ScoringTask) -> list[Scores]:
         task = self.choose_folds(task)
@@ -113,12 +117,14 @@ class DoublyRobust(OutcomeBasedEstimator):
         return True
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Regression(OutcomeBasedEstimator):
     """The mean of the fitted value v."""
 
+    pass_options: PassOptions = _FITTED_VALUES
+
     name = "regression"
     uses_propensities = False
-    pass_options = PassOptions(use_fitted_values=True)
 
     def compute_scores(self, task: ScoringTask) -> list[Scores]:
         if not task.outcome.is_pooled:
@@ -209,7 +215,9 @@ def _cross_fit_residuals(
     """Return the out-of-fold fitted values and residuals, averaged over the splits."""
     row_count, split_count = task.grid.n_rows, len(task.folds.splits) or 1
     fitted_values = np.zeros((row_count, task.fits.n_episodes))
-    residuals = [np.zeros((row_count, len(s.actions))) for s in task.outcome.data.steps]
+    residuals: list[FloatArray] = [
+        np.zeros((row_count, len(s.actions))) for s in task.outcome.data.steps
+    ]
     results = task.parallel.map_jobs(
         partial(_record_residuals, task, policy),
         list_fold_batches(task),

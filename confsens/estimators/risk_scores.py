@@ -113,7 +113,9 @@ def _merge_observed(
     observed = policy[0].observed_probability
     for action in fits.observed_actions[0] if np.any(observed) else ():
         is_taken = fits.steps[0].actions == action
-        probabilities[action] = probabilities.get(action, 0.0) + observed * is_taken
+        probabilities[action] = probabilities.get(action, 0.0) + np.where(
+            is_taken, observed, 0.0
+        )
     return probabilities
 
 

@@ -279,10 +279,6 @@ class Objective:
     def sensitivity(self) -> Sensitivity:
         return self.gross_bound.sensitivity
 
-    @property
-    def confounding(self) -> Sensitivity:
-        return self.sensitivity
-
     def get_options(self, step: int) -> tuple[int, ...]:
         """Return the action codes, preceded by `DEFER` so that it wins ties."""
         by_step = self.fits.observed_actions
@@ -310,8 +306,6 @@ class Objective:
         self, folds: FoldSet, step: int, later: LaterSteps
     ) -> FloatArray:
         """Return (options, decisions) doubly robust scores under the `later` policy."""
-        if isinstance(later, tuple):  # SHIM
-            later = LaterSteps(later)
         policies = self._build_policies(step, later.policy)
         results = self._run_passes(folds, policies, PassOptions(first_step=step), later)
         return np.array([values[-1] for values in results])
@@ -320,8 +314,6 @@ class Objective:
         self, folds: FoldSet, step: int, later: LaterSteps
     ) -> FloatArray:
         """Return (options, decisions) fitted values under the `later` policy."""
-        if isinstance(later, tuple):  # SHIM
-            later = LaterSteps(later)
         options = PassOptions(use_fitted_values=True, first_step=step)
         policies = self._build_policies(step, later.policy)[self.defer :]
         results = np.array(self._run_passes(folds, policies, options, later))
@@ -583,14 +575,14 @@ def _compute_worst_case_losses(
         width = (returns.maximum - returns.minimum).item()
         best = returns.maximum if sign > 0 else returns.minimum
         risks = np.clip(sign * (best - values.fitted) / (width or 1), 0, 1)
-        return is_other * width * (tilt(risks, strength)[0] - risks)
+        return np.where(is_other, width * (tilt(risks, strength)[0] - risks), 0.0)
     residuals = sign * (returns.values[0] - values.taken)
     is_complete = fold.fits.data.is_complete
     complete = FoldContext(
         fold.fits, is_complete & (fold.is_training is None or fold.is_training)
     )
     losses = np.zeros(is_other.shape)
-    for loss, option in zip(losses, options, strict=True):
+    for index, option in enumerate(options):
         if option == DEFER:
             continue
         rows = complete.get_training_rows(step, option)
@@ -604,7 +596,7 @@ def _compute_worst_case_losses(
         # The worst case moves probability to the residuals below some cutoff.
         lower = np.arange(1, len(ordered)) / len(ordered)
         gaps = -np.cumsum(ordered - ordered.mean())[:-1] / len(ordered)
-        loss[:] = spreads * np.max(
+        losses[index] = spreads * np.max(
             (tilt(lower, strength)[0] - lower) * gaps / (lower * (1 - lower))
         )
     return is_other * losses

@@ -7,11 +7,11 @@ that every bound is a lower one. The symbols are those of docs/method.md.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, make_chunks, take_rows
+from confsens.arrays import BoolArray, FloatArray, RowIndex, make_chunks, take_rows
 from confsens.data.episodes import EvaluatedPolicy, Probability, Regressors, Stage
 from confsens.data.outcome import ReturnToGo
 from confsens.estimators.backward_pass import PassState, StepInputs
@@ -20,7 +20,6 @@ from confsens.estimators.scores import BoundGrid, FitLog, ResidualTrace
 from confsens.estimators.weights import get_inverse_propensities
 from confsens.formula.design import Design
 from confsens.models.fits import NuisanceFits
-from confsens.models.folds import RowSelection
 from confsens.models.regressions import (
     FormulaRegression,
     HingeIndex,
@@ -30,7 +29,7 @@ from confsens.models.regressions import (
     stack_regressors,
 )
 from confsens.sensitivity.model import Sensitivity, WorstCase
-from confsens.solvers.basis import LinearFit, OrthonormalBasis
+from confsens.solvers.basis import OrthonormalBasis
 from confsens.solvers.cvxpy_backend import SolverReport
 
 # Larger than the solvers' error, so that rounding does not decide a tie with κ.
@@ -42,8 +41,8 @@ _MAX_TRACED_ROWS = 10_000
 # It keeps the likelihood ratios finite where a fitted risk is 0 or 1.
 _MIN_RISK = 1e-12
 
-# Evaluates one action's worst case on a block of the step's evaluated rows.
-type WorstCaseFit = Callable[[slice], WorstCase]
+# Evaluates one action's worst case on some of the step's rows.
+type WorstCaseFit = Callable[[RowIndex], WorstCase]
 # Maps each fold's step, and the actions, to their fits by fold and then by action.
 type WorstCaseFitter = Callable[
     [Sequence[ConfoundedStep], Sequence[int]],
@@ -130,19 +129,18 @@ class ConfoundedStep:
         """Drop the estimate's row of `values`, if the bounds have their own."""
         return values[-len(self.grid) :]
 
-    def take_block(self, values: FloatArray, block: slice) -> FloatArray:
-        """Return a `block` of the evaluated rows, given `values` on all rows."""
-        index = self.inputs.rows.index
-        return take_rows(values, block if isinstance(index, slice) else index[block])
-
-    def get_scores(self, block: slice) -> FloatArray:
+    def get_scores(self, rows: RowIndex) -> FloatArray:
         """Return the signed score g of what follows the step."""
         scores = self.take_bounds(self.inputs.incoming.dr_score)
-        return self.standardize_signed(self.take_block(scores, block))
+        return self.standardize_signed(take_rows(scores, rows))
 
-    def get_returns(self, block: slice) -> FloatArray:
+    def get_returns(self, rows: RowIndex) -> FloatArray:
         """Return the signed return to go y."""
-        return self.standardize_signed(self.take_block(self.returns.values, block))
+        return self.standardize_signed(take_rows(self.returns.values, rows))
+
+    def get_weights(self, rows: RowIndex) -> FloatArray:
+        """Return the weight k of the later steps."""
+        return take_rows(self.take_bounds(self.inputs.incoming.weight), rows)
 
     def standardize_unsigned(self, values: FloatArray) -> FloatArray:
         return (values - self.returns.center) / self.returns.scale
@@ -191,9 +189,9 @@ class ActionTerms:
     appended: FloatArray | None
     hinges: HingeIndex | None = None
 
-    def select_rows(self, rows: RowSelection) -> ActionTerms:
-        appended = take_rows(self.appended, rows.index)
-        return replace(self, design=rows.get_design(self.design), appended=appended)
+    def take_rows(self, rows: RowIndex) -> ActionTerms:
+        appended = take_rows(self.appended, rows)
+        return replace(self, design=self.design.take_rows(rows), appended=appended)
 
     def build_extra(self) -> FloatArray | None:
         """Return all regressors beyond `design`."""
@@ -205,14 +203,6 @@ class ActionTerms:
         return self.basis.build_fit(coefficients).predict(
             self.design, self.build_extra()
         )
-
-    def predict_block(
-        self, fits: Sequence[LinearFit], block: slice
-    ) -> list[FloatArray]:
-        """Return each of `fits` on a `block` of the rows."""
-        design, appended = self.design.take_rows(block), take_rows(self.appended, block)
-        extra = ActionTerms(self.basis, design, appended, self.hinges).build_extra()
-        return [fit.predict(design, extra) for fit in fits]
 
 
 def build_action_terms(step: ConfoundedStep, action: int) -> ActionTerms:
@@ -266,31 +256,28 @@ def fit_binary_worst_cases(
     steps: Sequence[ConfoundedStep], actions: Sequence[int]
 ) -> tuple[list[list[WorstCaseFit]], SolverReport]:
     """Return the closed form for a return with two values, which needs no solver."""
-    fits: list[list[WorstCaseFit]] = [
-        [partial(_evaluate_binary, step, _predict_mean(step, a)) for a in actions]
-        for step in steps
-    ]
+    fits = [[_fit_closed_form(step, action) for action in actions] for step in steps]
     return fits, SolverReport()
 
 
-def _predict_mean(step: ConfoundedStep, action: int) -> FloatArray:
-    """Return m on the evaluated rows, without the bounds' signs."""
+def _fit_closed_form(step: ConfoundedStep, action: int) -> WorstCaseFit:
     inputs = step.inputs
     if inputs.outcome.is_binomial and step.regressors is inputs.regression.regressors:
         # A linear refit on the same terms would only extrapolate to 0 or 1.
-        predicted = inputs.regression.predict(action, inputs.rows)
-        return step.standardize_unsigned(step.take_bounds(predicted))
-    terms = build_action_terms(step, action)
-    return terms.select_rows(inputs.rows).predict_values(step.fit_mean(terms.basis))
+        predicted = step.take_bounds(inputs.regression.predict(action, inputs.rows))
+        means = np.empty((len(predicted), step.returns.values.shape[1]))
+        means[:, inputs.rows.index] = step.standardize_unsigned(predicted)
+    else:
+        terms = build_action_terms(step, action)
+        means = terms.predict_values(step.fit_mean(terms.basis))
 
+    def evaluate_rows(rows: RowIndex) -> WorstCase:
+        mean = step.clip_to_range(step.grid.sign * take_rows(means, rows))
+        return step.sensitivity.model.compute_binary_worst_case(
+            mean, step.get_scores(rows), *step.value_range, step.grid.gamma
+        )
 
-def _evaluate_binary(
-    step: ConfoundedStep, means: FloatArray, block: slice
-) -> WorstCase:
-    mean = step.clip_to_range(step.grid.sign * means[:, block])
-    return step.sensitivity.model.compute_binary_worst_case(
-        mean, step.get_scores(block), *step.value_range, step.grid.gamma
-    )
+    return evaluate_rows
 
 
 def _add_worst_cases(
@@ -302,36 +289,33 @@ def _add_worst_cases(
 ) -> PassState:
     """Return the ordinary `update`, with each action's worst case in the bounds' rows.
 
-    A final step shifts only the result that the pass's options ask for.
+    A final step shifts the fitted values only if they are the result of the pass.
     """
-    inputs, shape = step.inputs, (step.grid.n_rows, len(step.inputs.rows.actions))
-    fold, t, rows = inputs.fold, inputs.step, inputs.rows
+    inputs, grid = step.inputs, step.grid
+    fold, t, index = inputs.fold, inputs.step, inputs.rows.index
     has_values = inputs.options.use_fitted_values or not inputs.is_final
     is_traced &= fold.split_index == 0
     # Only the traces of earlier confounded steps read the worst-case weights k.
     has_weights = (
-        is_traced and t > step.sensitivity.steps[0] and inputs.outcome.is_binary
+        is_traced and inputs.outcome.is_binary and t > step.sensitivity.steps[0]
     )
-    scores, values, weights = (
-        np.broadcast_to(array, shape).copy() if is_shifted else array
-        for array, is_shifted in (
-            (update.dr_score, True),
-            (update.fitted_value, has_values),
-            (update.weight, has_weights),
-        )
+    scores = _copy_for_bounds(update.dr_score, grid)
+    values = (
+        _copy_for_bounds(update.fitted_value, grid)
+        if has_values
+        else update.fitted_value
     )
+    weights = _copy_for_bounds(update.weight, grid) if has_weights else update.weight
     inverse = get_inverse_propensities(fold.fits, inputs.policy, t)
-    taken_odds = take_rows((1 - fold.fits.propensities[t].taken) * inverse, rows.index)
-    unit, traces = step.grid.sign * step.returns.scale, []
+    taken_odds = take_rows((1 - fold.fits.propensities[t].taken) * inverse, index)
+    unit, traces = grid.sign * step.returns.scale, []
     for (action, probability), fit in zip(probabilities.items(), fits, strict=True):
-        probability, is_taken = (
-            take_rows(probability, rows.index),
-            rows.actions == action,
-        )
-        other_mass, odds = probability * ~is_taken, probability * is_taken * taken_odds
+        mass, is_taken = take_rows(probability, index), inputs.rows.actions == action
+        other_mass, odds = mass * ~is_taken, mass * is_taken * taken_odds
         tracer = _Tracer(step, action, odds) if is_traced else None
-        for block in make_blocks(len(odds), len(step.grid)):
-            worst_case = fit(block)
+        for block in make_blocks(len(odds), len(grid)):
+            rows = block if isinstance(index, slice) else index[block]
+            worst_case = fit(rows)
             value_shift, score_shift = worst_case.compute_shifts(
                 other_mass[block], odds[block]
             )
@@ -339,30 +323,29 @@ def _add_worst_cases(
             if has_values:
                 values[1:, block] += unit * value_shift
             if has_weights:
-                weights[1:, block] += odds[block] * _compute_weight_shift(
-                    step, worst_case, block
-                )
+                ratio = _compute_likelihood_ratio(step, worst_case.mean, rows)
+                weights[1:, block] += odds[block] * step.get_weights(rows) * (ratio - 1)
             if tracer:
-                tracer.add_block(worst_case, block)
+                tracer.add_block(worst_case, block, rows)
         if tracer:
             traces.append(tracer.build_trace())
-    log = update.log + FitLog(traces=tuple(traces))
-    return PassState(scores, values, weights, log)
+    return PassState(scores, values, weights, update.log + FitLog(traces=tuple(traces)))
 
 
-def _compute_weight_shift(
-    step: ConfoundedStep, worst_case: WorstCase, block: slice
+def _copy_for_bounds(values: FloatArray, grid: BoundGrid) -> FloatArray:
+    return np.broadcast_to(values, (grid.n_rows, values.shape[1])).copy()
+
+
+def _compute_likelihood_ratio(
+    step: ConfoundedStep, mean: FloatArray, rows: RowIndex
 ) -> FloatArray:
-    """Return k·(likelihood ratio − 1), for a return with two values."""
+    """Return the worst case's ratio at each row's return, which has two values."""
     low, high = step.value_range
-    risk = (high - worst_case.mean) / np.where(high > low, high - low, 1.0)
+    risk = (high - mean) / np.where(high > low, high - low, 1.0)
     risk = risk.clip(_MIN_RISK, 1 - _MIN_RISK)
     tilted, _ = step.sensitivity.model.tilt_risk(risk, step.grid.gamma)
-    is_low = step.get_returns(block) < (low + high) / 2
-    ratio = np.where(is_low, tilted / risk, (1 - tilted) / (1 - risk))
-    return step.take_block(step.take_bounds(step.inputs.incoming.weight), block) * (
-        ratio - 1
-    )
+    is_low = step.get_returns(rows) < (low + high) / 2
+    return np.where(is_low, tilted / risk, (1 - tilted) / (1 - risk))
 
 
 class _Tracer:
@@ -382,11 +365,11 @@ class _Tracer:
         self._residuals: list[FloatArray] = []
         self._sums: list[FloatArray] = []
 
-    def add_block(self, worst_case: WorstCase, block: slice) -> None:
+    def add_block(self, worst_case: WorstCase, block: slice, rows: RowIndex) -> None:
         step, kappa = self._step, worst_case.kappa[-2:]
-        shortfall = kappa - step.get_returns(block)[-2:]
+        shortfall = kappa - step.get_returns(rows)[-2:]
         shortfall *= shortfall > TIE_TOLERANCE
-        shortfall *= step.take_block(step.inputs.incoming.weight[-2:], block)
+        shortfall *= step.get_weights(rows)[-2:]
         shortfall *= self._weights[block] * self._is_used[block]
         self._sums.append(
             np.array([shortfall.sum(axis=1), np.vecdot(shortfall, shortfall)])

@@ -7,7 +7,7 @@ from itertools import batched
 
 import numpy as np
 
-from confsens.arrays import FloatArray, make_chunks, take_rows
+from confsens.arrays import FloatArray, RowIndex, make_chunks, take_rows
 from confsens.data.episodes import OBSERVED_STEP
 from confsens.data.outcome import Outcome, place_final_rewards
 from confsens.estimators.backward_pass import BackwardPass, PassOptions, PassState
@@ -102,27 +102,27 @@ def _build_fit(
 
     `shortfall` is g′ on all rows, if a later step or censoring makes it a score.
     """
-    terms, excess = program.terms.select_rows(step.inputs.rows), step.grid.gamma - 1
+    terms, excess = program.terms, step.grid.gamma - 1
     tail = _fit_tail_weight(step, program.problem, solution)
     fits = list(map(terms.basis.build_fit, (program.mean, solution.coefficients, tail)))
     min_gap = _find_min_gap(step, program, solution)
 
-    def evaluate_block(block: slice) -> WorstCase:
-        mean, kappa, tail_probability = terms.predict_block(fits, block)
-        mean, kappa = (
-            step.clip_to_range(step.grid.sign * mean),
-            step.clip_to_range(kappa),
-        )
+    def evaluate_rows(rows: RowIndex) -> WorstCase:
+        block = terms.take_rows(rows)
+        extra = block.build_extra()
+        mean, kappa, tail_probability = (f.predict(block.design, extra) for f in fits)
+        mean = step.clip_to_range(step.grid.sign * mean)
+        kappa = step.clip_to_range(kappa)
         if shortfall is None:
-            shortfall_scores = np.minimum(step.get_returns(block) - kappa, 0)
+            shortfall_scores = np.minimum(step.get_returns(rows) - kappa, 0)
         else:
-            shortfall_scores = step.take_block(shortfall, block) / step.returns.scale
-        scores = step.get_scores(block)
+            shortfall_scores = take_rows(shortfall, rows) / step.returns.scale
+        scores = step.get_scores(rows)
         residuals = scores - kappa + excess * shortfall_scores
         residuals /= 1 + excess * tail_probability.clip(0, 1)
         return WorstCase(scores, np.maximum(mean, kappa + min_gap), kappa, residuals)
 
-    return evaluate_block
+    return evaluate_rows
 
 
 def _find_min_gap(

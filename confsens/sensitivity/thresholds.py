@@ -232,7 +232,7 @@ def list_branches(inputs: StepInputs, sensitivity: Sensitivity) -> list[Branch]:
     for action in dict.fromkeys(actions + np.unique(taken[is_deferred]).tolist()):
         terms, is_taken = build_action_terms(step, action), taken == action
         probability = policy.action_probabilities.get(action, 0.0)
-        probability = probability + policy.observed_probability * is_taken
+        probability = probability + np.where(is_taken, policy.observed_probability, 0.0)
         tilted = policy.confounded_probabilities.get(action, 0.0) * ~is_taken
         branches.append(
             Branch(

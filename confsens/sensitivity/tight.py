@@ -8,7 +8,7 @@ import numpy as np
 from confsens.arrays import FloatArray
 from confsens.data.episodes import EvaluatedPolicy
 from confsens.data.outcome import Outcome, place_final_rewards
-from confsens.estimators.backward_pass import DEFAULT_OPTIONS, PassOptions, PassState
+from confsens.estimators.backward_pass import PassState
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.cross_fitting import PassRequest
 from confsens.estimators.outcome_based import DoublyRobust
@@ -32,7 +32,6 @@ class TightBound(Bound, DoublyRobust):
     """The backward pass, with the model's worst case at each confounded step."""
 
     name: str = "tight"
-    pass_options: PassOptions = DEFAULT_OPTIONS
 
     def run_pass(self, request: PassRequest) -> list[PassState]:
         sensitivity, policy = self.sensitivity, request.policy
@@ -73,7 +72,10 @@ class TightBound(Bound, DoublyRobust):
                 fits.steps[0].actions == action,
                 risks.fitted[action].clip(0, 1),
             )
-            other_mass, odds = probability * ~is_taken, taken_odds * is_taken
+            other_mass, odds = (
+                np.where(is_taken, 0.0, probability),
+                taken_odds * is_taken,
+            )
             for block in make_blocks(len(mean), len(grid)):
                 worst_case = self.sensitivity.model.compute_binary_worst_case(
                     mean[block],
