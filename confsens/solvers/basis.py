@@ -259,7 +259,9 @@ class OrthonormalBasis:
             )
             values += intercepts
         if self.extra is not None:
-            values += _combine_columns(coefficients[:, end:], self.extra.columns)
+            for rows in make_chunks(len(self.rows)):  # without a temporary of all rows
+                extra = self.extra.columns[..., rows]
+                values[:, rows] += _combine_columns(coefficients[:, end:], extra)
         return values
 
     def build_fit(self, coefficients: FloatArray) -> LinearFit:
@@ -416,7 +418,13 @@ class OrthonormalBasis:
         if self.extra is None:
             return take_rows(self.columns, rows)
         extra = self.extra.columns[member % len(self.extra.columns)]
-        return np.concatenate([take_rows(self.columns, rows), take_rows(extra, rows)])
+        if isinstance(rows, slice):
+            return np.concatenate([self.columns[:, rows], extra[:, rows]])
+        columns, count = np.empty((self.n_dense, len(rows))), len(self.columns)
+        # With the default mode, numpy would fill a buffer and then copy it to `out`.
+        self.columns.take(rows, axis=1, out=columns[:count], mode="clip")
+        extra.take(rows, axis=1, out=columns[count:], mode="clip")
+        return columns
 
     def _sum_groups(self, values: FloatArray) -> FloatArray:
         if self.n_groups == 1:
