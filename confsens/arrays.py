@@ -1,4 +1,4 @@
-"""Array type aliases and indexing helpers."""
+"""Array type aliases, and the indexing and summing that every layer shares."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ def take_rows(values: Any, rows: RowIndex) -> Any:
 
 
 def sum_by_group(values: FloatArray, groups: IntArray, count: int = 0) -> FloatArray:
-    """Sum each row of (batch, rows) `values` within `groups`, of at least `count`."""
+    """Sum each row of (batch, rows) `values` by `groups`, into `count` sums or more."""
     return np.array([np.bincount(groups, row, count) for row in values], dtype=float)
 
 

@@ -219,7 +219,7 @@ def fit_within_group_whitening(design: Design, weights: FloatArray) -> Whitening
     for column in residuals:
         original_range = np.ptp(column)
         column -= np.bincount(groups, column * weights)[groups] / group_weights
-        column *= np.ptp(column) > 1e-9 * original_range
+        column *= np.ptp(column) > 1e-9 * original_range  # any less is rounding error
     return replace(fit_whitening(residuals, weights), center=center)
 
 

@@ -300,8 +300,8 @@ def _solve_programs(
     iterates: Sequence[ExpectileIterate],
     explicit_rows: Sequence[IntArray],
 ) -> _Solutions:
-    programs = map(build_hinge_program, problems, iterates, explicit_rows, strict=True)
-    coefficients = solve_hinge_programs(list(programs), _CLARABEL)
+    programs = map(_build_hinge_program, problems, iterates, explicit_rows, strict=True)
+    coefficients = _solve_hinge_programs(list(programs))
     evaluate = ExpectileProblem.evaluate_loss
     solutions = map(evaluate, problems, coefficients, iterates, strict=True)
     return list(map(_polish_solution, problems, solutions, strict=True))
@@ -335,17 +335,15 @@ def minimize_by_newton(
 
     The loss is piecewise quadratic, so a full step within one piece is exact.
     """
-    start = _shift_intercept(problem)
+    start = _choose_start(problem)
     iterate = problem.evaluate_loss(start, problem.build_empty_iterate())
     for _ in range(MAX_ITERATIONS):
-        previous_gradient = iterate.relative_gradient
+        previous = iterate.relative_gradient
         evaluate = partial(problem.evaluate_loss, known=iterate)
         iterate = search_line(evaluate, iterate, problem.compute_direction(iterate))
         # A residual that is 0 up to rounding can change sign in every iteration.
-        is_stalled = iterate.relative_gradient >= previous_gradient
-        if iterate.relative_gradient <= tolerance or (
-            is_stalled and iterate.is_optimal
-        ):
+        is_stalled = iterate.is_optimal and iterate.relative_gradient >= previous
+        if is_stalled or iterate.relative_gradient <= tolerance:
             return iterate
     raise SolverError(
         "Newton's method did not converge on the ℓ_Γ program. Use a smaller gamma, a "
@@ -353,7 +351,7 @@ def minimize_by_newton(
     )
 
 
-def _shift_intercept(problem: ExpectileProblem) -> FloatArray:
+def _choose_start(problem: ExpectileProblem) -> FloatArray:
     """Return the least-squares fit plus about the best constant, from a subsample."""
     basis, stride = problem.augmented, len(problem.row_weights) // _START_ROWS + 1
     rows, start = slice(None, None, stride), problem.ols_coefficients.copy()
@@ -368,7 +366,7 @@ def _shift_intercept(problem: ExpectileProblem) -> FloatArray:
 
 
 @dataclass(frozen=True, eq=False)
-class HingeProgram:
+class _HingeProgram:
     """Minimise ½ θ'Hθ + linear'θ + ½ ‖(design·θ − response)₊‖² over the whole batch.
 
     With `subspace`, the coefficients are its first row plus θ times its other rows.
@@ -387,9 +385,9 @@ class HingeProgram:
         return self.subspace[:, 0] + np.vecmat(theta, self.subspace[:, 1:])
 
 
-def build_hinge_program(
+def _build_hinge_program(
     problem: ExpectileProblem, iterate: ExpectileIterate, explicit_rows: IntArray
-) -> HingeProgram:
+) -> _HingeProgram:
     """Keep (batch, count) `explicit_rows` as hinges, and sum the other active rows."""
     basis, (batch, size) = problem.basis, problem.ols_coefficients.shape
     member = np.arange(batch)[:, None]
@@ -399,30 +397,22 @@ def build_hinge_program(
     hessian = problem.build_hessian(gram)
     moments = np.hstack([gram.cross[:, -1], gram.dense[:, -1, :-1]])
     scales = np.sqrt(problem.strengths * problem.row_weights[explicit_rows])
-    response = (
-        problem.signs * problem.response[member % len(problem.response), explicit_rows]
-    )
+    response = np.take_along_axis(problem.response, explicit_rows, axis=1)
+    response = response * problem.signs * scales
     linear = -problem.ols_coefficients - problem.signs * problem.strengths * moments
     if size > explicit_rows.shape[1]:
         design = _build_dense_design(basis, explicit_rows) * scales[..., None]
-        return _build_subspace_program(hessian, linear, design, scales * response)
+        return _build_subspace_program(hessian, linear, design, response)
     variables = np.arange(batch * size).reshape(batch, size)
     intercepts, slopes = variables[:, : basis.n_groups], variables[:, basis.n_groups :]
-    return HingeProgram(
-        [
-            (hessian.diagonal, intercepts, intercepts),
-            (hessian.cross, slopes[:, :, None], intercepts[:, None]),
-            (hessian.cross, intercepts[:, None], slopes[:, :, None]),
-            (
-                (hessian.dense + hessian.dense.mT) / 2,
-                slopes[:, :, None],
-                slopes[:, None],
-            ),
-        ],
-        linear,
-        list_design_entries(basis, explicit_rows, scales),
-        scales * response,
-    )
+    entries = [
+        (hessian.diagonal, intercepts, intercepts),
+        (hessian.cross, slopes[..., None], intercepts[:, None]),
+        (hessian.cross, intercepts[:, None], slopes[..., None]),
+        ((hessian.dense + hessian.dense.mT) / 2, slopes[..., None], slopes[:, None]),
+    ]
+    design = list_design_entries(basis, explicit_rows, scales)
+    return _HingeProgram(entries, linear, design, response)
 
 
 def _build_dense_design(basis: OrthonormalBasis, rows: IntArray) -> FloatArray:
@@ -437,7 +427,7 @@ def _build_subspace_program(
     linear: FloatArray,
     design: FloatArray,
     response: FloatArray,
-) -> HingeProgram:
+) -> _HingeProgram:
     """Return the same program with one variable for each hinge, and H = I.
 
     The gradient vanishes only at −H⁻¹ linear plus a combination of the rows of
@@ -449,7 +439,7 @@ def _build_subspace_program(
     subspace[:, 1:] = (whitener * is_spanned[..., None]) @ subspace[:, 1:]
     fitted = design @ subspace.mT
     index = np.arange(response.size).reshape(response.shape)
-    return HingeProgram(
+    return _HingeProgram(
         [(np.ones(index.shape), index, index)],
         np.zeros(index.shape),
         [(fitted[..., 1:], index[:, :, None], index[:, None])],
@@ -458,9 +448,7 @@ def _build_subspace_program(
     )
 
 
-def solve_hinge_programs(
-    programs: Sequence[HingeProgram], solvers: SolverOptions
-) -> list[FloatArray]:
+def _solve_hinge_programs(programs: Sequence[_HingeProgram]) -> list[FloatArray]:
     """Solve `programs` as one block-diagonal cvxpy problem, and return each θ."""
     import cvxpy as cp
 
@@ -483,7 +471,7 @@ def solve_hinge_programs(
     minimize_with_cvxpy(
         cp.quad_form(variable, curvature, assume_PSD=True) + linear @ variable,
         [build_sparse_matrix(design, (n_hinges, size)) @ variable <= response],
-        solvers,
+        _CLARABEL,
         "the ℓ_Γ program",
     )
     solutions = np.split(np.asarray(variable.value), column_starts[1:])

@@ -42,8 +42,8 @@ _MAX_ITERATIONS = 1_000
 _MAX_BATCH_ENTRIES = 100_000
 # Above this fraction of explicit rows, a reduced program saves no time.
 _MAX_EXPLICIT_FRACTION = 0.8
-_KERNEL_FACTOR = 2.0
-_EXPLICIT_FACTOR = 3.5
+# These scale the row counts in `presolve_problem`, and affect only its speed.
+_KERNEL_FACTOR, _EXPLICIT_FACTOR = 2.0, 3.5
 # A row this close to the fit must be explicit, so that tied rows get equal duals.
 _TIE_TOLERANCE = 1e-7
 
@@ -54,8 +54,7 @@ _STEP_TOLERANCE = 0.8
 # Relative to the initial bandwidth. Tied residuals would shrink it to 0.
 _MIN_BANDWIDTH = 0.2
 
-_MAX_REDUCTIONS = 40
-_BLOCK_ROWS = 4096
+_MAX_REDUCED_ITERATIONS = 40
 # The initial complementarity, relative to the explicit rows' mean absolute residual.
 _BARRIER_FRACTION = 0.2
 
@@ -176,9 +175,8 @@ def presolve_problem(problem: QuantileProblem) -> QuantileSolution:
     distances *= row_scales
     # Far more rows than intended lie within the bandwidth if many are tied on the fit.
     near_counts = np.array(list(map(np.count_nonzero, distances < bandwidth)))
-    counts = (
-        np.where(near_counts > 2 * kernel_row_count, near_counts, 0) + explicit_count
-    )
+    tied_counts = np.where(near_counts > 2 * kernel_row_count, near_counts, 0)
+    counts = tied_counts + explicit_count
 
     solution = QuantileSolution(np.empty_like(start), np.empty(distances.shape))
     pending = np.arange(batch)
@@ -248,7 +246,7 @@ def _solve_from_least_squares(problem: QuantileProblem) -> QuantileSolution:
         np.array([(1 - level) * weights, level * weights]),
         np.maximum([-residuals, residuals], 0) + (0.3 * spread + 1e-3) / weights,
     )
-    if not follow_central_path(basis, level * weights, point, _MAX_ITERATIONS).all():
+    if not _follow_central_path(basis, level * weights, point, _MAX_ITERATIONS).all():
         raise SolverError(
             f"The interior-point method did not converge on {len(level)} quantile "
             "programs. Use a smaller gamma or a simpler basis."
@@ -261,7 +259,9 @@ def minimize_smoothed_loss(
 ) -> tuple[FloatArray, FloatArray]:
     """Return θ and the bandwidth, which covers about `kernel_row_count` rows.
 
-    The bandwidth applies to the residuals multiplied by `row_scales`.
+    The loss is convolved with a uniform kernel, so that only those rows enter the
+    Hessian. The bandwidth applies to the residuals multiplied by `row_scales`. θ is a
+    starting point, and need not have converged.
     """
     basis, level = problem.basis, problem.level
     batch, row_count = problem.response.shape
@@ -384,7 +384,9 @@ def solve_reduced_problem(
     margin = barrier + barrier**2 / (np.hypot(barrier, half) + half)
     slack = np.maximum([-residuals, residuals], 0) + margin
     point = _InteriorPoint(start.copy(), barrier / slack, slack, 1.0)
-    is_converged = follow_central_path(design, problem.level, point, _MAX_REDUCTIONS)
+    is_converged = _follow_central_path(
+        design, problem.level, point, _MAX_REDUCED_ITERATIONS
+    )
     duals = problem.level - is_below
     explicit_duals = problem.level - np.take_along_axis(point.primal[1], positions, 1)
     np.put_along_axis(duals, rows, explicit_duals, axis=1)
@@ -408,23 +410,18 @@ def _aggregate_rows(
     limits = np.append(basis.group_starts, is_below.shape[1])
     for group, (first, end) in enumerate(pairwise(limits)):
         sums = table[:, :, count + 2 * group : count + 2 * group + 2].transpose(2, 0, 1)
-        for start in range(first, end, _BLOCK_ROWS):
-            chunk = slice(start, min(start + _BLOCK_ROWS, end))
-            weights = masks[:, :, chunk].astype(float)
-            weights *= problem.weights[:, chunk]
-            sums[:, :, 0] += weights.sum(axis=2)
-            sums[:, :, 1] += np.vecdot(weights, problem.response[:, chunk])
-            dense = weights.reshape(2 * batch, -1) @ basis.columns[:, chunk].T
-            sums[:, :, 2:] += dense.reshape(2, batch, -1)
+        weights = masks[..., first:end] * problem.weights[:, first:end]
+        sums[..., 0] = weights.sum(axis=2)
+        sums[..., 1] = np.vecdot(weights, problem.response[:, first:end])
+        dense = weights.reshape(2 * batch, -1) @ basis.columns[:, first:end].T
+        sums[..., 2:] = dense.reshape(2, batch, -1)
 
     aggregate_groups = np.tile(np.arange(basis.n_groups).repeat(2), (batch, 1))
     groups = np.hstack([basis.row_groups[rows], aggregate_groups])
     order = np.argsort(groups, axis=1, kind="stable")
     if basis.n_groups > 1:
-        table, groups = (
-            np.take_along_axis(table, order[:, None], 2),
-            groups[member, order],
-        )
+        table = np.take_along_axis(table, order[:, None], axis=2)
+        groups = groups[member, order]
     cells = groups + member * basis.n_groups
     design = _ReducedDesign(
         table[:, 0] / basis.group_norms[groups],
@@ -461,7 +458,7 @@ class _InteriorPoint:
     infeasibility: FloatArray | float = 0.0
 
 
-def follow_central_path(
+def _follow_central_path(
     design: DesignMatrix,
     upper_limits: FloatArray,
     point: _InteriorPoint,

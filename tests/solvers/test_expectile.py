@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from confsens.formula.design import Design
+from confsens.solvers import expectile
 from confsens.solvers.basis import build_basis
 from confsens.solvers.expectile import ExpectileProblem, solve_expectile_problems
 
 SIGNS = np.array([[1.0], [-1.0], [1.0], [-1.0]])
 STRENGTHS = np.array([[0.5], [0.5], [30.0], [1e4]])
-# The row counts reach the shared product, the loop over programs and several blocks.
+# The row counts reach the shared product, the loop over programs and several chunks.
 LAYOUTS = pytest.mark.parametrize(
     ("row_count", "group_count", "extra_batch"),
     [(60, 1, 1), (60, 3, 4), (5_000, 1, 4), (20_000, 1, 1), (20_000, 40, 1)],
@@ -42,7 +43,10 @@ def evaluate_directly(problem, matrix, coefficients):
 
 
 @LAYOUTS
-def test_updates_match_the_formula_along_a_path(row_count, group_count, extra_batch):
+def test_updates_match_the_formula_along_a_path(
+    row_count, group_count, extra_batch, monkeypatch
+):
+    monkeypatch.setattr(expectile, "_MAX_MERGED_ENTRIES", 2_000)  # as on large data
     problem, matrix = build_problem(row_count, group_count, extra_batch)
     rng, iterate = np.random.default_rng(0), problem.build_empty_iterate()
     for step in (1, 0.01, 0.3, 0, 1e-4):

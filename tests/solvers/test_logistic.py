@@ -7,7 +7,6 @@ from scipy.special import softmax
 from confsens.formula.design import Design
 from confsens.models.coefficients import fit_intercepts, fit_logistic
 from confsens.solvers import logistic
-from confsens.solvers import logistic as logit_hessian
 from confsens.solvers.basis import build_basis
 from confsens.solvers.logistic import HessianSolver, LogitHessian, sample_rows
 
@@ -31,7 +30,7 @@ def build_weighted_basis(design):
     ("class_count", "group_count"), [(2, 1), (2, 30), (5, 1), (5, 7), (3, 60)]
 )
 def test_solutions_match_the_explicit_hessian(class_count, group_count, monkeypatch):
-    monkeypatch.setattr(logit_hessian, "_CHUNK_ENTRIES", 0)
+    monkeypatch.setattr(logistic, "_CHUNK_ENTRIES", 0)
     design, logits = simulate_classes(4500, class_count, group_count)
     basis, probabilities = build_weighted_basis(design), softmax(logits, axis=0)
     matrix, p = basis.compute_fitted(np.eye(basis.size)), probabilities[1:]
@@ -45,7 +44,7 @@ def test_solutions_match_the_explicit_hessian(class_count, group_count, monkeypa
     sample = sample_rows(basis, 1100)
     for budget in (1000, 10):  # the second is exhausted, and forms the Hessian
         monkeypatch.setattr(
-            logit_hessian, "_count_affordable_products", lambda *_, b=budget: b
+            logistic, "_count_affordable_products", lambda *_, b=budget: b
         )
         solver = HessianSolver(basis, probabilities, sample)
         np.testing.assert_allclose(
@@ -66,11 +65,24 @@ def test_sampling_leaves_the_fit_unchanged(separation, group_count, monkeypatch)
     targets = utilities.argmax(axis=0)[basis.rows] == np.arange(1, 4)[:, None]
     expected = logistic.fit_logit(basis, targets)
     monkeypatch.setattr(logistic, "_MIN_START_ROWS", 900)
-    monkeypatch.setattr(logit_hessian, "_count_affordable_products", lambda *_: 25)
+    monkeypatch.setattr(logistic, "_count_affordable_products", lambda *_: 25)
     fit = logistic.fit_logit(basis, targets)
     assert (fit.separation_mask is None) == (separation == "none")
     np.testing.assert_array_equal(fit.separation_mask, expected.separation_mask)
     np.testing.assert_allclose(fit.probabilities, expected.probabilities, atol=1e-7)
+
+
+def test_binary_fits_of_a_batch_equal_the_separate_fits():
+    design, utilities = simulate_classes(500, 3, 4)
+    basis = build_weighted_basis(design)
+    targets = 1.0 * (utilities[1:] > utilities[0])[:, basis.rows]
+    fit = logistic.fit_binary_logits(basis, targets)
+    for member, target in enumerate(targets):
+        probabilities = logistic.fit_logit(basis, target[None]).probabilities
+        np.testing.assert_allclose(fit.probabilities[:, member], probabilities)
+        scores = basis.compute_moments((target - probabilities[1:]) * basis.weights)
+        step = LogitHessian(basis, probabilities).solve_system(scores[None])
+        np.testing.assert_allclose(step, 0, atol=1e-9)
 
 
 @pytest.mark.parametrize("is_clustered", [False, True])

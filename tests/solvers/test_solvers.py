@@ -11,7 +11,6 @@ from scipy.special import expit
 
 import confsens as cs
 from confsens.solvers import expectile
-from confsens.solvers import expectile as expectile_solvers
 from tests.oracles.published import evaluate_equation_4
 from tests.oracles.samples import build_wide_model, compute_bounds, simulate_wide_data
 from tests.solvers.patching import transform_solutions
@@ -93,7 +92,7 @@ def test_splitting_a_batch_of_programs_changes_nothing(monkeypatch):
     model = build_wide_model(simulate_wide_data(600), repeats=1)
     arguments = (model, cs.always(1), [1.2, 2], 1)
     expected = compute_bounds(*arguments, solver="newton")
-    monkeypatch.setattr(expectile_solvers, "_MAX_HESSIAN_ENTRIES", 1)
+    monkeypatch.setattr(expectile, "_MAX_HESSIAN_ENTRIES", 1)
     assert compute_bounds(*arguments, solver="newton") == pytest.approx(expected)
 
 
