@@ -13,7 +13,6 @@ from confsens.data.episodes import EpisodeData, Stage
 from confsens.data.outcome import Outcome
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
-from confsens.formula.matrices import CounterfactualDesign
 from confsens.models.fits import NuisanceFits
 from confsens.models.propensity_influence import PropensityInfluence
 from confsens.randomness import Stream, make_generator
@@ -139,12 +138,8 @@ class RowSelection:
         return self._cache.get_or_compute(action, find_rows)
 
     def get_design(self, design: Design) -> Design:
-        def take_rows() -> Design:
-            if isinstance(design, CounterfactualDesign):
-                return design.select_with(self.get_design, self.index)
-            return design.take_rows(self.index)
-
-        return self._cache.get_or_compute(design, take_rows)
+        """Return the selected rows of `design`, which are a copy unless it is all."""
+        return design.take_rows(self.index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,6 +159,7 @@ class FoldContext:
     _arrays: Cache = field(default_factory=Cache, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Omit the caches."""
         return type(self), (
             self.fits,
             self.is_training,
@@ -180,16 +176,17 @@ class FoldContext:
     @property
     def halves(self) -> list[FoldContext]:
         """Two folds that split the training episodes at random, by cluster."""
-        fits = self.fits
 
         def build_half(is_first: bool) -> FoldContext:
-            half = (
-                make_generator(fits.seed, Stream.HALVES).random(fits.n_episodes) < 0.5
-            )
-            half = half if fits.data.clusters is None else half[fits.data.clusters]
-            is_training = self.is_training is None or self.is_training
-            return FoldContext(fits, (half == is_first) & is_training)
+            rng, clusters = make_generator(fits.seed, Stream.HALVES), fits.data.clusters
+            is_member = (rng.random(fits.n_episodes) < 0.5) == is_first
+            if clusters is not None:
+                is_member = is_member[clusters]
+            if self.is_training is not None:
+                is_member &= self.is_training
+            return FoldContext(fits, is_member)
 
+        fits = self.fits
         return [
             self._arrays.get_or_compute(("half", x), partial(build_half, x))
             for x in (True, False)
@@ -329,19 +326,17 @@ class FoldSet:
 
     @cached_property
     def folds(self) -> list[FoldContext]:
-        return [
-            FoldContext(
-                self.fits,
-                split != fold
-                if self.training_folds is None
-                else self.training_folds[fold][split],
-                np.flatnonzero(split == fold),
-                index,
-                None if self.training_folds is None else fold,
-            )
-            for index, split in enumerate(self.splits)
-            for fold in np.flatnonzero(np.bincount(split)).tolist()
-        ] or [FoldContext(self.fits)]
+        folds = []
+        for split_index, split in enumerate(self.splits):
+            for fold in np.flatnonzero(np.bincount(split)).tolist():
+                is_training, rule_fold = split != fold, None
+                if self.training_folds is not None:
+                    is_training, rule_fold = self.training_folds[fold][split], fold
+                test = np.flatnonzero(split == fold)
+                folds.append(
+                    FoldContext(self.fits, is_training, test, split_index, rule_fold)
+                )
+        return folds or [FoldContext(self.fits)]
 
     @cached_property
     def cache(self) -> Cache:

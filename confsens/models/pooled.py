@@ -4,6 +4,7 @@ Q at step t regresses the reward plus the discounted value at step t + 1 of the 
 decision. Values are not discounted to the first step. See docs/long-horizons.md.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -234,9 +235,10 @@ def _fit_last_step(fold: FoldContext, outcome: Outcome) -> FittedQ:
 
     Where they do not suffice, use the earlier steps' rewards, plus a fitted offset.
     """
-    transitions, earlier = fold.fits.transitions, _fit_source(fold, outcome, 0.0, False)
+    transitions = fold.fits.transitions
+    earlier = _fit_source(fold, outcome, 0.0, is_last=False)
     regressors = transitions.regressors
-    if regressors.features is not None and not outcome.is_auxiliary:
+    if regressors.features is not None and uses_estimator(regressors, outcome):
         regressors = regressors.features
     counts = np.bincount(transitions.actions)
     by_frequency = sorted(earlier.estimable, key=counts.__getitem__)
@@ -333,7 +335,7 @@ class PooledAdjoint:
         self.arrivals = np.zeros((batch, len(self._transitions.episodes) + 1))
 
     def add_adjoints(self, adjoints: Mapping[int, FloatArray]) -> None:
-        """Add derivatives in the predictions on the current step's own rows."""
+        """Add derivatives in the predictions on the rows of the current step."""
         rows = self._transitions.get_step_rows(self._step)
         factor = self._transitions.discount**self._step
         self._terms += [(a, rows, factor * values) for a, values in adjoints.items()]
@@ -341,7 +343,8 @@ class PooledAdjoint:
     def advance_step(self) -> tuple[FloatArray, FloatArray]:
         """Return the derivative in each transition's target, and its residual."""
         fold, outcome, transitions = self._fold, self._outcome, self._transitions
-        terms, later = self._collect_terms(), self._policy[self._step + 1 :]
+        terms = self._collect_terms()
+        later = self._policy[self._step + 1 :]
         weights = np.zeros((len(self.influence), len(transitions.episodes)))
         residuals = np.zeros(len(transitions.episodes))
         self._step, self._terms = self._step + 1, []
@@ -398,14 +401,20 @@ def _route_terms(
 ) -> Iterator[tuple[Source, dict[int, IntArray], dict[int, FloatArray]]]:
     """Yield each source, with the rows and the adjoints of its actions."""
     index = np.arange(len(q.substitutes))
-    routed: dict[Source, dict[int, list[tuple[IntArray, FloatArray]]]] = {}
-    for action, rows, values in terms:
-        for source, used, positions, subset in q.route_rows(action, rows):
-            parts = routed.setdefault(source, {}).setdefault(used, [])
-            parts.append((index[subset], take_rows(values, positions)))
-    for source, by_action in routed.items():
-        yield (
-            source,
-            {a: np.concatenate([r for r, _ in p]) for a, p in by_action.items()},
-            {a: np.hstack([x for _, x in p]) for a, p in by_action.items()},
-        )
+    routes = [
+        (source, used, index[subset], take_rows(values, positions))
+        for action, rows, values in terms
+        for source, used, positions, subset in q.route_rows(action, rows)
+    ]
+    for source in q.sources:
+        rows, adjoints = defaultdict(list), defaultdict(list)
+        for route_source, action, subset, values in routes:
+            if route_source is source:
+                rows[action].append(subset)
+                adjoints[action].append(values)
+        if rows:
+            yield (
+                source,
+                {action: np.concatenate(parts) for action, parts in rows.items()},
+                {action: np.hstack(parts) for action, parts in adjoints.items()},
+            )

@@ -29,7 +29,7 @@ from confsens.formula.matrices import CounterfactualDesign
 from confsens.models.fits import NuisanceFits, ProbabilityModels, read_responses
 from confsens.solvers.basis import build_basis
 
-# A level needs this many rows of each response class for each coefficient of its own.
+# A level needs this many rows of each response class for each coefficient that it adds.
 _ROWS_PER_COEFFICIENT = 10
 # The most interaction columns beyond those of two levels, which limits the run time.
 _MAX_EXTRA_COLUMNS = 50
