@@ -48,145 +48,44 @@ _CUT_OFF_P_VALUE = 0.001
 
 
 @dataclass(frozen=True, eq=False)
-class LearningFolds:
-    """Each episode's fold. Row f of `is_unseen` marks those that rule f never saw."""
+class EpisodeData(Digestible):
+    """Actions, designs, weights and clusters: all the data except the outcome."""
 
-    episode_folds: IntArray
-    is_unseen: BoolArray
-
-
-@dataclass(frozen=True, eq=False)
-class StackedRule(Digestible):
-    """By action, the stacked rows at which a rule takes it, and its probabilities.
-
-    Rows with the same state and probabilities have the same value, so `parts` has only
-    their entry in `representatives`. Its last entry stands for the end of an episode.
-
-    A learned policy has a rule for each fold of its training episodes. `get_fold_rule`
-    applies one of them to every episode.
-    """
-
-    parts: Mapping[int, tuple[RowIndex, FloatArray]]
-    representatives: IntArray
-    learning_folds: LearningFolds | None = None
-    get_fold_rule: Callable[[int], StackedRule] | None = None
-    _fold_rules: Cache = field(default_factory=Cache, init=False, compare=False)
-
-    def select_fold(self, fold: int | None) -> StackedRule:
-        """Return the rule that a learned policy has for `fold`, and else this one."""
-        if self.get_fold_rule is None or fold is None:
-            return self
-        return self._fold_rules.get_or_compute(fold, partial(self.get_fold_rule, fold))
-
-    def merge_rows(self, values: FloatArray) -> FloatArray:
-        """Sum (batch, stacked rows + 1) `values` into the representative rows."""
-        return sum_by_group(values, self.representatives)
-
-
-@dataclass(frozen=True, eq=False)
-class StepPolicy(Digestible):
-    """A policy at one step: the probability of each action, and of `observed()`.
-
-    Attributes
-    ----------
-    uncancelled_probabilities : dict, optional
-        Set by a contrast, to the part of each probability that is not shared.
-    unsupported_probabilities : dict
-        The probability that violates positivity. It is not in `action_probabilities`.
-    is_unobservable : array, optional
-        The decisions after which censoring is certain.
-    has_absent_weight : bool
-        Whether the limits must allow for importance weight that the sample lacks.
-    action_scale, censoring_scale : array or float
-        Factors on the step's weights, which truncate their cumulative product.
-    stacked_rule : StackedRule, optional
-        For a pooled outcome model, this step's rule at the decisions of all steps.
-    """
-
-    action_probabilities: Mapping[int, Probability]
-    observed_probability: Probability = 0.0
-    uncancelled_probabilities: Mapping[int, Probability] | None = None
-    unsupported_probabilities: Mapping[int, Probability] = field(default_factory=dict)
-    is_unobservable: BoolArray | None = None
-    has_absent_weight: bool = False
-    action_scale: Probability = 1.0
-    censoring_scale: Probability = 1.0
-    stacked_rule: StackedRule | None = None
+    steps: tuple[Step, ...]
+    weights: FloatArray
+    clusters: IntArray | None
+    is_complete: BoolArray  # never censored
+    propensity_designs: tuple[PropensityDesign, ...] = ()
+    censoring_designs: tuple[PropensityDesign, ...] = ()
+    logged_propensities: Mapping[int, Propensities] = field(default_factory=dict)
+    # It applies before the outcome.
+    logged_censoring: Mapping[int, Propensities] = field(default_factory=dict)
+    follow_up: FollowUp | None = None  # for a time to an event
+    is_point_treatment: bool = False  # no episode ever changes its action
+    transitions: Transitions | None = None  # for a pooled outcome model
+    dropped_count: int = 0  # episodes that missing="drop" removed
 
     @property
-    def unsupported_probability(self) -> Probability:
-        return sum(self.unsupported_probabilities.values(), 0.0)
+    def has_durations(self) -> bool:
+        """Whether the outcome is `Surv(time, event)`."""
+        return self.follow_up is not None and self.follow_up.regressors is not None
 
     @property
-    def has_unsupported(self) -> bool:
-        return bool(self.unsupported_probabilities) or self.is_unobservable is not None
+    def has_outcome_estimator(self) -> bool:
+        """Whether some outcome model is a scikit-learn estimator."""
+        return any(step.regressors.estimator is not None for step in self.steps)
 
     @property
-    def confounded_probabilities(self) -> Mapping[int, Probability]:
-        """The part of each action's probability that confounding can bias."""
-        if self.uncancelled_probabilities is None:
-            return self.action_probabilities
-        return self.uncancelled_probabilities
+    def n_episodes(self) -> int:
+        return len(self.weights)
 
-    def has_same_probabilities(self, other: StepPolicy) -> bool:
-        left, right = self.action_probabilities, other.action_probabilities
-        pairs = [(self.observed_probability, other.observed_probability)]
-        pairs += [(left.get(a, 0.0), right.get(a, 0.0)) for a in {*left, *right}]
-        return all(np.all(np.abs(a - b) <= 1e-14) for a, b in pairs)
+    @property
+    def n_decision_steps(self) -> int:
+        return 1 if self.is_point_treatment else len(self.steps)
 
-
-type EvaluatedPolicy = tuple[StepPolicy, ...]
-
-OBSERVED_STEP = StepPolicy({}, observed_probability=1.0)
-
-
-def shares_actions(policy: EvaluatedPolicy, others: Iterable[EvaluatedPolicy]) -> bool:
-    """Return whether one of `others` takes an action of `policy` at the same step."""
-    return any(
-        step.action_probabilities.keys() & other_step.action_probabilities.keys()
-        for other in others
-        for step, other_step in zip(policy, other, strict=False)
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class Regressors(Digestible):
-    """The design of an outcome model or a basis at one step.
-
-    If the formula names the current action, `counterfactual_designs` holds the design
-    with every row's action set to each code. A scikit-learn `estimator` is fitted to
-    `features`, the same columns before whitening, and recalibrated on `level_terms`.
-    """
-
-    design: Design
-    counterfactual_designs: Mapping[int, Design] = field(default_factory=dict)
-    estimator: Any = None
-    features: Regressors | None = None
-    level_terms: FloatArray | None = None
-
-    def list_content(self) -> list[object]:
-        """Omit the counterfactual columns, which follow from the same formula."""
-        actions = list(self.counterfactual_designs)
-        return [self.design, actions, self.features, self.level_terms]
-
-    def get_design(self, action: int) -> Design:
-        return self.counterfactual_designs.get(action, self.design)
-
-
-class Stage(IntEnum):
-    """A point within a step at which an episode can be censored, in order."""
-
-    BEFORE_OUTCOME = 0
-    COMPETING = 1  # for a direct effect
-    AFTER_OUTCOME = 2
-
-
-@dataclass(frozen=True, eq=False)
-class Censoring:
-    """The `rows` of a step that reach one stage, and which of them are censored."""
-
-    rows: RowIndex
-    is_censored: BoolArray
+    @property
+    def n_decisions(self) -> int:
+        return sum(len(step.actions) for step in self.steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,6 +118,22 @@ class Step(Digestible):
         return is_uncensored
 
 
+class Stage(IntEnum):
+    """A point within a step at which an episode can be censored, in order."""
+
+    BEFORE_OUTCOME = 0
+    COMPETING = 1  # for a direct effect
+    AFTER_OUTCOME = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Censoring:
+    """The `rows` of a step that reach one stage, and which of them are censored."""
+
+    rows: RowIndex
+    is_censored: BoolArray
+
+
 def stack_stage_rows(steps: Sequence[Step], stage: Stage | None) -> RowIndex:
     """Return the rows that reach `stage`, among the stacked decisions of `steps`."""
     if stage in (None, Stage.BEFORE_OUTCOME):
@@ -226,6 +141,30 @@ def stack_stage_rows(steps: Sequence[Step], stage: Stage | None) -> RowIndex:
     starts = np.cumsum([0, *(len(step.actions) for step in steps[:-1])])
     rows = [step.get_response(stage)[0] for step in steps]
     return np.concatenate(list(map(np.add, starts, rows, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Regressors(Digestible):
+    """The design of an outcome model or a basis at one step.
+
+    If the formula names the current action, `counterfactual_designs` holds the design
+    with every row's action set to each code. A scikit-learn `estimator` is fitted to
+    `features`, the same columns before whitening, and recalibrated on `level_terms`.
+    """
+
+    design: Design
+    counterfactual_designs: Mapping[int, Design] = field(default_factory=dict)
+    estimator: Any = None
+    features: Regressors | None = None
+    level_terms: FloatArray | None = None
+
+    def list_content(self) -> list[object]:
+        """Omit the counterfactual columns, which follow from the same formula."""
+        actions = list(self.counterfactual_designs)
+        return [self.design, actions, self.features, self.level_terms]
+
+    def get_design(self, action: int) -> Design:
+        return self.counterfactual_designs.get(action, self.design)
 
 
 @dataclass(frozen=True, eq=False)
@@ -358,44 +297,76 @@ class FollowUp(Digestible):
 
 
 @dataclass(frozen=True, eq=False)
-class EpisodeData(Digestible):
-    """Actions, designs, weights and clusters: all the data except the outcome."""
+class StepPolicy(Digestible):
+    """A policy at one step: the probability of each action, and of `observed()`.
 
-    steps: tuple[Step, ...]
-    weights: FloatArray
-    clusters: IntArray | None
-    is_complete: BoolArray  # never censored
-    propensity_designs: tuple[PropensityDesign, ...] = ()
-    censoring_designs: tuple[PropensityDesign, ...] = ()
-    logged_propensities: Mapping[int, Propensities] = field(default_factory=dict)
-    # It applies before the outcome.
-    logged_censoring: Mapping[int, Propensities] = field(default_factory=dict)
-    follow_up: FollowUp | None = None  # for a time to an event
-    is_point_treatment: bool = False  # no episode ever changes its action
-    transitions: Transitions | None = None  # for a pooled outcome model
-    dropped_count: int = 0  # episodes that missing="drop" removed
+    Attributes
+    ----------
+    uncancelled_probabilities : dict, optional
+        Set by a contrast, to the part of each probability that is not shared.
+    unsupported_probabilities : dict
+        The probability that violates positivity. It is not in `action_probabilities`.
+    is_unobservable : array, optional
+        The decisions after which censoring is certain.
+    has_absent_weight : bool
+        Whether the limits must allow for importance weight that the sample lacks.
+    action_scale, censoring_scale : array or float
+        Factors on the step's weights, which truncate their cumulative product.
+    stacked_rule : StackedRule, optional
+        For a pooled outcome model, this step's rule at the decisions of all steps.
+    """
 
-    @property
-    def has_durations(self) -> bool:
-        """Whether the outcome is `Surv(time, event)`."""
-        return self.follow_up is not None and self.follow_up.regressors is not None
-
-    @property
-    def has_outcome_estimator(self) -> bool:
-        """Whether some outcome model is a scikit-learn estimator."""
-        return any(step.regressors.estimator is not None for step in self.steps)
-
-    @property
-    def n_episodes(self) -> int:
-        return len(self.weights)
+    action_probabilities: Mapping[int, Probability]
+    observed_probability: Probability = 0.0
+    uncancelled_probabilities: Mapping[int, Probability] | None = None
+    unsupported_probabilities: Mapping[int, Probability] = field(default_factory=dict)
+    is_unobservable: BoolArray | None = None
+    has_absent_weight: bool = False
+    action_scale: Probability = 1.0
+    censoring_scale: Probability = 1.0
+    stacked_rule: StackedRule | None = None
 
     @property
-    def n_decision_steps(self) -> int:
-        return 1 if self.is_point_treatment else len(self.steps)
+    def unsupported_probability(self) -> Probability:
+        return sum(self.unsupported_probabilities.values(), 0.0)
 
     @property
-    def n_decisions(self) -> int:
-        return sum(len(step.actions) for step in self.steps)
+    def has_unsupported(self) -> bool:
+        return bool(self.unsupported_probabilities) or self.is_unobservable is not None
+
+    @property
+    def confounded_probabilities(self) -> Mapping[int, Probability]:
+        """The part of each action's probability that confounding can bias."""
+        if self.uncancelled_probabilities is None:
+            return self.action_probabilities
+        return self.uncancelled_probabilities
+
+    def has_same_probabilities(self, other: StepPolicy) -> bool:
+        left, right = self.action_probabilities, other.action_probabilities
+        pairs = [(self.observed_probability, other.observed_probability)]
+        pairs += [(left.get(a, 0.0), right.get(a, 0.0)) for a in {*left, *right}]
+        return all(np.all(np.abs(a - b) <= 1e-14) for a, b in pairs)
+
+
+type EvaluatedPolicy = tuple[StepPolicy, ...]
+
+
+OBSERVED_STEP = StepPolicy({}, observed_probability=1.0)
+
+
+def shares_actions(policy: EvaluatedPolicy, others: Iterable[EvaluatedPolicy]) -> bool:
+    """Return whether one of `others` takes an action of `policy` at the same step."""
+    return any(
+        step.action_probabilities.keys() & other_step.action_probabilities.keys()
+        for other in others
+        for step, other_step in zip(policy, other, strict=False)
+    )
+
+
+def is_absent_by_chance(probability: Probability, n_rows: int) -> bool:
+    """Return whether `n_rows` draws could well miss an action of `probability`."""
+    expected_count = np.mean(probability) * n_rows
+    return bool(np.max(probability) < 1 and expected_count <= MIN_EXPECTED_COUNT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -431,12 +402,6 @@ class Transitions(Digestible):
         return slice(start, stop) if isinstance(rows, slice) else start + rows
 
 
-def is_absent_by_chance(probability: Probability, n_rows: int) -> bool:
-    """Return whether `n_rows` draws could well miss an action of `probability`."""
-    expected_count = np.mean(probability) * n_rows
-    return bool(np.max(probability) < 1 and expected_count <= MIN_EXPECTED_COUNT)
-
-
 def build_transitions(
     data: EpisodeData, regressors: Regressors, discount: float
 ) -> Transitions:
@@ -468,6 +433,70 @@ def build_transitions(
         bool(is_cut_off),
         *find_states(regressors),
     )
+
+
+def slice_regressors(regressors: Regressors, rows: slice) -> Regressors:
+    """Return one step's part of stacked `regressors`, without a copy."""
+    return replace(
+        regressors,
+        design=regressors.design.take_rows(rows),
+        counterfactual_designs={
+            a: d.take_rows(rows) for a, d in regressors.counterfactual_designs.items()
+        },
+        features=regressors.features and slice_regressors(regressors.features, rows),
+    )
+
+
+def find_states(regressors: Regressors) -> tuple[IntArray | None, IntArray | None]:
+    """Return each row's state and a row for each state, if states repeat often.
+
+    Rows share a state if their designs agree under every action.
+    """
+    rng, keys = np.random.default_rng(0), np.zeros(regressors.design.n_rows)
+    for design in regressors.counterfactual_designs.values() or [regressors.design]:
+        keys += design.multiply_columns(rng.normal(size=(1, design.n_columns)))[0]
+        if design.group_codes is not None:
+            keys += rng.normal(size=design.n_groups)[design.group_codes]
+    states, rows = _factorize_rows(keys)
+    if _MIN_ROWS_PER_STATE * len(rows) > len(keys):
+        return None, None
+    return states, rows
+
+
+@dataclass(frozen=True, eq=False)
+class StackedRule(Digestible):
+    """By action, the stacked rows at which a rule takes it, and its probabilities.
+
+    Rows with the same state and probabilities have the same value, so `parts` has only
+    their entry in `representatives`. Its last entry stands for the end of an episode.
+
+    A learned policy has a rule for each fold of its training episodes. `get_fold_rule`
+    applies one of them to every episode.
+    """
+
+    parts: Mapping[int, tuple[RowIndex, FloatArray]]
+    representatives: IntArray
+    learning_folds: LearningFolds | None = None
+    get_fold_rule: Callable[[int], StackedRule] | None = None
+    _fold_rules: Cache = field(default_factory=Cache, init=False, compare=False)
+
+    def select_fold(self, fold: int | None) -> StackedRule:
+        """Return the rule that a learned policy has for `fold`, and else this one."""
+        if self.get_fold_rule is None or fold is None:
+            return self
+        return self._fold_rules.get_or_compute(fold, partial(self.get_fold_rule, fold))
+
+    def merge_rows(self, values: FloatArray) -> FloatArray:
+        """Sum (batch, stacked rows + 1) `values` into the representative rows."""
+        return sum_by_group(values, self.representatives)
+
+
+@dataclass(frozen=True, eq=False)
+class LearningFolds:
+    """Each episode's fold. Row f of `is_unseen` marks those that rule f never saw."""
+
+    episode_folds: IntArray
+    is_unseen: BoolArray
 
 
 def stack_rule(transitions: Transitions, steps: Sequence[StepPolicy]) -> StackedRule:
@@ -513,34 +542,6 @@ def _merge_equal_rows(
         positions = np.flatnonzero(is_kept[rows])
         parts[action] = (index[rows][positions], probabilities[positions])
     return StackedRule(parts, representatives)
-
-
-def slice_regressors(regressors: Regressors, rows: slice) -> Regressors:
-    """Return one step's part of stacked `regressors`, without a copy."""
-    return replace(
-        regressors,
-        design=regressors.design.take_rows(rows),
-        counterfactual_designs={
-            a: d.take_rows(rows) for a, d in regressors.counterfactual_designs.items()
-        },
-        features=regressors.features and slice_regressors(regressors.features, rows),
-    )
-
-
-def find_states(regressors: Regressors) -> tuple[IntArray | None, IntArray | None]:
-    """Return each row's state and a row for each state, if states repeat often.
-
-    Rows share a state if their designs agree under every action.
-    """
-    rng, keys = np.random.default_rng(0), np.zeros(regressors.design.n_rows)
-    for design in regressors.counterfactual_designs.values() or [regressors.design]:
-        keys += design.multiply_columns(rng.normal(size=(1, design.n_columns)))[0]
-        if design.group_codes is not None:
-            keys += rng.normal(size=design.n_groups)[design.group_codes]
-    states, rows = _factorize_rows(keys)
-    if _MIN_ROWS_PER_STATE * len(rows) > len(keys):
-        return None, None
-    return states, rows
 
 
 def _factorize_rows(keys: FloatArray) -> tuple[IntArray, IntArray]:

@@ -13,33 +13,6 @@ from confsens.errors import DataError
 
 
 @dataclass(frozen=True, eq=False)
-class ReturnToGo:
-    """The return from one step on, for the episodes that decide at that step.
-
-    `values` has shape (n_outcomes, n_rows). The statistics have shape (n_outcomes, 1)
-    and exclude censored episodes.
-    """
-
-    values: FloatArray
-    minimum: FloatArray
-    maximum: FloatArray
-    center: FloatArray
-    scale: FloatArray
-
-
-@dataclass(frozen=True, eq=False)
-class Horizon:
-    """The time by which a `Surv` outcome counts the event, and the censoring by then.
-
-    `is_unobservable` marks the episodes that could hardly be followed so long.
-    """
-
-    time: float
-    censoring_weights: FloatArray
-    is_unobservable: BoolArray | None
-
-
-@dataclass(frozen=True, eq=False)
 class Outcome(Digestible):
     """Discounted rewards by step, each of shape (n_outcomes, episodes still running).
 
@@ -145,6 +118,33 @@ class Outcome(Digestible):
     @cached_property
     def _returns_to_go(self) -> list[FloatArray]:
         return _accumulate_rewards(self.rewards)
+
+
+@dataclass(frozen=True, eq=False)
+class ReturnToGo:
+    """The return from one step on, for the episodes that decide at that step.
+
+    `values` has shape (n_outcomes, n_rows). The statistics have shape (n_outcomes, 1)
+    and exclude censored episodes.
+    """
+
+    values: FloatArray
+    minimum: FloatArray
+    maximum: FloatArray
+    center: FloatArray
+    scale: FloatArray
+
+
+@dataclass(frozen=True, eq=False)
+class Horizon:
+    """The time by which a `Surv` outcome counts the event, and the censoring by then.
+
+    `is_unobservable` marks the episodes that could hardly be followed so long.
+    """
+
+    time: float
+    censoring_weights: FloatArray
+    is_unobservable: BoolArray | None
 
 
 def build_outcome(

@@ -172,7 +172,7 @@ class NuisanceFits:
     def reweight(self, multipliers: FloatArray) -> NuisanceFits:
         """Multiply the weights and keep the propensities.
 
-        No later analysis has these weights, so the result has a store of its own.
+        No later analysis has these weights, so the result has a separate store.
         """
         return replace(self, weights=self.weights * multipliers, store=FitStore())
 

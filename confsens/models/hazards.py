@@ -113,37 +113,6 @@ def build_hazard_sample(
     )
 
 
-class _StratifiedHazard:
-    """A Cox model for each of the zero-based `strata`, evaluated on its own rows."""
-
-    def __init__(
-        self,
-        data: EpisodeData,
-        design: Design,
-        weights: FloatArray,
-        causes: tuple[Ending, ...],
-        strata: IntArray,
-        store: FitStore,
-    ) -> None:
-        assert data.follow_up is not None
-        self._strata = strata
-        self._fits: list[HazardFit] = []
-        self._risks, self.final_hazards = np.zeros((2, len(strata)))
-        for stratum in range(strata.max() + 1):
-            rows = np.flatnonzero(strata == stratum)
-            sample = build_hazard_sample(data, design, weights, causes, rows)
-            fit = sample.fit_hazard(store)
-            self._fits.append(fit)
-            self._risks[rows] = fit.compute_risks(design.take_rows(rows))[0]
-            self.final_hazards[rows] = fit.get_baseline(data.follow_up.ranks[rows])[0]
-        self.final_hazards *= self._risks  # before each episode's own time
-
-    def compute_hazards(self, count: int, rows: RowIndex) -> FloatArray:
-        """Return the cumulative hazard of `rows` over the first `count` times."""
-        baselines = np.concatenate([fit.get_baseline(count) for fit in self._fits])
-        return self._risks[rows] * baselines[self._strata[rows]]
-
-
 class CensoringHazards:
     """The censoring models of `Surv`, fitted once on all episodes."""
 
@@ -220,3 +189,34 @@ class CensoringHazards:
         for model in self._models:
             total += model.compute_hazards(count, rows)
         return total
+
+
+class _StratifiedHazard:
+    """A Cox model for each of the zero-based `strata`, evaluated on its own rows."""
+
+    def __init__(
+        self,
+        data: EpisodeData,
+        design: Design,
+        weights: FloatArray,
+        causes: tuple[Ending, ...],
+        strata: IntArray,
+        store: FitStore,
+    ) -> None:
+        assert data.follow_up is not None
+        self._strata = strata
+        self._fits: list[HazardFit] = []
+        self._risks, self.final_hazards = np.zeros((2, len(strata)))
+        for stratum in range(strata.max() + 1):
+            rows = np.flatnonzero(strata == stratum)
+            sample = build_hazard_sample(data, design, weights, causes, rows)
+            fit = sample.fit_hazard(store)
+            self._fits.append(fit)
+            self._risks[rows] = fit.compute_risks(design.take_rows(rows))[0]
+            self.final_hazards[rows] = fit.get_baseline(data.follow_up.ranks[rows])[0]
+        self.final_hazards *= self._risks  # before each episode's own time
+
+    def compute_hazards(self, count: int, rows: RowIndex) -> FloatArray:
+        """Return the cumulative hazard of `rows` over the first `count` times."""
+        baselines = np.concatenate([fit.get_baseline(count) for fit in self._fits])
+        return self._risks[rows] * baselines[self._strata[rows]]

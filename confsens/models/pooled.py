@@ -2,6 +2,7 @@
 
 Q at step t regresses the reward plus the discounted value at step t + 1 of the next
 decision. Values are not discounted to the first step. See docs/long-horizons.md.
+`build_outcome_regression` chooses between this model and one that is fitted by step.
 """
 
 from collections import defaultdict
@@ -71,14 +72,50 @@ def _choose_regression(
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """Each action's fit on the last step's transitions, or on all the earlier ones."""
+class PooledRegression(OutcomeRegression):
+    """Predicts the estimate's row by fitted Q evaluation of the `later` policies.
 
-    is_last: bool
-    predictors: Mapping[int, Predictor]
-    estimable: Mapping[int, BoolArray]
-    recalibrate: Callable[[int, RowIndex, FloatArray], FloatArray] | None = None
-    offset: Predictor | None = None
+    A bound's distance from the estimate depends on the step, so it is regressed on the
+    step's own rows.
+    """
+
+    later: EvaluatedPolicy = ()
+
+    def predict(self, action: int, rows: RowSelection) -> FloatArray:
+        transitions = self.fold.fits.transitions
+        index = transitions.get_step_rows(self.step, rows.index)
+        values = (
+            self._q.predict_values(action, index)[None]
+            * transitions.discount**self.step
+        )
+        if len(self.target) == 1:
+            return values
+        key = self._get_fitted_action(action)
+        model = self._fits.get_or_compute(key, partial(self._fit_distances, action))
+        design = rows.get_design(self.regressors.get_design(action))
+        return values + model.predict(design, None)
+
+    @property
+    def _variant(self) -> object:
+        return "pooled", self.later
+
+    @cached_property
+    def _q(self) -> FittedQ:
+        return get_fitted_q(self.fold, self.outcome, self.later)
+
+    @cached_property
+    def _distances(self) -> FloatArray:
+        return self.target - self.target[:1]
+
+    def _fit_distances(self, action: int) -> LinearModel:
+        basis, distances = self.get_basis(action), self._distances
+        training = take_rows(distances, basis.rows)
+        limits = (
+            training.min(axis=1, keepdims=True),
+            training.max(axis=1, keepdims=True),
+        )
+        fit = basis.build_fit(basis.fit_least_squares(training))
+        return LinearModel(fit, limits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +206,17 @@ class FittedQ:
                 whitened = self.transitions.regressors.get_design(used)
                 values[positions] += source.offset(whitened.take_rows(subset))[0]
         return values
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Each action's fit on the last step's transitions, or on all the earlier ones."""
+
+    is_last: bool
+    predictors: Mapping[int, Predictor]
+    estimable: Mapping[int, BoolArray]
+    recalibrate: Callable[[int, RowIndex, FloatArray], FloatArray] | None = None
+    offset: Predictor | None = None
 
 
 def get_fitted_q(
@@ -265,53 +313,6 @@ def _fit_source(
     if isinstance(regression, EstimatorRegression) and has_level_terms:
         return replace(source, recalibrate=regression.recalibrate_predictions)
     return source  # which does not keep the target in memory
-
-
-@dataclass(frozen=True, eq=False)
-class PooledRegression(OutcomeRegression):
-    """Predicts the estimate's row by fitted Q evaluation of the `later` policies.
-
-    A bound's distance from the estimate depends on the step, so it is regressed on the
-    step's own rows.
-    """
-
-    later: EvaluatedPolicy = ()
-
-    def predict(self, action: int, rows: RowSelection) -> FloatArray:
-        transitions = self.fold.fits.transitions
-        index = transitions.get_step_rows(self.step, rows.index)
-        values = (
-            self._q.predict_values(action, index)[None]
-            * transitions.discount**self.step
-        )
-        if len(self.target) == 1:
-            return values
-        key = self._get_fitted_action(action)
-        model = self._fits.get_or_compute(key, partial(self._fit_distances, action))
-        design = rows.get_design(self.regressors.get_design(action))
-        return values + model.predict(design, None)
-
-    @property
-    def _variant(self) -> object:
-        return "pooled", self.later
-
-    @cached_property
-    def _q(self) -> FittedQ:
-        return get_fitted_q(self.fold, self.outcome, self.later)
-
-    @cached_property
-    def _distances(self) -> FloatArray:
-        return self.target - self.target[:1]
-
-    def _fit_distances(self, action: int) -> LinearModel:
-        basis, distances = self.get_basis(action), self._distances
-        training = take_rows(distances, basis.rows)
-        limits = (
-            training.min(axis=1, keepdims=True),
-            training.max(axis=1, keepdims=True),
-        )
-        fit = basis.build_fit(basis.fit_least_squares(training))
-        return LinearModel(fit, limits)
 
 
 class PooledAdjoint:

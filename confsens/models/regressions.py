@@ -47,156 +47,6 @@ type Range = tuple[FloatArray, FloatArray]
 type Predictor = Callable[[Design], FloatArray]
 
 
-def find_knots(
-    index: FloatArray, basis: OrthonormalBasis, sizes: IntArray | None = None
-) -> FloatArray:
-    """Return (batch, knots) weighted quantiles of `index`, given on the basis's rows.
-
-    They are the quintiles, or fewer if the basis leaves few residual rows. If members
-    have `sizes` and weights of their own, those with fewer knots get infinite ones.
-    """
-    weights = np.broadcast_to(basis.weights, index.shape)
-    # Counting in units of the smallest weight makes weights equal to repeated rows.
-    smallest = weights.min(axis=1, where=weights > 0, initial=1)
-    residual_rows = (
-        1 / np.maximum(smallest, 1e-9) + 1e-6 - (basis.size if sizes is None else sizes)
-    )
-    counts = np.clip(residual_rows // _ROWS_PER_KNOT, 0, MAX_HINGES)[:, None]
-    ranks, members = np.arange(1, counts.max() + 1), np.arange(len(index))[:, None]
-    stride = len(basis.rows) // _MAX_QUANTILE_ROWS + 1
-    index, weights = index[:, ::stride], weights[:, ::stride]
-    order = np.argsort(index, axis=1)
-    cumulative = np.cumsum(weights[members, order], axis=1)
-    # Offsets make the members one increasing sequence. The mean of both one-sided
-    # quantiles is symmetric under negation.
-    levels = np.minimum(ranks, counts) / (counts + 1) + np.array([[[-1e-9]], [[1e-9]]])
-    positions = np.searchsorted(
-        (cumulative / cumulative[:, -1:] + 2 * members).ravel(), levels + 2 * members
-    )
-    knots = index[members, order.ravel()[positions]].mean(axis=0)
-    return np.where(ranks <= counts, knots, np.inf)
-
-
-def evaluate_hinges(index: FloatArray, knots: FloatArray) -> FloatArray:
-    """Return the (batch, knots, rows) terms max(index, knot): hinges plus constants."""
-    return np.maximum(index[:, None], knots[:, :, None])
-
-
-def stack_regressors(*parts: FloatArray | None) -> FloatArray | None:
-    """Concatenate (batch or 1, regressors, rows) arrays. Return None if empty."""
-    present = [part for part in parts if part is not None and part.shape[1]]
-    return stack_batches(present) if present else None
-
-
-@dataclass(frozen=True, eq=False)
-class HingeIndex:
-    """A standardised least-squares fit, and the knots of its hinge terms."""
-
-    fit: LinearFit
-    knots: FloatArray
-
-    def build_regressors(
-        self, design: Design, extra: FloatArray | None
-    ) -> FloatArray | None:
-        """Return `extra` and the hinges, as the regressors to append to `design`."""
-        return stack_regressors(
-            extra, evaluate_hinges(self.fit.predict(design, extra), self.knots)
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class LinearModel:
-    """A fitted model. It holds no training rows.
-
-    Predictions are clipped to `value_range`, or with `is_logistic` scaled to it.
-    """
-
-    fit: LinearFit
-    value_range: Range | None = None
-    is_logistic: bool = False
-    index: HingeIndex | None = None
-
-    def build_regressors(
-        self, design: Design, extra: FloatArray | None
-    ) -> FloatArray | None:
-        return (
-            extra if self.index is None else self.index.build_regressors(design, extra)
-        )
-
-    def predict(self, design: Design, extra: FloatArray | None) -> FloatArray:
-        values = self.fit.predict(design, self.build_regressors(design, extra))
-        if self.value_range is None:
-            return values
-        minimum, maximum = self.value_range
-        if self.is_logistic:
-            return minimum + (maximum - minimum) * scipy.special.expit(values)
-        return values.clip(minimum, maximum)
-
-    def compute_link_slopes(self, design: Design) -> FloatArray | float:
-        """Return the mean's derivative in the predictor, in units of the range."""
-        if not self.is_logistic:
-            return 1.0
-        means = scipy.special.expit(self.fit.predict(design)[0])
-        return np.maximum(means * (1 - means), 1e-12)
-
-
-def extend_basis(
-    basis: OrthonormalBasis,
-    target: FloatArray,
-    extra: FloatArray | None,
-    hinge_scale: float | None,
-) -> tuple[HingeIndex | None, OrthonormalBasis]:
-    """Append `extra`, which covers all rows, and the hinges of a fit to `target`.
-
-    `target` is on the training rows, and `hinge_scale` is the scale of its first row.
-    There are no hinges without that, or if the groups alone determine the fit.
-    """
-    training = None if extra is None else take_rows(extra, basis.rows)
-    extended = basis if training is None else basis.append_regressors(training)
-    if hinge_scale is None or not extended.n_dense:
-        return None, extended
-    coefficients = extended.fit_least_squares(
-        (target[:1] - target[0] @ basis.weights) / hinge_scale
-    )
-    fitted = extended.compute_fitted(coefficients)
-    index = HingeIndex(extended.build_fit(coefficients), find_knots(fitted, extended))
-    regressors = stack_regressors(training, evaluate_hinges(fitted, index.knots))
-    return index, basis if regressors is None else basis.append_regressors(regressors)
-
-
-def fit_binomial(
-    basis: OrthonormalBasis, target: FloatArray, value_range: Range
-) -> LinearModel:
-    proportions = scale_to_unit_interval(target, value_range)
-    fit = basis.build_fit(_fit_log_odds(basis, proportions))
-    return LinearModel(fit, value_range, is_logistic=True)
-
-
-def scale_to_unit_interval(values: FloatArray, value_range: Range) -> FloatArray:
-    minimum, maximum = value_range
-    width = np.where(maximum > minimum, maximum - minimum, 1)
-    return np.clip((values - minimum) / width, 0, 1)
-
-
-def _fit_log_odds(basis: OrthonormalBasis, proportions: FloatArray) -> FloatArray:
-    """Return logistic coefficients that stay finite under separation."""
-    limits = (MIN_FITTED_PROBABILITY, 1 - MIN_FITTED_PROBABILITY)
-    if not basis.n_dense:
-        means = basis.fit_least_squares(proportions) / basis.group_norms
-        is_separated = np.minimum(means, 1 - means) < 1e-12
-        means = np.where(is_separated, np.clip(means, *limits), means)
-        return scipy.special.logit(means) * basis.group_norms
-    fit = fit_binary_logits(basis, proportions)
-    if fit.separation_mask is None:
-        return fit.coefficients
-    # A constant is fitted as it is, whatever the other members of the batch are.
-    is_separated = (
-        fit.separation_mask.any(axis=0) & (np.ptp(proportions, axis=1) > 0)[:, None]
-    )
-    shrunk = np.where(is_separated, np.clip(proportions, *limits), proportions)
-    return fit_binary_logits(basis, shrunk).coefficients
-
-
 @dataclass(frozen=True, eq=False)
 class OutcomeRegression(ABC):
     """The regression of a (batch, rows) `target` at `step`, fitted lazily by action.
@@ -575,6 +425,156 @@ def _correct_for_leverage(
         typical = target.std() if is_exact.all() else corrected[~is_exact].std()
         corrected[is_exact] = typical * (-1.0) ** np.arange(is_exact.sum())
     return corrected
+
+
+@dataclass(frozen=True, eq=False)
+class LinearModel:
+    """A fitted model. It holds no training rows.
+
+    Predictions are clipped to `value_range`, or with `is_logistic` scaled to it.
+    """
+
+    fit: LinearFit
+    value_range: Range | None = None
+    is_logistic: bool = False
+    index: HingeIndex | None = None
+
+    def build_regressors(
+        self, design: Design, extra: FloatArray | None
+    ) -> FloatArray | None:
+        return (
+            extra if self.index is None else self.index.build_regressors(design, extra)
+        )
+
+    def predict(self, design: Design, extra: FloatArray | None) -> FloatArray:
+        values = self.fit.predict(design, self.build_regressors(design, extra))
+        if self.value_range is None:
+            return values
+        minimum, maximum = self.value_range
+        if self.is_logistic:
+            return minimum + (maximum - minimum) * scipy.special.expit(values)
+        return values.clip(minimum, maximum)
+
+    def compute_link_slopes(self, design: Design) -> FloatArray | float:
+        """Return the mean's derivative in the predictor, in units of the range."""
+        if not self.is_logistic:
+            return 1.0
+        means = scipy.special.expit(self.fit.predict(design)[0])
+        return np.maximum(means * (1 - means), 1e-12)
+
+
+@dataclass(frozen=True, eq=False)
+class HingeIndex:
+    """A standardised least-squares fit, and the knots of its hinge terms."""
+
+    fit: LinearFit
+    knots: FloatArray
+
+    def build_regressors(
+        self, design: Design, extra: FloatArray | None
+    ) -> FloatArray | None:
+        """Return `extra` and the hinges, as the regressors to append to `design`."""
+        return stack_regressors(
+            extra, evaluate_hinges(self.fit.predict(design, extra), self.knots)
+        )
+
+
+def extend_basis(
+    basis: OrthonormalBasis,
+    target: FloatArray,
+    extra: FloatArray | None,
+    hinge_scale: float | None,
+) -> tuple[HingeIndex | None, OrthonormalBasis]:
+    """Append `extra`, which covers all rows, and the hinges of a fit to `target`.
+
+    `target` is on the training rows, and `hinge_scale` is the scale of its first row.
+    There are no hinges without that, or if the groups alone determine the fit.
+    """
+    training = None if extra is None else take_rows(extra, basis.rows)
+    extended = basis if training is None else basis.append_regressors(training)
+    if hinge_scale is None or not extended.n_dense:
+        return None, extended
+    coefficients = extended.fit_least_squares(
+        (target[:1] - target[0] @ basis.weights) / hinge_scale
+    )
+    fitted = extended.compute_fitted(coefficients)
+    index = HingeIndex(extended.build_fit(coefficients), find_knots(fitted, extended))
+    regressors = stack_regressors(training, evaluate_hinges(fitted, index.knots))
+    return index, basis if regressors is None else basis.append_regressors(regressors)
+
+
+def find_knots(
+    index: FloatArray, basis: OrthonormalBasis, sizes: IntArray | None = None
+) -> FloatArray:
+    """Return (batch, knots) weighted quantiles of `index`, given on the basis's rows.
+
+    They are the quintiles, or fewer if the basis leaves few residual rows. If members
+    have `sizes` and weights of their own, those with fewer knots get infinite ones.
+    """
+    weights = np.broadcast_to(basis.weights, index.shape)
+    # Counting in units of the smallest weight makes weights equal to repeated rows.
+    smallest = weights.min(axis=1, where=weights > 0, initial=1)
+    residual_rows = (
+        1 / np.maximum(smallest, 1e-9) + 1e-6 - (basis.size if sizes is None else sizes)
+    )
+    counts = np.clip(residual_rows // _ROWS_PER_KNOT, 0, MAX_HINGES)[:, None]
+    ranks, members = np.arange(1, counts.max() + 1), np.arange(len(index))[:, None]
+    stride = len(basis.rows) // _MAX_QUANTILE_ROWS + 1
+    index, weights = index[:, ::stride], weights[:, ::stride]
+    order = np.argsort(index, axis=1)
+    cumulative = np.cumsum(weights[members, order], axis=1)
+    # Offsets make the members one increasing sequence. The mean of both one-sided
+    # quantiles is symmetric under negation.
+    levels = np.minimum(ranks, counts) / (counts + 1) + np.array([[[-1e-9]], [[1e-9]]])
+    positions = np.searchsorted(
+        (cumulative / cumulative[:, -1:] + 2 * members).ravel(), levels + 2 * members
+    )
+    knots = index[members, order.ravel()[positions]].mean(axis=0)
+    return np.where(ranks <= counts, knots, np.inf)
+
+
+def evaluate_hinges(index: FloatArray, knots: FloatArray) -> FloatArray:
+    """Return the (batch, knots, rows) terms max(index, knot): hinges plus constants."""
+    return np.maximum(index[:, None], knots[:, :, None])
+
+
+def stack_regressors(*parts: FloatArray | None) -> FloatArray | None:
+    """Concatenate (batch or 1, regressors, rows) arrays. Return None if empty."""
+    present = [part for part in parts if part is not None and part.shape[1]]
+    return stack_batches(present) if present else None
+
+
+def fit_binomial(
+    basis: OrthonormalBasis, target: FloatArray, value_range: Range
+) -> LinearModel:
+    proportions = scale_to_unit_interval(target, value_range)
+    fit = basis.build_fit(_fit_log_odds(basis, proportions))
+    return LinearModel(fit, value_range, is_logistic=True)
+
+
+def scale_to_unit_interval(values: FloatArray, value_range: Range) -> FloatArray:
+    minimum, maximum = value_range
+    width = np.where(maximum > minimum, maximum - minimum, 1)
+    return np.clip((values - minimum) / width, 0, 1)
+
+
+def _fit_log_odds(basis: OrthonormalBasis, proportions: FloatArray) -> FloatArray:
+    """Return logistic coefficients that stay finite under separation."""
+    limits = (MIN_FITTED_PROBABILITY, 1 - MIN_FITTED_PROBABILITY)
+    if not basis.n_dense:
+        means = basis.fit_least_squares(proportions) / basis.group_norms
+        is_separated = np.minimum(means, 1 - means) < 1e-12
+        means = np.where(is_separated, np.clip(means, *limits), means)
+        return scipy.special.logit(means) * basis.group_norms
+    fit = fit_binary_logits(basis, proportions)
+    if fit.separation_mask is None:
+        return fit.coefficients
+    # A constant is fitted as it is, whatever the other members of the batch are.
+    is_separated = (
+        fit.separation_mask.any(axis=0) & (np.ptp(proportions, axis=1) > 0)[:, None]
+    )
+    shrunk = np.where(is_separated, np.clip(proportions, *limits), proportions)
+    return fit_binary_logits(basis, shrunk).coefficients
 
 
 def fit_in_batches(

@@ -13,20 +13,6 @@ from confsens.models.hazards import HazardFit, HazardSample, build_hazard_sample
 from confsens.solvers.cox import CoxInfluence
 
 
-@dataclass(frozen=True, eq=False)
-class CauseModel:
-    """One cause's Cox model on the episodes `rows`, fitted in sample and by fold."""
-
-    rows: IntArray
-    sample: HazardSample
-    fit: HazardFit
-    fold_fit: HazardFit
-
-    @cached_property
-    def influence(self) -> CoxInfluence:
-        return self.sample.problem.compute_influence(self.fit.coefficients)
-
-
 class RiskCurves:
     """Every episode's out-of-fold risk and survival under one action, through time."""
 
@@ -84,6 +70,38 @@ def predict_risks(folds: FoldSet, action: int, time: float) -> FloatArray:
     return curves.risk
 
 
+@dataclass(frozen=True, eq=False)
+class CauseModel:
+    """One cause's Cox model on the episodes `rows`, fitted in sample and by fold."""
+
+    rows: IntArray
+    sample: HazardSample
+    fit: HazardFit
+    fold_fit: HazardFit
+
+    @cached_property
+    def influence(self) -> CoxInfluence:
+        return self.sample.problem.compute_influence(self.fit.coefficients)
+
+
+def _fit_cause(
+    folds: FoldSet, design: Design, action: int | None, cause: Ending
+) -> CauseModel:
+    fits = folds.fits
+    rows = folds.in_sample.folds[0].get_training_rows(0, action)
+    sample = build_hazard_sample(fits.data, design, fits.weights, (cause,), rows)
+    fit = fold_fit = sample.fit_hazard(fits.store)
+    if folds.splits:
+        masks = np.array(
+            [f.is_training[rows] for f in folds.folds if f.is_training is not None]
+        )
+        # An action that only test episodes took has no other rows to fit.
+        masks[~masks.any(axis=1)] = True
+        fold_sample = replace(sample, weights=sample.weights * masks)
+        fold_fit = fold_sample.fit_hazard(fits.store, fit.coefficients)
+    return CauseModel(rows, sample, fit, fold_fit)
+
+
 class CauseInfluence:
     """The influence, through one Cox model, on the sums `adjoints @ curves.risk`.
 
@@ -124,21 +142,3 @@ class CauseInfluence:
         direct += gradient @ model.influence.coefficients
         for row, values in zip(influence, direct, strict=True):
             row[model.rows] += values
-
-
-def _fit_cause(
-    folds: FoldSet, design: Design, action: int | None, cause: Ending
-) -> CauseModel:
-    fits = folds.fits
-    rows = folds.in_sample.folds[0].get_training_rows(0, action)
-    sample = build_hazard_sample(fits.data, design, fits.weights, (cause,), rows)
-    fit = fold_fit = sample.fit_hazard(fits.store)
-    if folds.splits:
-        masks = np.array(
-            [f.is_training[rows] for f in folds.folds if f.is_training is not None]
-        )
-        # An action that only test episodes took has no other rows to fit.
-        masks[~masks.any(axis=1)] = True
-        fold_sample = replace(sample, weights=sample.weights * masks)
-        fold_fit = fold_sample.fit_hazard(fits.store, fit.coefficients)
-    return CauseModel(rows, sample, fit, fold_fit)

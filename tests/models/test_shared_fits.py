@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from threading import Lock
 
 import joblib
 import numpy as np
@@ -182,3 +183,15 @@ def test_digests_tell_contents_apart():
     assert len(set(map(cache.compute_digest, distinct))) == len(distinct)
     matrix = values.reshape(3, 2).T
     assert cache.compute_digest(matrix) == cache.compute_digest(matrix.copy())
+
+
+def test_a_fit_of_unknown_size_is_not_stored():
+    class LockingRidge(Ridge):
+        def fit(self, X, y):
+            self.lock_ = Lock()  # which cannot be pickled
+            return super().fit(X, y)
+
+    model = build_point(cs.sklearn("y ~ x + z", LockingRidge()))
+    predictions = model.get_outcome_predictions(1)
+    assert predictions.equals(build_point().get_outcome_predictions(1))
+    assert model.fits.store.byte_count == 0
