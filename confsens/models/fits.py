@@ -253,6 +253,7 @@ def _fit_model(
     if previous is not None:
         fitted = previous.get_probabilities(model.stage)
         get_warm_start = partial(stack_probabilities, fitted, model.steps)
+    # Without the level terms, recalibration finds an estimator's stored predictions.
     inputs = (replace(model, level_terms=None), class_codes, weights, splits, fits.seed)
     fit_table = partial(fit_class_probabilities, *inputs, get_warm_start)
     if model.estimator is None:
