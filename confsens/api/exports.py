@@ -18,7 +18,7 @@ from confsens.estimators.base import ScoringTask
 from confsens.estimators.cross_fitting import build_request
 from confsens.estimators.horizons import get_horizon_time
 from confsens.estimators.support import mark_unsupported
-from confsens.estimators.weights import continue_absorbing_actions, iterate_weights
+from confsens.estimators.weights import Weights, continue_absorbing_actions
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet, RowSelection
 from confsens.models.risk_model import predict_risks
@@ -131,11 +131,8 @@ def _build_action_frame(
 def build_weight_series(
     context: FormulaContext, fits: NuisanceFits, policy: EvaluatedPolicy
 ) -> pd.Series:
-    frame, cumulative_weights = context.history.frame, iterate_weights(fits, policy)
+    frame, steps = context.history.frame, Weights(fits, policy).iterate_steps()
     values = np.full(len(frame), np.nan)
-    next(cumulative_weights)
-    for rows, weights in zip(
-        context.history.timeline.rows, cumulative_weights, strict=True
-    ):
-        values[rows] = weights[: len(rows)]
+    for rows, step in zip(context.history.timeline.rows, steps, strict=True):
+        values[rows] = step.after[: len(rows)]
     return pd.Series(values, frame.index, name="weight")

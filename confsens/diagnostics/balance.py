@@ -126,13 +126,7 @@ def measure_balance(
         for term_labels, block in chain.from_iterable(zip(*by_term, strict=True)):
             labels += term_labels
             blocks.append(block)
-    table = pd.DataFrame(labels, columns=list(_LABEL_TYPES), dtype=object)
-    table = table.astype(_LABEL_TYPES)
-    table[_STATISTICS] = np.hstack(blocks).T
-    z = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / 2 / max(len(table), 1))
-    limits = np.maximum(z * table.std_error, MAX_SMD)
-    table["is_imbalanced"] = (table.smd_after.abs() > limits) & (table.ess >= MIN_ESS)
-    return table[table.is_imbalanced | table.within.isna()]
+    return _build_table(labels, np.hstack(blocks))
 
 
 def find_focal_arm(
@@ -162,6 +156,22 @@ def check_imbalance(table: pd.DataFrame) -> Iterator[Finding]:
         yield build_finding(
             "imbalance", term=worst.term, step=worst.step, smd=worst.smd
         )
+
+
+def _build_table(
+    labels: Sequence[tuple[Hashable, ...]], statistics: FloatArray
+) -> pd.DataFrame:
+    columns = {
+        name: pd.Series([row[index] for row in labels], dtype=dtype)
+        for index, (name, dtype) in enumerate(_LABEL_TYPES.items())
+    }
+    numbers = dict(zip(_STATISTICS, statistics, strict=True))
+    z = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / 2 / max(len(labels), 1))
+    limits = np.maximum(z * numbers["std_error"], MAX_SMD)
+    is_imbalanced = np.abs(numbers["smd_after"]) > limits
+    is_imbalanced &= columns["ess"].to_numpy() >= MIN_ESS
+    table = pd.DataFrame({**columns, **numbers, "is_imbalanced": is_imbalanced})
+    return table[is_imbalanced | columns["within"].isna().to_numpy()]
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,12 +87,15 @@ def compute_logged_ratio(
     return probability / fits.propensities[step].taken
 
 
-def is_missing_by_chance(fits: NuisanceFits, step: int, action: int) -> bool:
+def is_unsampled_action(fits: NuisanceFits, step: int, action: int) -> bool:
     """Return whether `action` is absent from a step too small for its overall share."""
     if action in fits.observed_actions[step]:
         return False
     share = fits.action_shares.get(action, 0.0)
     return share > 0 and is_absent_by_chance(share, len(fits.steps[step].actions))
+
+
+is_missing_by_chance = is_unsampled_action
 
 
 def has_pooled_table(fits: NuisanceFits) -> bool:
@@ -158,7 +161,7 @@ def _find_unsupported(
 ) -> BoolArray:
     is_pooled = fits.data.transitions is not None
     if action in fits.observed_actions[step] or (
-        is_pooled and is_missing_by_chance(fits, step, action)
+        is_pooled and is_unsampled_action(fits, step, action)
     ):
         return _find_large_ratios(fits, step, action, probability)
     # Nothing is known about it, so only a ratio of at most 1 is harmless.

@@ -225,17 +225,6 @@ def sum_unsupported(marked: StepPolicy, ratio: FloatArray) -> FloatArray:
     return marked.unsupported_probability + marked.is_unobservable * ratio
 
 
-def iterate_weights(
-    fits: NuisanceFits, policy: EvaluatedPolicy, steps: range | None = None
-) -> Iterator[FloatArray]:
-    """Superseded by `Weights`."""
-    yield np.ones(fits.n_episodes)
-    steps = range(len(policy)) if steps is None else steps
-    for step in Weights(fits, policy[: steps.stop], None, steps.start).iterate_steps():
-        if step.step in steps:
-            yield step.after
-
-
 def require_followers(weights: FloatArray) -> None:
     """Raise OverlapError if all importance `weights` are 0."""
     if not weights.any():

@@ -84,3 +84,21 @@ def test_product_limit_in_a_population_equals_that_of_its_members():
     members = build_model(data[data.w > 1], "1")
     expected = cs.policy_value(members, TREAT, "wis").tidy().estimate.item()
     assert folds.fits.compute_mean(scores.values).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["ipw", "wis", "pdis", "wpdis"])
+def test_risk_curve_in_a_target_equals_that_of_its_members(name):
+    """Logged propensities and no censoring, so that no fit differs between the two."""
+    data = simulate_people(800)[0].assign(event=1, p0=0.5, p1=0.5)
+    logged, times = cs.logged("a", {0: "p0", 1: "p1"}), [0.5, HORIZON]
+    everyone, members = (
+        cs.DecisionModel(rows, logged, "Surv(time, event) ~ 1", folds=1)
+        for rows in (data, data[data.x == 1])
+    )
+    actual = cs.estimate_risk(everyone, TREAT, times, estimator=name, target="x == 1")
+    expected = cs.estimate_risk(members, TREAT, times, estimator=name)
+    actual, expected = actual.tidy(), expected.tidy()
+    np.testing.assert_allclose(actual.estimate, expected.estimate)
+    np.testing.assert_allclose(
+        actual.std_error_lower, expected.std_error_lower, rtol=0.01
+    )
