@@ -20,6 +20,7 @@ from confsens.api.result import Result
 from confsens.data.covariates import BalanceTerms
 from confsens.diagnostics.balance import find_focal_arm, measure_balance
 from confsens.errors import ConfsensError
+from confsens.formula.names import quote_column
 from confsens.inference.target import Group
 from confsens.policies.declarations import PolicyLike
 from confsens.reporting import balance
@@ -182,6 +183,5 @@ def _join_column_names(
         return covariates
     columns = model.context.history.frame.columns
     return " + ".join(
-        f"Q({name!r})" if name in columns and not name.isidentifier() else name
-        for name in covariates
+        quote_column(name) if name in columns else name for name in covariates
     )

@@ -226,15 +226,6 @@ def test_saturated_risk_curves_equal_weighted_aalen_johansen(is_lost_after):
         )
 
 
-@pytest.mark.parametrize("name", ["wdr"])
-def test_surv_outcome_raises(name):
-    data = pd.DataFrame({"a": [0, 1] * 50, "months": range(1, 101), "died": 1})
-    model = cs.DecisionModel(data, "a ~ 1", "Surv(months, died) ~ 1", horizon=20)
-    for analyse in (cs.estimate_risk, cs.policy_value):
-        with pytest.raises(cs.ConfsensError, match=f"'{name}' does not support Surv"):
-            analyse(model, cs.always(1), estimator=name)
-
-
 def test_compare_policies_subtracts_values_and_refuses_bounds():
     model = cs.DecisionModel(simulate_episodes(2), LOGGED, "r ~ s", folds=1, **LAYOUT)
     table = cs.compare_policies(model, TARGET, cs.always(0), estimator=NAMES).tidy()

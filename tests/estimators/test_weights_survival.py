@@ -89,7 +89,8 @@ def test_product_limit_in_a_population_equals_that_of_its_members():
 @pytest.mark.parametrize("name", ["ipw", "wis", "pdis", "wpdis"])
 def test_risk_curve_in_a_target_equals_that_of_its_members(name):
     """Logged propensities and no censoring, so that no fit differs between the two."""
-    data = simulate_people(800)[0].assign(event=1, p0=0.5, p1=0.5)
+    data = simulate_people(800)[0]
+    data = data.assign(event=1, p0=expit(0.5 - data.x), p1=expit(data.x - 0.5))
     logged, times = cs.logged("a", {0: "p0", 1: "p1"}), [0.5, HORIZON]
     everyone, members = (
         cs.DecisionModel(rows, logged, "Surv(time, event) ~ 1", folds=1)
