@@ -1,8 +1,8 @@
-"""The search for the best action and the best cuts at a node that several trees share.
+"""The search for the best action and the best cut at one node of a tree.
 
-Gains are summed into one histogram per fold and per feature or pair of features. The
-cumulative sums of a histogram give the totals of all leaves. Among many numeric
-features, `bound_child_values` rules out most pairs before their histograms are built.
+Gains are summed into a histogram for each feature or pair of features, whose cumulative
+sums give the totals of all leaves. Among many numeric features, `bound_child_values`
+rules out most pairs before their histograms are built.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -35,162 +35,115 @@ POSITION_COUNT = _BLOCKS * _BLOCK_WIDTH
 _PAIRS_PER_BATCH = 32
 # Exceeds the rounding error of float32 sums, relative to the total absolute gain.
 _ROUNDING_MARGIN = 2e-5
-_NO_FEATURES = BinnedFeatures(np.empty((0, 0), np.uint8), (), np.empty(0, bool))
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """The rows at a node, sorted by fold, and the trees that share the node.
+    """The rows at a node. The training rows come first, and only they have gains.
 
     Attributes
     ----------
     binned : BinnedFeatures
-    gains : (K - 1, n) array
+    gains : (K - 1, training rows) array
         Scores relative to action 0, which therefore needs no histogram.
-    disallowed : (K, n) array or None
+    disallowed : (K, rows) array or None
         True where an action is not allowed; None if all actions are allowed.
-    fold_starts : (folds + 1,) array
-        The offset of each fold's first row, followed by n.
-    training_folds : (trees, folds) array
-        1 if the tree is trained on the fold, else 0.
-    gain_ranges : (trees,) array
-        An upper bound on the difference in total gain between any two rules.
-    min_leaf_size : (trees,) array
+    gain_range : float
+        An upper bound on the difference in total gain between any two trees.
+    min_leaf_size : int
     """
 
     binned: BinnedFeatures
     gains: FloatArray
     disallowed: BoolArray | None
-    fold_starts: IntArray
-    training_folds: FloatArray
-    gain_ranges: FloatArray
-    min_leaf_size: IntArray
+    gain_range: float
+    min_leaf_size: int
 
-    @classmethod
-    def build_root(
-        cls,
-        binned: BinnedFeatures,
-        advantages: FloatArray,
-        fold_ids: IntArray,
-        training_folds: FloatArray,
-        allowed: BoolArray | None,
-        min_leaf_size: IntArray,
-    ) -> Self:
-        # Folds that train the same trees need only one histogram.
-        training_folds, merged = np.unique(training_folds, axis=1, return_inverse=True)
-        fold_ids, n_folds = merged[fold_ids], training_folds.shape[1]
-        # With rows sorted by fold, only one histogram at a time has to be in cache.
-        order = np.argsort(fold_ids.astype(np.min_scalar_type(n_folds)), kind="stable")
-        gain_ranges = training_folds @ np.bincount(
-            fold_ids, advantages.max(axis=0), n_folds
-        )
-        return cls(
-            binned=binned.take_rows(order),
-            gains=(advantages[1:] - advantages[0]).take(order, axis=1),
-            disallowed=_take_disallowed(None if allowed is None else ~allowed, order),
-            fold_starts=np.searchsorted(fold_ids[order], np.arange(n_folds + 1)),
-            training_folds=training_folds,
-            gain_ranges=np.where(gain_ranges > 0, gain_ranges, 1.0),
-            min_leaf_size=min_leaf_size,
-        )
+    @property
+    def training_count(self) -> int:
+        return self.gains.shape[1]
 
-    def build_child(self, row_mask: BoolArray, trees: list[int], depth: int) -> Self:
-        """Return the child on `row_mask` for `trees`, with `depth` levels remaining."""
-        rows = np.flatnonzero(row_mask)
-        binned = self.binned.take_rows(rows) if depth > 0 else _NO_FEATURES
+    def build_child(self, row_mask: BoolArray, depth: int) -> Self:
+        """Return the child on `row_mask`, with `depth` levels remaining."""
+        rows, disallowed = np.flatnonzero(row_mask), None
+        binned = self.binned.take_rows(rows)
+        if self.disallowed is not None and self.disallowed[:, rows].any():
+            disallowed = self.disallowed.take(rows, axis=1)
         return replace(
             self,
             # Smaller histograms only save time in the search over feature pairs.
             binned=binned.drop_empty_bins() if depth > 1 else binned,
-            gains=self.gains.take(rows, axis=1),
-            disallowed=_take_disallowed(self.disallowed, rows),
-            fold_starts=np.searchsorted(rows, self.fold_starts),
-        ).select_trees(trees)
-
-    def select_trees(self, trees: list[int] | slice) -> Self:
-        return replace(
-            self,
-            training_folds=self.training_folds[trees],
-            gain_ranges=self.gain_ranges[trees],
-            min_leaf_size=self.min_leaf_size[trees],
+            gains=self.gains.compress(row_mask[: self.training_count], axis=1),
+            disallowed=disallowed,
         )
 
 
-def _take_disallowed(disallowed: BoolArray | None, rows: IntArray) -> BoolArray | None:
-    subset = None if disallowed is None else disallowed.take(rows, axis=1)
-    return subset if subset is not None and subset.any() else None
+def find_best_action(node: Node) -> int:
+    """Return the best allowed action at `node`, or `NO_ACTION` if there is none."""
+    totals = np.append(0.0, node.gains.sum(axis=1))
+    if node.disallowed is not None:
+        totals[node.disallowed.any(axis=1)] = -np.inf
+    if not np.isfinite(totals).any():
+        return NO_ACTION
+    return _find_first_maximum(totals, node.gain_range)
 
 
-def find_best_actions(node: Node) -> list[int]:
-    """Return each tree's best allowed action at `node`, or `NO_ACTION` if none."""
-    totals = _compute_action_totals(node)
-    return [
-        _find_first_maximum(total, gain_range)
-        if np.isfinite(total).any()
-        else NO_ACTION
-        for total, gain_range in zip(totals, node.gain_ranges, strict=True)
-    ]
-
-
-def find_best_cuts(node: Node, look_ahead: bool) -> list[tuple[int, int] | None]:
-    """Return each tree's best (feature, cut), or None if no cut increases the gain.
+def find_best_cut(node: Node, look_ahead: bool) -> tuple[int, int] | None:
+    """Return the best (feature, cut), or None if no cut increases the gain.
 
     With `look_ahead`, each cut is evaluated with the best further cut of each child.
     """
     features = node.binned.splittable_features
     if not features:
-        return [None] * len(node.gain_ranges)
-    leaf_penalty = _LEAF_PENALTY * node.gain_ranges[:, None, None]
-    # Per feature, shape (trees, 2, bins): the best value of each child of each cut.
+        return None
+    # Per feature, shape (2, bins): the best value of each child of each cut.
     child_values = {
-        f: np.array(list(_iterate_leaf_values(node, (f,)))) for f in features
+        f: np.array(_compute_leaf_values(node, (f,), _compute_leaf_sums))
+        for f in features
     }
     # The last bin sends every row left, so it holds the value of the unsplit node.
-    unsplit_value = child_values[features[0]][:, 0, -1:] + leaf_penalty[:, 0]
+    unsplit_value = child_values[features[0]][0, -1] + _LEAF_PENALTY * node.gain_range
     if look_ahead:
         screened = _list_screened_features(node)
         for pair in combinations_with_replacement(features, 2):
             if not set(pair).issubset(screened):
                 _search_pair(node, pair, child_values)
-        for tree in range(len(node.gain_ranges) if screened else 0):
-            trees = slice(tree, tree + 1)
-            tree_values = {f: values[trees] for f, values in child_values.items()}
-            _search_screened_pairs(node.select_trees(trees), screened, tree_values)
+        if screened:
+            _search_screened_pairs(node, screened, child_values)
     values = np.hstack(
-        [unsplit_value, *(child_values[f][:, :, :-1].sum(axis=1) for f in features)]
+        [unsplit_value, *(child_values[f][:, :-1].sum(axis=0) for f in features)]
     )
-    candidates: list[tuple[int, int] | None] = [None]
-    candidates += [
-        (f, cut) for f in features for cut in range(len(node.binned.cuts[f]))
-    ]
-    return [
-        candidates[_find_first_maximum(value, gain_range)]
-        for value, gain_range in zip(values, node.gain_ranges, strict=True)
-    ]
+    cuts = [(f, cut) for f in features for cut in range(len(node.binned.cuts[f]))]
+    return [None, *cuts][_find_first_maximum(values, node.gain_range)]
 
 
 def _search_pair(
     node: Node, pair: tuple[int, int], child_values: dict[int, FloatArray]
 ) -> None:
     """Update `child_values` with the cuts by one feature and then by the other."""
-    penalties = _LEAF_PENALTY * node.gain_ranges
-    if pair[0] == pair[1] and not node.binned.is_categorical[pair[0]]:
-        intervals = _iterate_interval_values(node, pair[0])
-        for (left, right, middle), (best_left, best_right), penalty in zip(
-            intervals, child_values[pair[0]], penalties, strict=True
-        ):
-            _update_best_values(best_left, left[:, None] + middle, 0, penalty)
-            _update_best_values(best_right, middle + right, 1, penalty)
-        return
-    for tree, leaves in enumerate(_iterate_leaf_values(node, pair)):
+    first, second = pair
+    # By root feature, the best total of the two leaves in each of its children.
+    if first == second and not node.binned.is_categorical[first]:
+        left, right, middle = _compute_leaf_values(
+            node, (first,), _compute_interval_sums
+        )
+        best = [(first, [(left[:, None] + middle).max(0), (middle + right).max(1)])]
+    else:
+        leaves = _compute_leaf_values(node, pair, _compute_leaf_sums)
         left_left, left_right, right_left, right_right = leaves
-        penalty = penalties[tree]
-        first_left, first_right = child_values[pair[0]][tree]
-        second_left, second_right = child_values[pair[1]][tree]
-        _update_best_values(first_left, left_left + left_right, 1, penalty)
-        _update_best_values(first_right, right_left + right_right, 1, penalty)
-        _update_best_values(second_left, left_left + right_left, 0, penalty)
-        _update_best_values(second_right, left_right + right_right, 0, penalty)
+        best = [
+            (
+                first,
+                [(left_left + left_right).max(1), (right_left + right_right).max(1)],
+            ),
+            (
+                second,
+                [(left_left + right_left).max(0), (left_right + right_right).max(0)],
+            ),
+        ]
+    for root, values in best:
+        penalized = np.array(values) - _LEAF_PENALTY * node.gain_range
+        child_values[root] = np.maximum(child_values[root], penalized)
 
 
 def _list_screened_features(node: Node) -> list[int]:
@@ -205,7 +158,7 @@ def _list_screened_features(node: Node) -> list[int]:
     is_worthwhile = (
         len(features) >= _MIN_SCREENED_FEATURES
         and 1 < action_count <= _MAX_SCREENED_ACTIONS
-        and binned.codes.shape[1] <= _MAX_SCREENED_ROWS
+        and node.training_count <= _MAX_SCREENED_ROWS
     )
     return features if is_worthwhile else []
 
@@ -215,13 +168,14 @@ def _search_screened_pairs(
 ) -> None:
     """Search pairs of `features`, best bound first, until no bound reaches the optimum.
 
-    `node` has one tree. The bounds ignore the leaf size and the disallowed actions.
+    The bounds ignore the leaf size and the disallowed actions.
     """
     counts = [node.binned.count_bins(feature) for feature in features]
-    gain_range = node.gain_ranges[0]
-    is_training = node.training_folds[0].repeat(np.diff(node.fold_starts)) > 0
-    codes = node.binned.codes[features].compress(is_training, axis=1)
-    gains = np.pad(node.gains.compress(is_training, axis=1), ((1, 0), (0, 0)))
+    codes, gain_range = (
+        node.binned.codes[features, : node.training_count],
+        node.gain_range,
+    )
+    gains = np.pad(node.gains, ((1, 0), (0, 0)))
     positions = np.array(list(map(_compute_positions, codes, counts, strict=True)))
     bounds = bound_child_values(positions, gains / gain_range)
     # By root: the best bound of the unsearched pairs, and the exact values so far.
@@ -230,11 +184,11 @@ def _search_screened_pairs(
         _compute_positions(np.arange(count - 1), count) for count in counts
     ]
     changed: Iterable[int] = range(len(features))
-    best = max(x[0, :, :-1].sum(axis=0).max() for x in child_values.values())
+    best = max(x[:, :-1].sum(axis=0).max() for x in child_values.values())
     best /= gain_range
     while True:
         for root in changed:
-            values = child_values[features[root]][0, :, :-1]
+            values = child_values[features[root]][:, :-1]
             exact[root][:, cut_positions[root]] = values / gain_range
             # A child that is too small for a leaf cannot be cut either.
             pending[root] = np.where(
@@ -254,13 +208,6 @@ def _search_screened_pairs(
         bounds[root, child] = bounds[child, root] = -np.inf
 
 
-def _update_best_values(
-    best: FloatArray, split_values: FloatArray, axis: int, penalty: FloatArray
-) -> None:
-    """Update `best` in place with the maximum of `split_values` along `axis`."""
-    np.maximum(best, split_values.max(axis=axis) - penalty.item(), out=best)
-
-
 def _find_first_maximum(values: FloatArray, gain_range: float) -> int:
     best = values.max()
     # NO_ACTION penalties can be so large that rounding error exceeds _TIE_TOLERANCE.
@@ -268,102 +215,47 @@ def _find_first_maximum(values: FloatArray, gain_range: float) -> int:
     return int(np.argmax(values >= best - tolerance))
 
 
-def _compute_action_totals(node: Node) -> FloatArray:
-    """Return each action's total gain, shape (trees, K); -inf if it is disallowed."""
-    fold_sums = [node.gains[:, a:b].sum(axis=1) for a, b in pairwise(node.fold_starts)]
-    totals = np.zeros((len(node.gain_ranges), len(node.gains) + 1))
-    totals[:, 1:] = node.training_folds @ np.array(fold_sums)
-    if node.disallowed is not None:
-        totals[:, node.disallowed.any(axis=1)] = -np.inf
-    return totals
-
-
-def _iterate_leaf_values(
-    node: Node, features: tuple[int, ...]
-) -> Iterator[list[FloatArray]]:
-    """Yield each tree's leaf values for every combination of cuts of `features`.
-
-    Leaves are ordered as in `_compute_leaf_sums`. A leaf that is smaller than
-    `min_leaf_size` has the value -inf.
-    """
-    return _iterate_values(node, features, _compute_leaf_sums)
-
-
-def _iterate_interval_values(node: Node, feature: int) -> Iterator[list[FloatArray]]:
-    """Yield the same for the left, right and middle leaves of two numeric cuts."""
-
-    def compute_sums(left: FloatArray) -> list[FloatArray]:
-        return [*_compute_leaf_sums(left), left[:, None, :] - left[:, :, None]]
-
-    return _iterate_values(node, (feature,), compute_sums)
-
-
-def _iterate_values(
+def _compute_leaf_values(
     node: Node,
     features: tuple[int, ...],
     compute_sums: Callable[[FloatArray], list[FloatArray]],
-) -> Iterator[list[FloatArray]]:
-    shape = tuple(node.binned.count_bins(feature) for feature in features)
-    is_categorical = node.binned.is_categorical[list(features)]
-    cell_index = node.binned.codes[features[0]].astype(np.intp)
-    for feature, n_bins in zip(features[1:], shape[1:], strict=True):
-        cell_index *= n_bins
-        cell_index += node.binned.codes[feature]
+) -> list[FloatArray]:
+    """Return the values of the leaves of `compute_sums`, for all cuts of `features`.
 
-    used_folds = np.flatnonzero(node.training_folds.any(axis=0))
-    fold_sums = np.empty((len(used_folds), len(node.gains) + 1, prod(shape)))
-    for histogram, fold in zip(fold_sums, used_folds, strict=True):
-        start, stop = node.fold_starts[fold : fold + 2]
-        _fill_histogram(histogram, cell_index[start:stop], node.gains[:, start:stop])
-    _accumulate_bins(fold_sums.reshape(-1, *shape), is_categorical)
-
-    disallowed_counts: list[FloatArray] = []
+    A leaf that is smaller than `min_leaf_size` has the value -inf.
+    """
+    sums = compute_sums(_build_histogram(node.binned, features, node.gains))
+    disallowed_counts = []
     if node.disallowed is not None:
-        histogram = np.empty((len(node.disallowed) + 1, prod(shape)))
-        _fill_histogram(histogram, cell_index, node.disallowed)
-        disallowed_counts = compute_sums(
-            _accumulate_bins(histogram.reshape(-1, *shape), is_categorical)
-        )
-
-    for training_folds, gain_range, min_leaf_size in zip(
-        node.training_folds, node.gain_ranges, node.min_leaf_size, strict=True
-    ):
-        histogram = fold_sums[0]
-        if len(fold_sums) > 1:
-            histogram = np.tensordot(training_folds[used_folds], fold_sums, 1)
-        histogram = histogram.reshape(-1, *shape)
-        yield [
-            _compute_leaf_value(sums, counts, min_leaf_size, gain_range)
-            for sums, counts in zip_longest(compute_sums(histogram), disallowed_counts)
-        ]
+        histogram = _build_histogram(node.binned, features, node.disallowed)
+        disallowed_counts = compute_sums(histogram)
+    return [
+        _compute_leaf_value(node, leaf_sums, counts)
+        for leaf_sums, counts in zip_longest(sums, disallowed_counts)
+    ]
 
 
-def _fill_histogram(
-    histogram: FloatArray, cell_index: IntArray, columns: FloatArray | BoolArray
-) -> None:
-    """Fill `histogram` with each cell's row count, then its sum of each column."""
-    for sums, column in zip(histogram, [None, *columns], strict=True):
-        sums[:] = np.bincount(cell_index, column, minlength=len(sums))
+def _build_histogram(
+    binned: BinnedFeatures, features: tuple[int, ...], columns: FloatArray | BoolArray
+) -> FloatArray:
+    """Return the row count and the sums of `columns`, left of each cut of `features`.
 
-
-def _accumulate_bins(histogram: FloatArray, is_categorical: BoolArray) -> FloatArray:
-    """Convert per-bin sums in place to left-child sums; the last bin gets the total."""
-    for axis, has_levels in enumerate(is_categorical.tolist(), start=1):
+    `columns` cover the first rows of `binned`. A feature's last bin has the total.
+    """
+    shape = [binned.count_bins(feature) for feature in features]
+    cells = binned.codes[features[0], : columns.shape[1]].astype(np.intp)
+    for feature in features[1:]:
+        cells *= binned.count_bins(feature)
+        cells += binned.codes[feature, : len(cells)]
+    sums = [np.bincount(cells, column, prod(shape)) for column in [None, *columns]]
+    histogram = np.array(sums, dtype=float).reshape(-1, *shape)
+    for axis, feature in enumerate(features, start=1):
         by_bin = np.moveaxis(histogram, axis, 0)
-        if has_levels:
+        if binned.is_categorical[feature]:
             by_bin[-1] = by_bin.sum(axis=0)
-        elif axis < histogram.ndim - 1 and by_bin[0].size > 400:
-            _accumulate_axis(histogram, axis)
         else:
             np.cumsum(by_bin, axis=0, out=by_bin)
     return histogram
-
-
-def _accumulate_axis(values: FloatArray, axis: int) -> FloatArray:
-    """Take cumulative sums in place. Adding slices is faster than `np.cumsum`."""
-    for previous, current in pairwise(np.moveaxis(values, axis, 0)):
-        current += previous
-    return values
 
 
 def _compute_leaf_sums(histogram: FloatArray) -> list[FloatArray]:
@@ -378,11 +270,14 @@ def _compute_leaf_sums(histogram: FloatArray) -> list[FloatArray]:
     return leaves
 
 
+def _compute_interval_sums(histogram: FloatArray) -> list[FloatArray]:
+    """Return the sums of the left, right and middle leaves of a feature's two cuts."""
+    middle = histogram[:, None, :] - histogram[:, :, None]
+    return [*_compute_leaf_sums(histogram), middle]
+
+
 def _compute_leaf_value(
-    sums: FloatArray,
-    disallowed_counts: FloatArray | None,
-    min_leaf_size: int,
-    gain_range: float,
+    node: Node, sums: FloatArray, disallowed_counts: FloatArray | None
 ) -> FloatArray:
     """Return the total gain of the best allowed action in each leaf."""
     leaf_size, gains = sums[0], sums[1:]
@@ -392,10 +287,10 @@ def _compute_leaf_value(
         n_rows, is_allowed = disallowed_counts[0], disallowed_counts[1:] == 0
         # The penalty for one row with NO_ACTION exceeds any difference in gain, so this
         # value is the maximum only if every action is disallowed.
-        value = gains.sum(axis=0) / len(is_allowed) - 2 * gain_range * n_rows
+        value = gains.sum(axis=0) / len(is_allowed) - 2 * node.gain_range * n_rows
         for gain, allowed_mask in zip([0.0, *gains], is_allowed, strict=True):
             np.maximum(value, gain, out=value, where=allowed_mask)
-    np.copyto(value, -np.inf, where=leaf_size < min_leaf_size)
+    np.copyto(value, -np.inf, where=leaf_size < node.min_leaf_size)
     return value
 
 
@@ -493,3 +388,10 @@ def _bound_quadrant_sums(
         return np.reshape(sides, (2, POSITION_COUNT, -1)).transpose(2, 0, 1)
 
     return compute_bound(1, np.maximum), compute_bound(-1, np.minimum)
+
+
+def _accumulate_axis(values: FloatArray, axis: int) -> FloatArray:
+    """Take cumulative sums in place. Adding slices is faster than `np.cumsum`."""
+    for previous, current in pairwise(np.moveaxis(values, axis, 0)):
+        current += previous
+    return values

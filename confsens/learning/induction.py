@@ -99,29 +99,26 @@ def _fit_step(
     later: Sequence[LaterSteps],
 ) -> Iterator[RuleFit]:
     """Score each rule under its own later rules, so no test fold leaks back."""
-    training_folds = get_training_folds()
+    masks, sign = get_training_folds(), objective.sign
     if learner.method == "q":
-        for rule, fold_set in enumerate(folds.by_q_rule):
-            values = objective.compute_fitted_values(fold_set, step, later[rule])
-            # A fold's fit has values on its test episodes, and the final fit on all.
-            is_scored = ~training_folds[rule, decisions.row_folds] | (rule == FOLDS)
-            yield from learner.fit_rules(
-                decisions,
-                objective.sign * values,
-                training_folds[[rule]],
-                is_scored=is_scored,
+        for index, fold_set in enumerate(folds.by_q_rule):
+            scores = sign * objective.compute_fitted_values(
+                fold_set, step, later[index]
             )
+            # A fold's fit has values on its test episodes, and the final fit on all.
+            is_scored = ~masks[index, decisions.row_folds] | (index == FOLDS)
+            yield learner.fit_rule(decisions, scores, masks[index], is_scored=is_scored)
         return
-    groups = [(fold_set, [rule]) for rule, fold_set in enumerate(folds.by_rule)]
+    groups = [(fold_set, [index]) for index, fold_set in enumerate(folds.by_rule)]
     if not later[0].policy:
         # The last step has no later rules, so its rules share their scores.
         count = FOLDS + (folds.by_rule[-1] is folds.restricted)
         groups[:count] = [(folds.restricted, [*range(count)])]
-    for fold_set, rules in groups:
-        values = objective.compute_scores(fold_set, step, later[rules[0]])
-        yield from learner.fit_rules(
-            decisions, objective.sign * values, training_folds[rules]
-        )
+    for fold_set, indices in groups:
+        learner.check_size(decisions, len(indices))
+        scores = sign * objective.compute_scores(fold_set, step, later[indices[0]])
+        for index in indices:
+            yield learner.fit_rule(decisions, scores, masks[index])
 
 
 def _apply_rule(
@@ -222,8 +219,8 @@ def learn_stationary_rule(
     budget, use_residuals = objective.budget, learner.method in ("tree", "linear")
 
     def improve_rule(values: OptionValues, weights: FloatArray) -> WeightedRule:
-        (fit,) = learner.fit_rules(
-            decisions, values.scores, training_folds[None], noise=values.noise
+        fit = learner.fit_rule(
+            decisions, values.scores, training_folds, noise=values.noise
         )
         if not budget:
             return WeightedRule(fit.constrain_rule(budget, weights), weights)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 
@@ -26,9 +26,9 @@ from confsens.learning.linear import fit_least_squares_rule, fit_linear_rule
 from confsens.learning.rules import DEFER, LinearRule, Rule, TableRule, TreeRule
 from confsens.learning.tree import (
     Tree,
+    check_search_size,
     fit_guard_tree,
     fit_tree,
-    fit_trees,
     predict_tree,
 )
 
@@ -185,7 +185,16 @@ class Learner:
         """Return `min_leaf`; by default 1% of the decisions, and at most 50."""
         return self.min_leaf or int(np.clip(n_decisions // 100, 1, 50))
 
-    def fit_rules(
+    def check_size(self, decisions: Decisions, rule_count: int) -> None:
+        """Raise LimitError if `rule_count` trees would take too long in all."""
+        if self.method == "tree":
+            size = self.get_min_leaf(len(decisions.weights))
+            option_count = len(decisions.options)
+            check_search_size(
+                decisions.binned, option_count, self.depth, size, rule_count
+            )
+
+    def fit_rule(
         self,
         decisions: Decisions,
         scores: FloatArray,
@@ -193,8 +202,8 @@ class Learner:
         *,
         is_scored: BoolArray | None = None,
         noise: FloatArray | float = 0.0,
-    ) -> Sequence[RuleFit]:
-        """Fit a rule for each row of `training_folds`, a (rules, folds) mask.
+    ) -> RuleFit:
+        """Fit a rule on the rows of `training_folds`, a mask over the folds.
 
         Parameters
         ----------
@@ -205,15 +214,16 @@ class Learner:
         noise : (rows,) array, optional
             The standard deviation of each score, for a table.
         """
-        if self.method == "tree":
-            min_leaf = self.get_min_leaf(len(decisions.weights))
-            return _fit_trees(decisions, scores, training_folds, self.depth, min_leaf)
-        masks = training_folds[:, decisions.row_folds]
+        is_training = training_folds[decisions.row_folds]
         if self.method == "linear":
-            return [_fit_linear(decisions, scores, x, self.solver) for x in masks]
+            return _fit_linear(decisions, scores, is_training, self.solver)
         if self.method == "q":
-            return [_fit_q(decisions, scores, x, self.sign, is_scored) for x in masks]
-        return [_fit_table(decisions, scores, x, noise) for x in masks]
+            return _fit_q(decisions, scores, is_training, self.sign, is_scored)
+        if self.method == "table":
+            return _fit_table(decisions, scores, is_training, noise)
+        # The minimum leaf size is proportional to the training rows.
+        size = ceil(self.get_min_leaf(len(is_training)) * training_folds.mean())
+        return _fit_tree(decisions, scores, is_training, self.depth, size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,7 +262,7 @@ class _TreeFit(RuleFit[TreeRule]):
         problem = decisions.build_problem(self.scores, budget, weights, rows)
         coarse = decisions.coarse_binned.take_rows(rows)
         is_supported = decisions.is_supported.take(rows, axis=1)
-        mask = None if self.is_training[rows].all() else self.is_training[rows]
+        mask = self.is_training[rows]
 
         def fit_rule(scores: FloatArray) -> TreeRule:
             weighted = scores * problem.weights
@@ -264,30 +274,17 @@ class _TreeFit(RuleFit[TreeRule]):
         return search.fill_budget(search_prices(problem, fit_rule, self.unconstrained))
 
 
-def _fit_trees(
+def _fit_tree(
     decisions: Decisions,
     scores: FloatArray,
-    training_folds: BoolArray,
+    is_training: BoolArray,
     depth: int,
-    min_leaf: int,
-) -> list[_TreeFit]:
-    # The minimum leaf size is proportional to the training rows.
-    sizes = np.ceil(min_leaf * training_folds.mean(axis=1)).astype(int)
-    trees = fit_trees(
-        decisions.binned,
-        scores * decisions.weights,
-        depth,
-        sizes,
-        decisions.row_folds,
-        training_folds,
-        decisions.is_supported,
-    )
-    rules = [TreeRule.from_options(tree, decisions.options) for tree in trees]
-    masks = training_folds[:, decisions.row_folds]
-    return [
-        _TreeFit(decisions, scores, masks[index], rule, depth, sizes[index])
-        for index, rule in enumerate(rules)
-    ]
+    size: int,
+) -> _TreeFit:
+    binned, weighted = decisions.binned, scores * decisions.weights
+    tree = fit_tree(binned, weighted, depth, size, is_training, decisions.is_supported)
+    rule = TreeRule.from_options(tree, decisions.options)
+    return _TreeFit(decisions, scores, is_training, rule, depth, size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """Policy trees: exact search up to depth 2, and two-level lookahead beyond it."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from confsens.errors import DataError, LimitError
 from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.cut_search import (
     Node,
-    find_best_actions,
-    find_best_cuts,
+    find_best_action,
+    find_best_cut,
 )
 
 MAX_DEPTH = 10
@@ -132,37 +131,19 @@ def fit_tree(
     LimitError
         If ``MAX_DEPTH``, ``MAX_HISTOGRAM_ENTRIES`` or ``MAX_OPERATIONS`` is exceeded.
     """
-    fold_ids, folds = np.zeros(scores.shape[1], dtype=np.intp), np.array([[True]])
-    if training_mask is not None:
-        # The other rows form a second fold, which is held out.
-        fold_ids[~training_mask] = 1
-        scores, folds = np.where(training_mask, scores, 0.0), np.array([[True, False]])
-    return fit_trees(binned, scores, depth, min_leaf_size, fold_ids, folds, allowed)[0]
-
-
-def fit_trees(
-    binned: BinnedFeatures,
-    scores: FloatArray,
-    depth: int,
-    min_leaf_size: int | IntArray,
-    fold_ids: IntArray,
-    training_folds: BoolArray,
-    allowed: BoolArray | None = None,
-) -> list[Tree]:
-    """Fit one tree per row of `training_folds`, a mask of shape (trees, folds).
-
-    Equivalent to repeated calls of `fit_tree`, but trees share histograms until their
-    cuts differ. `min_leaf_size` is a scalar or has one entry per tree.
-    """
-    advantages = compute_advantages(scores)
-    min_leaf_sizes = np.maximum(np.full(len(training_folds), min_leaf_size), 1)
-    _check_limits(
-        binned, len(advantages), depth, int(min_leaf_sizes.max()), *training_folds.shape
-    )
-    root = Node.build_root(
-        binned, advantages, fold_ids, 1.0 * training_folds, allowed, min_leaf_sizes
-    )
-    return _grow_subtrees(root, depth)
+    min_leaf_size = max(min_leaf_size, 1)
+    check_search_size(binned, len(scores), depth, min_leaf_size)
+    if training_mask is None:
+        training_mask = np.ones(scores.shape[1], dtype=bool)
+    rows, disallowed = np.flatnonzero(training_mask), None
+    advantages = compute_advantages(scores.take(rows, axis=1))
+    if allowed is not None and not allowed.all():
+        rows = np.append(rows, np.flatnonzero(~training_mask))
+        disallowed = ~allowed.take(rows, axis=1)
+    gains = advantages[1:] - advantages[0]
+    gain_range = float(advantages.max(axis=0).sum()) or 1.0
+    root = Node(binned.take_rows(rows), gains, disallowed, gain_range, min_leaf_size)
+    return _grow_subtree(root, depth)
 
 
 def compute_advantages(scores: FloatArray) -> FloatArray:
@@ -181,37 +162,33 @@ def compute_advantages(scores: FloatArray) -> FloatArray:
     return scores - scores.min(axis=0)
 
 
-def _grow_subtrees(node: Node, depth: int) -> list[Tree]:
-    """Return each tree's subtree rooted at `node`."""
-    subtrees: list[Tree] = [Leaf(action) for action in find_best_actions(node)]
-    if depth <= 0:
-        return subtrees
-    trees_by_cut = defaultdict(list)
-    for tree, best_cut in enumerate(find_best_cuts(node, look_ahead=depth > 1)):
-        if best_cut is not None:
-            trees_by_cut[best_cut].append(tree)
-    for (feature, cut), trees in trees_by_cut.items():
-        threshold = float(node.binned.cuts[feature][cut])
-        is_categorical = bool(node.binned.is_categorical[feature])
-        left_mask = node.binned.get_left_mask(feature, cut)
-        left_subtrees, right_subtrees = (
-            _grow_subtrees(node.build_child(row_mask, trees, depth - 1), depth - 1)
-            for row_mask in (left_mask, ~left_mask)
-        )
-        for tree, left, right in zip(trees, left_subtrees, right_subtrees, strict=True):
-            split = Split(feature, threshold, is_categorical, left, right)
-            subtrees[tree] = left if left == right else split
-    return subtrees
+def _grow_subtree(node: Node, depth: int) -> Tree:
+    best_cut = find_best_cut(node, look_ahead=depth > 1) if depth > 0 else None
+    if best_cut is None:
+        return Leaf(find_best_action(node))
+    feature, cut = best_cut
+    is_left = node.binned.get_left_mask(feature, cut)
+    left, right = (
+        _grow_subtree(node.build_child(row_mask, depth - 1), depth - 1)
+        for row_mask in (is_left, ~is_left)
+    )
+    threshold = float(node.binned.cuts[feature][cut])
+    is_categorical = bool(node.binned.is_categorical[feature])
+    return (
+        left
+        if left == right
+        else Split(feature, threshold, is_categorical, left, right)
+    )
 
 
-def _check_limits(
+def check_search_size(
     binned: BinnedFeatures,
     n_actions: int,
     depth: int,
     min_leaf_size: int,
-    n_trees: int,
-    n_folds: int,
+    n_trees: int = 1,
 ) -> None:
+    """Raise LimitError if `n_trees` searches would take too much time or memory."""
     if depth > MAX_DEPTH:
         raise LimitError(
             f"depth={depth} exceeds the limit of {MAX_DEPTH}. Reduce depth; 2 or 3 "
@@ -220,18 +197,17 @@ def _check_limits(
     bin_counts = [binned.count_bins(feature) for feature in binned.splittable_features]
     if depth < 2 or not bin_counts:
         return
-    n_entries = max(bin_counts) ** 2 * n_actions * n_folds
+    n_entries = max(bin_counts) ** 2 * n_actions
     if n_entries > MAX_HISTOGRAM_ENTRIES:
         raise LimitError(
-            f"A feature with {max(bin_counts) - 1:,} cuts or levels, {n_actions} "
-            f"actions and {n_folds} fold(s) requires {n_entries:,} histogram entries, "
-            f"which exceeds the limit of {MAX_HISTOGRAM_ENTRIES:,}. Merge levels, "
-            "round or drop that feature, or use depth=1."
+            f"A feature with {max(bin_counts) - 1:,} cuts or levels and {n_actions} "
+            f"actions requires {n_entries:,} histogram entries, which exceeds the "
+            f"limit of {MAX_HISTOGRAM_ENTRIES:,}. Merge levels, round or drop that "
+            "feature, or use depth=1."
         )
     n_rows = binned.codes.shape[1]
     n_pairs = len(bin_counts) * (len(bin_counts) + 1) // 2
     n_cells = (sum(bin_counts) ** 2 + sum(size**2 for size in bin_counts)) // 2
-    # Worst case: the trees differ at the root and share no histogram below it.
     n_passes = 1 + (depth - 2) * n_trees
     n_searches = min(2 ** (depth - 1) - 1, max(n_rows // min_leaf_size, 1)) * n_trees
     n_operations = n_actions * (n_passes * n_pairs * n_rows + n_searches * n_cells)

@@ -6,7 +6,7 @@ import pytest
 from confsens.learning import cut_search
 from confsens.learning.bins import bin_features
 from confsens.learning.cut_search import POSITION_COUNT, bound_child_values
-from confsens.learning.tree import fit_trees
+from confsens.learning.tree import fit_tree
 
 
 @pytest.mark.parametrize("action_count", [2, 3])
@@ -39,16 +39,19 @@ def test_screened_search_equals_full_search(monkeypatch, case):
     if case == "disallowed":
         allowed = features[1:4] > 10
     binned = bin_features(features, np.arange(7) == 0)
-    training_folds = np.array([[True, False], [True, True]])
-    arguments = (binned, scores, 2, 20, np.arange(400) % 2, training_folds, allowed)
+    masks = [np.arange(400) % 2 == 0, None]
+
+    def fit_trees():
+        return [fit_tree(binned, scores, 2, 20, mask, allowed) for mask in masks]
+
     search_pair, pairs = cut_search._search_pair, []
 
     def record_pair(node, pair, child_values):
-        pairs.extend([pair] * len(node.gain_ranges))
+        pairs.append(pair)
         search_pair(node, pair, child_values)
 
     monkeypatch.setattr(cut_search, "_search_pair", record_pair)
-    screened, screened_count = fit_trees(*arguments), len(pairs)
+    screened, screened_count = fit_trees(), len(pairs)
     monkeypatch.setattr(cut_search, "_MAX_SCREENED_ROWS", 0)
-    assert screened == fit_trees(*arguments)
+    assert screened == fit_trees()
     assert case == "disallowed" or screened_count < len(pairs) - screened_count

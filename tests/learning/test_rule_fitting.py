@@ -28,8 +28,8 @@ def test_each_fold_rule_meets_budget_on_its_training_rows(method):
         is_training = folds[row_folds]
         # Scores outside the training rows must have no influence.
         masked = np.where(is_training, scores, -50 * scores)
-        fits = [learner.fit_rules(decisions, s, folds[None]) for s in (scores, masked)]
-        rules = [fit.constrain_rule(budget, weights) for (fit,) in fits]
+        fits = [learner.fit_rule(decisions, s, folds) for s in (scores, masked)]
+        rules = [fit.constrain_rule(budget, weights) for fit in fits]
         if method == "tree":
             for path, _ in list_leaves(rules[0].tree):
                 leaf_size = get_path_mask(path, features)[is_training].sum()

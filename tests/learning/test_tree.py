@@ -5,7 +5,7 @@ import pytest
 
 from confsens.errors import DataError, LimitError
 from confsens.learning.bins import bin_features
-from confsens.learning.tree import Leaf, Split, fit_tree, fit_trees, predict_tree
+from confsens.learning.tree import Leaf, Split, fit_tree, predict_tree
 
 
 @dataclass
@@ -121,20 +121,6 @@ def test_lookahead_finds_interaction_below_root():
     scores = np.eye(3)[:, expected] * np.where(switch, 5, 1)
     tree = fit_tree(bin_numeric_features(features), scores, 3, 1)
     assert np.array_equal(predict_tree(tree, features), expected)
-
-
-@pytest.mark.parametrize("depth", [0, 1, 2, 3])
-def test_jointly_fitted_trees_equal_separate_fits(depth):
-    fold_ids, training_folds = np.arange(60) % 3, ~np.eye(4, 3, dtype=bool)
-    for seed in range(20):
-        problem = TreeProblem.simulate_data(seed, n=60)
-        arguments = (problem.binned, problem.scores / 7, depth, problem.min_leaf_size)
-        expected = [
-            fit_tree(*arguments, fold_ids != k, problem.allowed) for k in range(4)
-        ]
-        assert (
-            fit_trees(*arguments, fold_ids, training_folds, problem.allowed) == expected
-        ), seed
 
 
 @pytest.mark.parametrize("scale", [1e-30, 0.1, 1e30 / 3])
