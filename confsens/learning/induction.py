@@ -16,6 +16,7 @@ from confsens.data.episodes import (
     StepPolicy,
     stack_rule,
 )
+from confsens.learning.bins import BinnedFeatures
 from confsens.learning.budget import Budget, compute_excess
 from confsens.learning.objective import (
     FoldSubset,
@@ -51,7 +52,31 @@ class WeightedRule:
     weights: FloatArray
 
 
-def learn_step_rules(
+def fit_policies(
+    objective: Objective,
+    learner: Learner,
+    decisions: Sequence[Decisions],
+    episode_folds: IntArray,
+    covariates: Sequence[BinnedFeatures],
+) -> list[list[WeightedRule]]:
+    """Return the rules for each of `decisions`. Only a budget needs `covariates`."""
+    masks = get_training_folds()
+    occupancies = (
+        Occupancy.from_episodes(objective.fits, covariates, is_training)
+        for is_training in masks[:, episode_folds]
+    )
+    if len(objective.step_groups[0]) == 1 and learner.method != "table":
+        return _induct_backward(
+            objective, learner, decisions, episode_folds, occupancies
+        )
+    rules = [
+        _iterate_policy(objective, learner, decisions[0], masks[index], occupancy)
+        for index, occupancy in enumerate(occupancies)
+    ]
+    return [rules]
+
+
+def _induct_backward(
     objective: Objective,
     learner: Learner,
     decisions: Sequence[Decisions],
@@ -206,7 +231,7 @@ class _ScoringFolds:
         return FoldSubset(self.fits, folds.splits, folds.training_folds, selected)
 
 
-def learn_stationary_rule(
+def _iterate_policy(
     objective: Objective,
     learner: Learner,
     decisions: Decisions,

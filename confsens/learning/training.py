@@ -20,15 +20,13 @@ from confsens.formula.parsing import Formula
 from confsens.inference.limits import BoundCurves
 from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.budget import Budget
-from confsens.learning.induction import learn_stationary_rule, learn_step_rules
+from confsens.learning.induction import fit_policies
 from confsens.learning.linear import check_rule_size
 from confsens.learning.objective import Costs, Objective
-from confsens.learning.occupancy import Occupancy
 from confsens.learning.policy import (
     LearnedRules,
     TrainingFolds,
     build_step_rule,
-    get_training_folds,
     make_evaluation_folds,
 )
 from confsens.learning.rule_fitting import Decisions, Learner
@@ -144,11 +142,7 @@ def learn_rules(
     learner: Learner,
 ) -> tuple[LearnedRules, FloatArray]:
     """Return the rules, and their (limits, rules) shares of the budgeted actions."""
-    groups, budget, labels = (
-        objective.step_groups,
-        objective.budget,
-        context.action_labels,
-    )
+    groups, budget = objective.step_groups, objective.budget
     if objective.is_stationary:
         learner = _choose_stationary_learner(context, formulas, learner, len(groups[0]))
     folds = make_evaluation_folds(objective.fits.data, objective.fits.seed)
@@ -156,23 +150,8 @@ def learn_rules(
         *_read_decisions(context, formulas, objective, learner, folds), strict=True
     )
     covariates = list(_bin_covariates(context, objective, decisions)) if budget else []
-    masks = get_training_folds()
-    occupancies = (
-        Occupancy.from_episodes(objective.fits, covariates, mask)
-        for mask in masks[:, folds]
-    )
-    if len(groups[0]) > 1 or learner.method == "table":
-        rules = [
-            learn_stationary_rule(
-                objective, learner, decisions[0], masks[index], occupancy
-            )
-            for index, occupancy in enumerate(occupancies)
-        ]
-        rules_by_group = [rules]
-    else:
-        rules_by_group = learn_step_rules(
-            objective, learner, decisions, folds, occupancies
-        )
+    rules_by_group = fit_policies(objective, learner, decisions, folds, covariates)
+    labels = context.action_labels
     steps, fold_rules, shares = [], [], []
     for t, (*by_fold, final) in enumerate(rules_by_group):
         shares.append(decisions[t].compute_shares(final.rule, budget, final.weights))
