@@ -195,3 +195,18 @@ def test_a_fit_of_unknown_size_is_not_stored():
     predictions = model.get_outcome_predictions(1)
     assert predictions.equals(build_point().get_outcome_predictions(1))
     assert model.fits.store.byte_count == 0
+
+
+@pytest.mark.parametrize(
+    "build_model",
+    [
+        calls.build_events,
+        calls.build_flexible,
+        calls.build_pooled,
+        lambda: calls.build_survival(horizon=5, competing="status == 2"),
+        lambda: build_point("y ~ a * x + C(site)", propensity=cs.logged("a", "p")),
+    ],
+)
+def test_equal_models_have_equal_digests(build_model):
+    """A field that cannot be hashed would silently prevent all reuse."""
+    assert build_model().outcome.digest == build_model().outcome.digest
