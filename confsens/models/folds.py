@@ -237,12 +237,21 @@ class FoldContext:
         penalty: float = 0.0,
     ) -> OrthonormalBasis:
         """Return the basis of `design` on the rows of `get_training_rows`."""
-        rows = self.get_training_rows(step, action, stage)
-        weights = self.fits.weights[self.fits.steps[step].rows]
-        return self._arrays.get_or_compute(
-            ("basis", step, design, action, stage, penalty),
-            lambda: build_basis(design, rows, weights, penalty),
-        )
+        data = self.fits.steps[step]
+
+        def build_training_basis() -> OrthonormalBasis:
+            rows = self.get_training_rows(step, action, stage)
+            return build_basis(design, rows, self.fits.weights[data.rows], penalty)
+
+        # The outcome model's designs have names, which saves hashing them.
+        if design is data.regressors.design:
+            name = "observed"
+        elif action is not None and design is data.regressors.get_design(action):
+            name = "counterfactual"
+        else:
+            name = compute_digest(design)
+        key = ("basis", step, name, action, stage, penalty)
+        return self._arrays.get_or_compute(key, build_training_basis)
 
     def find_estimable_rows(
         self, step: int, action: int, stage: Stage | None = None
