@@ -302,16 +302,25 @@ class _CovariateGrid:
         self, coefficients: FloatArray, measure: _Measure = compute_least_log_gamma
     ) -> FloatArray:
         """Return the strength for each coefficient matrix in a batch."""
-        parts = self._iterate_strengths(coefficients, measure)
-        maxima = np.array([part.max(axis=0) for part in parts])
-        return self._summarize_contexts(maxima.max(axis=0))
+        maxima = np.zeros((len(coefficients), len(self.context_weights)))
+        for log_odds in self._iterate_log_odds(coefficients):
+            # No measure exceeds the range, which rules out most pairs of many actions.
+            is_ruled_out = np.ptp(log_odds, axis=-1) <= maxima
+            pairs, members, contexts = np.nonzero(~is_ruled_out)
+            if len(pairs):
+                candidates = log_odds[pairs, members, contexts]
+                strengths = measure(candidates, self._joint_weights[contexts])
+                np.maximum.at(maxima, (members, contexts), strengths)
+        return self._summarize_contexts(maxima)
 
     def compute_log_odds_at_strength(
         self, coefficients: FloatArray
     ) -> tuple[FloatArray, FloatArray]:
         """Return the values' log odds and weights, in the deciding pair and context."""
-        parts = self._iterate_strengths(coefficients[None], compute_least_log_gamma)
-        strengths = np.concatenate(list(parts))[:, 0]
+        parts = self._iterate_log_odds(coefficients[None])
+        strengths = np.concatenate(
+            [compute_least_log_gamma(part[:, 0], self._joint_weights) for part in parts]
+        )
         distances = np.abs(strengths - self._summarize_contexts(strengths.max(axis=0)))
         pair, context = np.unravel_index(distances.argmin(), distances.shape)
         log_odds = self._compute_log_odds(coefficients[None], slice(pair, pair + 1))
@@ -328,14 +337,11 @@ class _CovariateGrid:
     def _summarize_contexts(self, strengths: FloatArray) -> FloatArray:
         return _compute_quantiles(strengths, self.context_weights, [_UPPER_QUANTILE])[0]
 
-    def _iterate_strengths(
-        self, coefficients: FloatArray, measure: _Measure
-    ) -> Iterator[FloatArray]:
-        """Yield (pairs, batch, contexts) strengths, for a chunk of pairs at a time."""
+    def _iterate_log_odds(self, coefficients: FloatArray) -> Iterator[FloatArray]:
+        """Yield the log odds of a chunk of pairs at a time."""
         pair_entries = len(coefficients) * self._joint_weights.size
         for chunk in make_chunks(len(self.pairs), 1 + _CHUNK_ENTRIES // pair_entries):
-            log_odds = self._compute_log_odds(coefficients, chunk)
-            yield measure(log_odds, self._joint_weights)
+            yield self._compute_log_odds(coefficients, chunk)
 
     def _compute_log_odds(self, coefficients: FloatArray, pairs: slice) -> FloatArray:
         """Return (pairs, batch, contexts, values) log odds, centred on the base."""

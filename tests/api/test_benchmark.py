@@ -11,6 +11,7 @@ from scipy.stats import expectile, norm
 from sklearn.tree import DecisionTreeClassifier
 
 import confsens as cs
+from confsens.diagnostics import benchmarks
 from confsens.diagnostics.benchmarks import (
     compute_least_log_gamma,
     compute_value_influence,
@@ -218,6 +219,16 @@ def test_multinomial_benchmark_is_maximum_over_action_pairs():
     assert slopes.min() < 0 < slopes.max()
     actual = compute_benchmarks(build_model(DATA, "m ~ x + b"), "b")
     assert actual.item() == pytest.approx(np.exp(np.ptp(slopes)))
+
+
+def test_skipping_action_pairs_leaves_the_maximum_unchanged(monkeypatch):
+    model = build_model(DATA.assign(m=DATA.m + 3 * DATA.a), "m ~ x * b + z")
+    monkeypatch.setattr(benchmarks, "_CHUNK_ENTRIES", 10**9)
+    expected = cs.benchmark_gamma(model, ["x", "z"], n_boot=40).tidy()
+    # With one pair in each chunk, the earlier pairs rule out later ones.
+    monkeypatch.setattr(benchmarks, "_CHUNK_ENTRIES", 0)
+    actual = cs.benchmark_gamma(model, ["x", "z"], n_boot=40).tidy()
+    pd.testing.assert_frame_equal(actual, expected, rtol=1e-10)
 
 
 def test_action_pairs_without_overlap_are_excluded():
