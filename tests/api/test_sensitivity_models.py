@@ -65,7 +65,7 @@ def test_cross_fitted_bounds_match_dynamic_programming(name, feature):
         "logged": {"propensity": cs.logged("a", "p")},
         "clusters": {"cluster": "site"},
     }[feature]
-    model = cs.DecisionModel(data, episode="id", time="t", **settings)
+    model = cs.DecisionModel(data, episode="id", time="t", folds=2, **settings)
     result = cs.policy_bounds(model, cs.always(1), 2, "all", sensitivity_model=name)
     assert_close_to_truth(result, chain.compute_bounds(name, 2))
 

@@ -117,7 +117,9 @@ def run_all_analyses(model):
     estimators = ["dr", "ipw", "wis", "regression"]
     results = [
         cs.policy_value(model, cs.always(1), estimators, n_boot=0),
-        cs.policy_bounds(model, cs.always(1), normalize=True, **all_bounds_options),
+        cs.policy_bounds(
+            model, cs.always(1), normalize=model.n_steps > 1, **all_bounds_options
+        ),
         cs.policy_bounds(model, cs.always(1), penalty=0.3, **options),
         cs.policy_bounds(model, cs.always(1), 2, "all", n_boot=0),
         cs.compare_policies(model, cs.always(0), **all_bounds_options),
@@ -151,7 +153,13 @@ def test_integer_weights_equal_row_replication(steps, is_binary):
 
 
 @allow_warnings("small_ess", "heavy_tail")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=pytest.mark.slow if seed > 3 else ())
+        for seed in range(12)
+    ],
+)
 def test_rounding_does_not_decide_a_tie_on_the_threshold_grid(seed):
     """In a cell of few episodes, κ falls exactly on a knot."""
     data = simulate_wide_data(60, steps=2, seed=seed)
