@@ -246,8 +246,7 @@ class StepInputs:
 
     def apply_policy(self) -> PassState:
         """Return the doubly robust update on `rows`."""
-        # A copy of the selection frees its rows of the design on return.
-        rows, policy = replace(self.rows), self.policy[self.step]
+        rows, policy = self.rows, self.policy[self.step]
         state = self.incoming.take_rows(rows.index)
         if not policy.action_probabilities:
             return state

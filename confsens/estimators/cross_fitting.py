@@ -5,9 +5,11 @@ influence, one in-sample pass at Γ = 1 is differentiated in reverse mode, which
 from the first step to the last.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
@@ -83,22 +85,23 @@ def cross_fit(
     results = task.parallel.map_jobs(
         score_folds, list_fold_batches(task), "cross-fitting"
     )
-    totals = np.zeros((len(task.policies), task.grid.n_rows, task.fits.n_episodes))
-    logs, pending = [FitLog()] * len(task.policies), []
-    folds = task.folds.folds
+    folds, shape = task.folds.folds, (task.grid.n_rows, task.fits.n_episodes)
     last_folds = {fold.split_index: index for index, fold in enumerate(folds)}.values()
+    totals = defaultdict[int, FloatArray](lambda: np.zeros(shape))
+    logs, pending = [FitLog()] * len(task.policies), []
     for batch_scores in results:
-        pending += batch_scores
-        # The pages of `totals` take no memory until they are written, so wait for the
-        # end of a split.
-        if any(scores.fold in last_folds for scores in batch_scores):
-            for scores in pending:
-                scores.add_to_totals(totals[scores.policy], folds[scores.fold])
-                logs[scores.policy] += scores.log
-            pending = []
-    if len(task.folds.splits) > 1:
-        totals /= len(task.folds.splits)
-    return list(map(Scores, totals, logs, corrections, strict=True))
+        is_split_complete = any(scores.fold in last_folds for scores in batch_scores)
+        pending = sorted([*pending, *batch_scores], key=attrgetter("policy"))
+        batch_scores.clear()
+        # To lower the peak memory, a policy's totals replace its folds' scores only at
+        # the end of a split.
+        while is_split_complete and pending:
+            scores = pending.pop(0)
+            scores.add_to_totals(totals[scores.policy], folds[scores.fold])
+            logs[scores.policy] += scores.log
+    for total in totals.values() if len(task.folds.splits) > 1 else ():
+        total /= len(task.folds.splits)
+    return list(map(Scores, totals.values(), logs, corrections, strict=True))
 
 
 def list_fold_batches(task: ScoringTask) -> list[slice]:
@@ -221,20 +224,24 @@ def _sum_corrections(
     if has_estimator:
         # It has no estimating equation, so the formula's linear fit stands in for it.
         outcome = replace(outcome, is_auxiliary=True)
-    total = np.zeros(multipliers.shape)
-    for fold in (folds.in_sample if folds.training_folds is None else folds).folds:
-        fold_multipliers = np.zeros(total.shape)
-        fold_multipliers[:, fold.test_episodes] = multipliers[:, fold.test_episodes]
-        correction, gradient = _differentiate_pass(
-            BackwardPass([fold], policy, outcome, options), fold_multipliers
-        )
-        total += correction
+
+    def compute_correction(fold: FoldContext, multipliers: FloatArray) -> FloatArray:
+        backward_pass = BackwardPass([fold], policy, outcome, options)
+        correction, gradient = _differentiate_pass(backward_pass, multipliers)
         # The propensities' term lowers the variance: too much, with a worse stand-in.
         if not (options.use_fitted_values or has_estimator):
             split = folds.splits[0] if folds.splits else None
-            total += folds.propensity_influence.compute_influence(
-                gradient, len(total), split
-            )
+            influence = folds.propensity_influence
+            correction += influence.compute_influence(gradient, len(correction), split)
+        return correction
+
+    if folds.training_folds is None:
+        return compute_correction(folds.in_sample.folds[0], multipliers)
+    total = np.zeros(multipliers.shape)
+    for fold in folds.folds:
+        masked = np.zeros(multipliers.shape)
+        masked[:, fold.test_episodes] = multipliers[:, fold.test_episodes]
+        total += compute_correction(fold, masked)
     return total
 
 
