@@ -128,7 +128,7 @@ def fit_whitening(
         for block in map(center_rows, make_chunks(n_rows)):
             stacked = np.vstack([r_factor, block[is_kept].T / scale])
             r_factor = np.asarray(np.linalg.qr(stacked, mode="r"))
-        is_independent = find_independent_columns(r_factor)
+        is_independent = _find_independent_columns(r_factor)
         r_factor = np.asarray(np.linalg.qr(r_factor[:, is_independent], mode="r"))
         is_kept[is_kept] = is_independent
     matrix = np.zeros((is_kept.sum(), n_columns))
@@ -156,7 +156,7 @@ def compute_whitener(
     return eigenvectors.mT / norms[..., None], is_spanned
 
 
-def find_independent_columns(matrix: FloatArray) -> BoolArray:
+def _find_independent_columns(matrix: FloatArray) -> BoolArray:
     """Return a mask of the unit-norm columns that the earlier ones do not span."""
     basis = np.zeros_like(matrix.T)
     is_independent = np.zeros(len(basis), dtype=bool)
