@@ -123,12 +123,11 @@ class LearnedRules(SelfEvaluatingPolicy):
     def evaluate_step(self, context: FormulaContext, step: int) -> StepPolicy:
         """Return the decisions at `step`, out of fold for the training episodes."""
         index = min(context.get_rule_step(step), len(self._steps) - 1)
-        history = context.history
         learned = self._steps[index]
         references = learned.features.formula.list_references(step)
         context.leakage_checker.check_references("The learned policy", references, step)
-        features = learned.features.evaluate(history.build_view([step]))
-        folds = self._get_folds(context)[history.timeline.get_episodes(step)]
+        features = learned.features.evaluate(context.history.build_view([step]))
+        folds = self._get_folds(context)[context.timeline.get_episodes(step)]
         if context.rule_fold is not None:
             folds = np.full(len(folds), context.rule_fold)
         actions = np.empty(len(folds), dtype=np.intp)
@@ -198,7 +197,7 @@ class LearnedRules(SelfEvaluatingPolicy):
     def _get_folds(self, context: FormulaContext) -> IntArray:
         """Return each episode's fold, or `FOLDS` if it is not a training episode."""
         if self._training is None:
-            return np.full(context.history.timeline.n_episodes, FOLDS)
+            return np.full(context.timeline.n_episodes, FOLDS)
         matches = self._training.fingerprints.match_episodes(context)
         return np.where(
             matches == UNKNOWN, FOLDS, self._training.episode_folds[matches]

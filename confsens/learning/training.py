@@ -177,7 +177,7 @@ def _choose_stationary_learner(
         raise ConfsensError(
             "A stationary policy has one rule, so give one formula as features."
         )
-    if n_steps > 1 and not context.history.timeline.is_long:
+    if n_steps > 1 and not context.timeline.is_long:
         raise ConfsensError(
             "A stationary policy reads the same columns at every step, so it requires "
             "long data. Pass episode= and time= to DecisionModel."
