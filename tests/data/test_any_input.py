@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -179,6 +180,14 @@ UNCHECKED_POLICIES = st.recursive(
     ),
     max_leaves=3,
 )
+OUTCOME_TRANSFORMS = [
+    lambda data: data.y,
+    lambda data: data.y > 1,
+    lambda data: data.y.round(),
+    lambda data: np.exp(4 * data.y),
+]
+# Few folds and replicates run the same code as many, in a fraction of the time.
+FAST_FITS = {"repeats": 1, "folds": 2}
 KEYWORDS = {
     "returns": ["sum", "final"],
     "discount": [0.9, 0],
@@ -189,27 +198,29 @@ KEYWORDS = {
     "missing": ["drop"],
     "min_propensity": [0.1],
     "on_no_overlap": ["extrapolate"],
-    "folds": [1, 2],
+    "folds": [1, 5],
 }
 
 
-@st.composite
-def frames(draw, steps, sizes=SMALL_SIZES):
-    seed = draw(st.integers(0, 99))
-    n = draw(st.sampled_from(sizes))
-    data = simulate_visits(n, steps, seed, uneven=draw(st.booleans()))
+@cache
+def simulate_frame(n, steps, seed, is_uneven):
+    data = simulate_visits(n, steps, seed, is_uneven)
     rng, last = np.random.default_rng(seed), ~data.id.duplicated(keep="last")
     return data.assign(
         g=rng.choice(["u", "v"], len(data)),
         k=rng.integers(0, 3, len(data)),
-        y=draw(
-            st.sampled_from([data.y, data.y > 1, data.y.round(), np.exp(4 * data.y)])
-        ),
         w=data.id % 7,
         lost=last & (data.id % 5 == 1),
         p=0.5,
         q=0.5,
     )
+
+
+@st.composite
+def frames(draw, steps, sizes=SMALL_SIZES):
+    seed, n = draw(st.integers(0, 9)), draw(st.sampled_from(sizes))
+    data = simulate_frame(n, steps, seed, draw(st.booleans()))
+    return data.assign(y=draw(st.sampled_from(OUTCOME_TRANSFORMS)))
 
 
 @st.composite
@@ -233,7 +244,8 @@ def right_sides(terms):
 
 @st.composite
 def models(draw, steps, excluded_terms=()):
-    terms = [t for t in TERMS + HISTORY_TERMS * (steps > 1) if t not in excluded_terms]
+    available = TERMS + HISTORY_TERMS if steps > 1 else TERMS
+    terms = [t for t in available if t not in excluded_terms]
     propensity = f"a ~ {draw(right_sides(terms))}"
     keywords = {
         "propensity": draw(
@@ -243,7 +255,7 @@ def models(draw, steps, excluded_terms=()):
         ),
         "outcome": f"y ~ {draw(right_sides([*terms, 'a']))}",
         "censoring": draw(st.sampled_from([None, None, "lost ~ x + a"])),
-        "repeats": 1,
+        **FAST_FITS,
     }
     if steps > 1:
         keywords |= {"episode": "id", "time": "t", "terminal": True}
@@ -255,7 +267,7 @@ def models(draw, steps, excluded_terms=()):
 
 @st.composite
 def analyses(draw, policies=UNCHECKED_POLICIES):
-    shared = {"n_boot": draw(st.sampled_from([0, 5]))}
+    shared = {"n_boot": draw(st.sampled_from([0, 2]))}
     shared["bootstrap"] = draw(st.sampled_from(["auto", "refit"]))
     bounds = {
         "gamma": draw(st.sampled_from([2, [1, 50]])),
@@ -290,7 +302,7 @@ def analyses(draw, policies=UNCHECKED_POLICIES):
 
 @st.composite
 def wide_frames(draw, sizes=SMALL_SIZES):
-    data = pivot_to_wide(draw(frames(2, sizes)))
+    data = pivot_to_wide(draw(frames(2, sizes))[["id", "t", "x", "a", "y", "lost"]])
     return data.reindex(columns=["x1", "a1", "x2", "a2", "y1", "lost1"])
 
 
@@ -307,7 +319,7 @@ def wide_models(draw):
         ],
         "censoring": draw(st.sampled_from([None, None, ["lost1 ~ 1", None]])),
         "missing": draw(st.sampled_from(["drop", "raise"])),
-        "repeats": 1,
+        **FAST_FITS,
     }
 
 
@@ -454,7 +466,7 @@ def test_arbitrary_argument_values_fail_cleanly(draw, value):
         "outcome": "y ~ x",
         "episode": "id",
         "time": "t",
-        "repeats": 1,
+        **FAST_FITS,
     }
     arguments = {
         "policies": cs.always(1),

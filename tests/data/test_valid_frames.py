@@ -118,7 +118,9 @@ def test_valid_frame_gives_clean_results(data):
         return options[data.draw(st.integers(0, len(options) - 1))]
 
     labels = draw_from(TEXT_LABELS + CATEGORICAL_LABELS)
-    converters = CATEGORICAL_CONVERTERS + TEXT_CONVERTERS * (labels in TEXT_LABELS)
+    converters = CATEGORICAL_CONVERTERS
+    if labels in TEXT_LABELS:
+        converters = converters + TEXT_CONVERTERS
     (actions, action_dtype), name = draw_from(ACTIONS), draw_from(NAMES)
     frame = CLEAN.sample(frac=1, random_state=data.draw(st.integers(0, 99)))
     index, frame = frame.index, frame.reset_index(drop=True)
