@@ -361,9 +361,7 @@ def _parse_bases(
     if basis is not None:
         formulas = context.parse_right_sides("basis", basis)
     return {
-        t: context.build_regressors(
-            formulas[t], t, model.fits.steps[t].actions, use_groups=not penalty
-        )
+        t: context.build_regressors(formulas[t], [t], use_groups=not penalty)
         for t in steps
     }
 

@@ -152,7 +152,7 @@ def _build_pooled_regressors(context: FormulaContext) -> Regressors | None:
             "An outcome model cannot be pooled() with returns='event'. Remove "
             "pooled(), or make the event a reward: returns='sum', terminal=True."
         )
-    return context.build_outcome_regressors(spec.outcome, steps, spec.estimator)
+    return context.build_regressors(spec.outcome, steps, spec.estimator)
 
 
 def _build_steps(
@@ -170,9 +170,7 @@ def _build_steps(
             if models[t]
         }
         if pooled is None:
-            regressors = context.build_outcome_regressors(
-                spec.outcome, [t], spec.estimator
-            )
+            regressors = context.build_regressors(spec.outcome, [t], spec.estimator)
         else:
             regressors = slice_regressors(pooled, slice(start, start + len(actions)))
         start += len(actions)
@@ -339,7 +337,7 @@ def _build_follow_up(context: FormulaContext) -> FollowUp:
             designs[ending] = context.build_whitened(
                 formula, [0], use_groups=False
             ).design
-    regressors = context.build_outcome_regressors(spec.outcome, [0], use_groups=False)
+    regressors = context.build_regressors(spec.outcome, [0], use_groups=False)
     return replace(
         follow_up,
         regressors=regressors,

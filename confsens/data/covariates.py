@@ -230,7 +230,7 @@ class BalanceTerms:
     def _list_terms(self, step: int) -> list[Term]:
         context = self._context
         if self._formulas is not None:
-            return list(context.restrict_formula(self._formulas[step], step).terms)
+            return list(context.resolve_formula(self._formulas[step], [step]).terms)
         # The covariate in an interaction with the action is still a covariate.
         action = (context.specs[step].action, step)
         terms = (

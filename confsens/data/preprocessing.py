@@ -159,12 +159,6 @@ class FormulaContext(Sample):
         return design, encoding
 
     def build_regressors(
-        self, formula: Formula, step: int, actions: object, use_groups: bool = True
-    ) -> Regressors:
-        """Build the design of a basis at `step`."""
-        return self.build_outcome_regressors(formula, [step], None, use_groups)
-
-    def build_outcome_regressors(
         self,
         formula: Formula,
         steps: Sequence[int],

@@ -132,8 +132,7 @@ def _drop_determined_steps(
     """Drop the `steps` at which a discrete formula's terms determine `column`."""
     kept: list[int] = []
     for group in [steps] if steps and context.specs[0].is_pooled else zip(steps):
-        first = group[0]
-        formula = context.restrict_formula(context.specs[first].outcome, first, True)
+        formula = context.resolve_formula(context.specs[group[0]].outcome, group, True)
         design = context.build_whitened(formula, group).design
         states, state_rows = find_states(Regressors(design))
         values = column.to_numpy()[context.history.build_view(group).rows]

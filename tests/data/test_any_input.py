@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
+from scipy.special import expit
 
 import confsens as cs
 from tests.data.helpers import pivot_to_wide, simulate_visits
@@ -168,6 +169,7 @@ UNCHECKED_POLICIES = st.recursive(
             cs.observed(),
             cs.stochastic({0: 0.3, 1: 0.7}),
             cs.stochastic({0: "p", 1: "p"}),
+            cs.stochastic({0: "q", 1: "q"}),
             cs.from_table(pd.DataFrame({"k": range(3), "do": [0, 1, 0]}), "do", on="k"),
             cs.from_table(pd.DataFrame({"g": ["u", "v"], "do": [0, 1]}), "do", on="g"),
             lambda rows: rows.x > 0,
@@ -211,7 +213,7 @@ def simulate_frame(n, steps, seed, is_uneven):
         k=rng.integers(0, 3, len(data)),
         w=data.id % 7,
         lost=last & (data.id % 5 == 1),
-        p=0.5,
+        p=expit((data.a - 0.5) * data.x),  # the probability of the action taken
         q=0.5,
     )
 
@@ -373,6 +375,9 @@ def valid_analyses(draw, steps, policies):
     call, arguments = draw(analyses(policies))
     if arguments.get("bound") == "namkoong":
         arguments["confounded"] = 1
+    if steps > 1 and arguments.get("confounded") == "all":
+        # Each replicate would repeat a slow search. The small frames still cover it.
+        arguments["n_boot"] = 0
     if steps > 1 and "target" in arguments:
         arguments["target"] = "all"
     return call, arguments

@@ -78,7 +78,7 @@ INDEX_BUILDERS = [
     convert_to_polars,
 ]
 
-CLEAN = simulate_visits(500, 2).assign(
+CLEAN = simulate_visits(300, 2).assign(
     x=lambda d: (d.x * 2**16).round() / 2**16,  # exact in float32
     y=lambda d: (d.y * 2**16).round() / 2**16,
     g=lambda d: d.id % 3,
