@@ -46,7 +46,8 @@ from confsens.inference.target import Group, Target, restrict_to_arm
 from confsens.learning.policy import LearnedRules
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet
-from confsens.policies.declarations import GracePeriod, Policy, list_nested_policies
+from confsens.policies.declarations import GracePeriod
+from confsens.policies.evaluation import Policy, list_nested_policies
 from confsens.policies.terms import add_policy_terms
 from confsens.reporting.messages import ERRORS, format_findings, format_overlap_error
 from confsens.validation import ROSENBAUM

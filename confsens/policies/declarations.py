@@ -47,7 +47,6 @@ from confsens.policies.evaluation import (
     restore_labels,
     sum_policies,
 )
-from confsens.policies.evaluation import list_nested_policies as list_nested_policies
 from confsens.policies.functions import Function
 from confsens.validation import (
     coerce_list,
