@@ -95,9 +95,6 @@ def is_unsampled_action(fits: NuisanceFits, step: int, action: int) -> bool:
     return share > 0 and is_absent_by_chance(share, len(fits.steps[step].actions))
 
 
-is_missing_by_chance = is_unsampled_action
-
-
 def has_pooled_table(fits: NuisanceFits) -> bool:
     """Return whether the outcome model is a pooled table, which cannot extrapolate."""
     if fits.data.transitions is None:

@@ -28,7 +28,7 @@ from confsens.estimators.cross_fitting import build_request, list_fold_batches
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.support import (
     compute_unsupported_probability,
-    is_missing_by_chance,
+    is_unsampled_action,
 )
 from confsens.estimators.weights import (
     Weights,
@@ -299,7 +299,7 @@ class Objective:
         if self.is_stationary:
             # A late step may have too few decisions to show every action.
             for row, option in zip(is_supported, self.get_options(step), strict=True):
-                row |= option != DEFER and is_missing_by_chance(self.fits, step, option)
+                row |= option != DEFER and is_unsampled_action(self.fits, step, option)
         return is_supported
 
     def compute_scores(
@@ -563,10 +563,8 @@ def _compute_worst_case_losses(
     """
     outcome, sign = objective.outcome, objective.sign
     strength = objective.sensitivity.compute_strength(np.array(objective.gamma), step)
-    returns, tilt = (
-        outcome.get_return_to_go(step),
-        objective.sensitivity.model.tilt_risk,
-    )
+    returns = outcome.get_return_to_go(step)
+    tilt = objective.sensitivity.model.tilt_risk
     options, actions = objective.get_options(step), fold.fits.steps[step].actions
     is_other = (
         np.not_equal.outer(options, actions) & np.not_equal(options, DEFER)[:, None]

@@ -57,25 +57,19 @@ class TightBound(Bound, DoublyRobust):
         self, task: ScoringTask, policy: EvaluatedPolicy, risks: Risks
     ) -> Scores:
         """Add the closed form for the event to the scores at Γ = 1."""
-        scores, fits, grid = (
-            super().score_risks(task, policy, risks),
-            task.fits,
-            task.grid,
-        )
+        scores = super().score_risks(task, policy, risks)
+        fits = task.fits
+        grid = task.grid
         if not self.sensitivity.steps or not grid.is_confounded:
             return scores
         strength = self.sensitivity.compute_strength(grid.gamma, 0)
         worst, best = 1.0 * (grid.sign < 0), 1.0 * (grid.sign > 0)
         taken_odds = compute_tilted_ratio(fits, policy, 0)
         for action, probability in find_confounded_actions(fits, policy, 0).items():
-            is_taken, mean = (
-                fits.steps[0].actions == action,
-                risks.fitted[action].clip(0, 1),
-            )
-            other_mass, odds = (
-                np.where(is_taken, 0.0, probability),
-                taken_odds * is_taken,
-            )
+            is_taken = fits.steps[0].actions == action
+            mean = risks.fitted[action].clip(0, 1)
+            other_mass = np.where(is_taken, 0.0, probability)
+            odds = taken_odds * is_taken
             for block in make_blocks(len(mean), len(grid)):
                 worst_case = self.sensitivity.model.compute_binary_worst_case(
                     mean[block],

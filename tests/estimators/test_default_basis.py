@@ -26,10 +26,19 @@ OUTCOMES = {
 }
 
 
+def compute_expectiles(outcomes, alpha):
+    """Return each row's expectile, by iteratively reweighted means."""
+    expectiles = outcomes.mean(axis=1)
+    for _ in range(30):
+        weights = np.where(outcomes > expectiles[:, None], alpha, 1 - alpha)
+        expectiles = np.average(outcomes, axis=1, weights=weights)
+    return expectiles
+
+
 def compute_sharp_distances(outcomes, propensity, gamma):
     """Return, for each x, how far the lower and the upper bound lie from the mean."""
     expectiles = [
-        [stats.expectile(row, alpha) for row in outcomes]
+        compute_expectiles(outcomes, alpha)
         for alpha in (1 / (1 + gamma), gamma / (1 + gamma))
     ]
     return (1 - propensity) * np.abs(expectiles - outcomes.mean(axis=1))
