@@ -1,8 +1,8 @@
 """Parallel execution with joblib, and progress bars with tqdm."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any
@@ -72,14 +72,27 @@ SERIAL = _SerialConfig()
 def _run_job[Job, Result](
     function: Callable[[Job], Result], job: Job, sklearn_config: dict[str, Any] | None
 ) -> Result:
-    with ExitStack() as stack:
+    with _limit_blas_threads(), ExitStack() as stack:
         # A job that uses scikit-learn has imported it, at the latest when unpickled.
         if sklearn_config and (sklearn := sys.modules.get("sklearn")):
             stack.enter_context(sklearn.config_context(**sklearn_config))
-        # BLAS partitions sums by thread, so the thread count changes rounding errors.
-        # The limit is process-wide: a job that set it again would later restore a 1.
-        with _BLAS_LOCK:
-            blas = get_cached_controller().select(user_api="blas")
-            if any(library.num_threads > 1 for library in blas.lib_controllers):
-                stack.enter_context(blas.limit(limits=1))
         return function(job)
+
+
+@contextmanager
+def _limit_blas_threads() -> Generator[None]:
+    """Run BLAS on one thread, since the thread count changes its rounding errors.
+
+    The limit is process-wide, so a job that recorded another job's limit would later
+    restore a 1. Hence the lock, and only libraries without a limit are selected.
+    """
+    limits = ExitStack()
+    with _BLAS_LOCK:
+        blas = get_cached_controller().select(user_api="blas")
+        if paths := [x.filepath for x in blas.lib_controllers if x.num_threads > 1]:
+            limits.enter_context(blas.select(filepath=paths).limit(limits=1))
+    try:
+        yield
+    finally:
+        with _BLAS_LOCK:
+            limits.close()

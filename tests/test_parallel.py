@@ -112,7 +112,7 @@ def test_threaded_solves_leave_warning_filters_unchanged():
 
 
 THREADED_SCRIPT = """
-import signal, threading, time
+import signal, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 import threadpoolctl
 import confsens as cs
@@ -133,6 +133,8 @@ def run_second():
     first_started.wait(30)
     job = lambda _: (second_started.set(), first_ended.wait(30))
     list(ParallelConfig().map_jobs(job, [0], "jobs"))
+def run_short_jobs(_):
+    list(ParallelConfig().map_jobs(abs, range(100), "jobs"))
 def count_blas_threads():
     libraries = threadpoolctl.threadpool_info()
     return {x["num_threads"] for x in libraries if x["user_api"] == "blas"}
@@ -144,6 +146,8 @@ for library in threadpoolctl.ThreadpoolController().lib_controllers:
 with ThreadPoolExecutor(4) as pool:
     list(pool.map(lambda run: run(), [run_first, run_second]))
     list(pool.map(solve_programs, range(8)))
+    sys.setswitchinterval(1e-4)  # so that jobs start while others restore the limit
+    list(pool.map(run_short_jobs, range(8)))
 print(count_blas_threads())
 try:
     signal.raise_signal(signal.SIGINT)
