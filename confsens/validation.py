@@ -1,4 +1,4 @@
-"""Validation of the public functions' arguments, and helpers for error messages."""
+"""Validation of arguments and scikit-learn estimators, and helpers for messages."""
 
 import difflib
 import math
@@ -78,6 +78,17 @@ def validate_choices(name: str, value: Any, allowed: Sequence[str]) -> tuple[str
     return tuple(dict.fromkeys(choices))
 
 
+def validate_step(name: str, value: Any, n_steps: int) -> int:
+    """Return the zero-based index of the one-based step `value`."""
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_integer or not 1 <= int(value) <= n_steps:
+        raise ConfsensError(
+            f"{name} has {unwrap_scalar(value)!r}, but steps count from 1 and the data "
+            f"have {format_step_count(n_steps)}. Give a step in that range."
+        )
+    return int(value) - 1
+
+
 def validate_gamma_grid(value: Any) -> tuple[float, ...]:
     """Return one or more values of Γ as a sorted tuple without duplicates."""
     grid = {validate_number("gamma", item, 1) for item in coerce_list("gamma", value)}
@@ -134,17 +145,6 @@ def unwrap_scalar(value: Any) -> Any:
     if isinstance(value, np.float32 | np.float16):
         return float(str(value))  # 0.1, where item() gives 0.10000000149
     return value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
-
-
-def validate_step(name: str, value: Any, n_steps: int) -> int:
-    """Return the zero-based index of the one-based step `value`."""
-    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    if not is_integer or not 1 <= int(value) <= n_steps:
-        raise ConfsensError(
-            f"{name} has {unwrap_scalar(value)!r}, but steps count from 1 and the data "
-            f"have {format_step_count(n_steps)}. Give a step in that range."
-        )
-    return int(value) - 1
 
 
 def iter_components(value: Any) -> Iterator[Any]:

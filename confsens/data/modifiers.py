@@ -36,7 +36,6 @@ from confsens.validation import (
 
 _MAX_PROFILE_POINTS = 200
 _MAX_PROFILE_LEVELS = 30
-
 MAX_SUBGROUP_LEVELS = 50
 
 

@@ -64,7 +64,7 @@ from confsens.formula.timeline import (
 )
 from confsens.validation import format_items, unwrap_scalar, validate_step
 
-MAX_ACTIONS = 1_000
+MAX_ACTIONS = 1_000  # action codes are stored as int16, and each action has a fit
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 import io
 from decimal import Decimal
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -62,6 +63,11 @@ def test_results_are_invariant_to_frame_representation(convert, expected):
     assert_same(compute_bounds(build_model(convert(DATA))), expected)
 
 
+@cache
+def compute_reference_bounds(outcome):
+    return compute_bounds(build_model(DATA, outcome=outcome))
+
+
 @pytest.mark.parametrize("outcome", ["y ~ x", "y ~ x * a", "y ~ x * C(a)"])
 @pytest.mark.parametrize(
     ("labels", "dtype"),
@@ -79,10 +85,7 @@ def test_results_are_invariant_to_action_labels(labels, dtype, outcome):
     data = DATA.assign(a=pd.Series(np.array(labels)[DATA.a]).astype(dtype))
     model = build_model(data, outcome=outcome)
     assert set(model.actions) == set(labels)
-    assert_same(
-        compute_bounds(model, labels[1]),
-        compute_bounds(build_model(DATA, outcome=outcome)),
-    )
+    assert_same(compute_bounds(model, labels[1]), compute_reference_bounds(outcome))
 
 
 def test_numeric_actions_are_categorical():

@@ -126,8 +126,9 @@ def test_final_outcome_representations_agree(data):
     assert_same(
         estimate_value(models[0], cs.observed()), (final * 0.8 ** (steps - 1)).mean()
     )
+    expected = compute_bounds(models[0])
     for model in models[1:]:
-        assert_same(compute_bounds(model), compute_bounds(models[0]))
+        assert_same(compute_bounds(model), expected)
 
 
 @allow_warnings("few_tail_episodes", "small_ess")
