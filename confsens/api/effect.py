@@ -35,7 +35,8 @@ from confsens.inference.significance import (
     estimate_e_values,
     tabulate_contrasts,
 )
-from confsens.policies.declarations import Always, Policy, PolicyLike
+from confsens.policies.declarations import Always, PolicyLike
+from confsens.policies.evaluation import Policy
 from confsens.reporting.conclusions import (
     Wording,
     describe_coefficients,

@@ -9,13 +9,7 @@ import pandas as pd
 
 from confsens import validation
 from confsens.api.model import DecisionModel
-from confsens.api.plan import (
-    ARM_NAMES,
-    Plan,
-    PolicySet,
-    TargetPlan,
-    require_all_propensities,
-)
+from confsens.api.plan import ARM_NAMES, Plan, PolicySet, TargetPlan
 from confsens.api.result import Diagnostics
 from confsens.arrays import FloatArray
 from confsens.data.covariates import BalanceTerms
@@ -194,7 +188,6 @@ def prepare_inputs(
     fits, outcome = plan.axis.restrict_data(model.fits, model.outcome)
     arm_mask = None
     if (masks := declared.arm_masks) is not None:
-        require_all_propensities(model, f"target={declared.name!r}")
         if len(fits.observed_actions[0]) > 2:
             fits = fits.condition_on_target(masks)
         policies = {n: restrict_to_arm(fits, p, masks) for n, p in policies.items()}

@@ -29,8 +29,8 @@ from confsens.models.folds import (
     make_splits,
 )
 from confsens.models.recalibration import recalibrate_models
-from confsens.policies.declarations import ByStep, Policy, PolicyLike, coerce_policy
-from confsens.policies.evaluation import attach_stacked_rules, evaluate_policy
+from confsens.policies.declarations import ByStep, PolicyLike, coerce_policy
+from confsens.policies.evaluation import Policy, attach_stacked_rules, evaluate_policy
 from confsens.reporting.model_summary import build_model_summary
 from confsens.reporting.summary import Summary
 from confsens.validation import selects_columns

@@ -11,7 +11,7 @@ from confsens.api.model import DecisionModel
 from confsens.arrays import BoolArray
 from confsens.data.episodes import Regressors
 from confsens.data.modifiers import Subgroup, evaluate_target_condition, read_subgroups
-from confsens.errors import ConfsensError, LimitError, PolicyError
+from confsens.errors import ConfsensError, DataError, LimitError, PolicyError
 from confsens.estimators.base import Estimator
 from confsens.estimators.registry import ESTIMATORS
 from confsens.inference.axes import Axis
@@ -22,12 +22,11 @@ from confsens.parallel import ParallelConfig
 from confsens.policies.declarations import (
     Always,
     NamedPolicies,
-    Policy,
     PolicyLike,
     coerce_named_policies,
     coerce_policy,
 )
-from confsens.policies.evaluation import get_action_code
+from confsens.policies.evaluation import Policy, get_action_code
 from confsens.sensitivity.model import Bound, Sensitivity, SensitivityModel
 from confsens.sensitivity.registry import BOUNDS, SENSITIVITY_MODELS
 from confsens.solvers.expectile import SOLVERS
@@ -292,6 +291,7 @@ def _parse_condition(
     condition = evaluate_target_condition(model.context, text)
     if not condition.reads_action:
         return (None if condition.mask.all() else condition.mask), None
+    _require_first_propensities(model, f"target={text!r}")
     masks = np.zeros((len(model.actions), model.n_episodes), dtype=bool)
     for action, mask in condition.masks_by_action.items():
         masks[action] = mask
@@ -319,17 +319,23 @@ def _find_action_pair(
             f"{argument} needs {need}, to know who is treated. For those who took one "
             f'action, write target="{column} == {observed[-1]!r}".'
         )
-    require_all_propensities(model, argument)
+    _require_first_propensities(model, argument)
     treated, control = (get_action_code(label, model.actions) for label in labels)
     return treated, control
 
 
-def require_all_propensities(model: DecisionModel, argument: str) -> None:
+def _require_first_propensities(model: DecisionModel, argument: str) -> None:
+    """Raise unless every episode has a first decision, with all its propensities."""
     fits = model.fits
+    if count := fits.n_episodes - len(fits.steps[0].actions):
+        raise DataError(
+            f"{argument} refers to the first decision, but {count:,} of the episodes "
+            "have no action at step 1. Leave those out of the data."
+        )
     if len(fits.observed_actions[0]) > 2 and fits.propensities[0].by_action is None:
         raise ConfsensError(
             f"With more than two actions, {argument} needs the probabilities "
-            "of both. Give logged() a dict of action to column."
+            "of all. Give logged() a dict of action to column."
         )
 
 

@@ -15,7 +15,7 @@ from confsens.data.declaration import FittedModel, LoggedModel, PropensitySpec, 
 from confsens.formula.expressions import Expression
 from confsens.formula.parsing import Formula
 from confsens.learning.policy import LearnedRules
-from confsens.policies.declarations import Policy
+from confsens.policies.evaluation import Policy
 from confsens.sensitivity.model import Bound
 
 
