@@ -26,19 +26,17 @@ from confsens.errors import (
     SolverError,
 )
 from confsens.policies.classifiers import from_estimator
-from confsens.policies.declarations import (
-    Policy,
-    allow_grace_period,
-    always,
-    by_step,
-    from_array,
-    from_column,
-    from_table,
-    mix_policies,
-    observed,
-    rule,
-    stochastic,
-)
+from confsens.policies.evaluation import Policy
+from confsens.policies.declarations import allow_grace_period
+from confsens.policies.declarations import always
+from confsens.policies.declarations import by_step
+from confsens.policies.declarations import from_array
+from confsens.policies.declarations import from_column
+from confsens.policies.declarations import from_table
+from confsens.policies.declarations import mix_policies
+from confsens.policies.declarations import observed
+from confsens.policies.declarations import rule
+from confsens.policies.declarations import stochastic
 
 __version__ = "0.3.0"
 

@@ -9,9 +9,9 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import confsens as cs
+from confsens.api.plan import ESTIMATORS
 from confsens.data.outcome import Outcome
 from confsens.estimators.backward_pass import BackwardPass
-from confsens.estimators.registry import ESTIMATORS
 from confsens.models.folds import FoldContext
 from confsens.sensitivity.marginal import Marginal
 from confsens.sensitivity.model import SensitivityModel

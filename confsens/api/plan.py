@@ -13,7 +13,17 @@ from confsens.data.episodes import Regressors
 from confsens.data.modifiers import Subgroup, evaluate_target_condition, read_subgroups
 from confsens.errors import ConfsensError, DataError, LimitError, PolicyError
 from confsens.estimators.base import Estimator
-from confsens.estimators.registry import ESTIMATORS
+from confsens.estimators.importance_sampling import (
+    InverseProbabilityWeighting,
+    PerDecisionImportanceSampling,
+    WeightedImportanceSampling,
+    WeightedPerDecisionImportanceSampling,
+)
+from confsens.estimators.outcome_based import (
+    DoublyRobust,
+    Regression,
+    WeightedDoublyRobust,
+)
 from confsens.inference.axes import Axis
 from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.estimate import DIFFERENCE, EFFECT_SCALES
@@ -27,14 +37,34 @@ from confsens.policies.declarations import (
     coerce_policy,
 )
 from confsens.policies.evaluation import Policy, get_action_code
+from confsens.sensitivity.marginal import Marginal
 from confsens.sensitivity.model import Bound, Sensitivity, SensitivityModel
-from confsens.sensitivity.registry import BOUNDS, SENSITIVITY_MODELS
+from confsens.sensitivity.published import NaiveBound, NamkoongBound
+from confsens.sensitivity.rosenbaum import Rosenbaum
+from confsens.sensitivity.tight import TightBound
 from confsens.solvers.expectile import SOLVERS
 from confsens.validation import Scale
 
 MAX_REPLICATES = 1_000_000
 TARGET_NAMES = {"all": "ATE", "treated": "ATT", "control": "ATC", "overlap": "ATO"}
 ARM_NAMES = ("treated", "control")
+
+ESTIMATORS: dict[str, Estimator] = {
+    estimator.name: estimator
+    for estimator in (
+        DoublyRobust(),
+        InverseProbabilityWeighting(),
+        WeightedImportanceSampling(),
+        Regression(),
+        PerDecisionImportanceSampling(),
+        WeightedPerDecisionImportanceSampling(),
+        WeightedDoublyRobust(),
+    )
+}
+SENSITIVITY_MODELS: dict[str, SensitivityModel] = {
+    model.scale.name: model for model in (Rosenbaum(), Marginal())
+}
+BOUNDS: list[type[Bound]] = [TightBound, NamkoongBound, NaiveBound]
 
 type Steps = int | Sequence[int] | str | None
 type Columns = Hashable | Sequence[Hashable] | None

@@ -10,9 +10,9 @@ import pandas as pd
 from confsens import validation
 from confsens.api.analysis import Analysis
 from confsens.api.benchmark import BenchmarkResult, parse_benchmarks
+from confsens.api.plan import ESTIMATORS
 from confsens.api.result import Result
 from confsens.errors import ConfsensError
-from confsens.estimators.registry import ESTIMATORS
 from confsens.estimators.scores import Scores
 from confsens.inference.critical import SEARCH_LIMIT
 from confsens.inference.estimate import DIFFERENCE

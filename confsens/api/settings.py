@@ -5,7 +5,7 @@ They leave out whatever depends on the data, and the seeds.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,13 @@ from confsens.formula.parsing import Formula
 from confsens.learning.policy import LearnedRules
 from confsens.policies.evaluation import Policy
 from confsens.sensitivity.model import Bound
+
+
+@runtime_checkable
+class _Estimator(Protocol):
+    """A scikit-learn estimator."""
+
+    def get_params(self, deep: bool) -> dict[str, object]: ...
 
 
 @dataclass(frozen=True)
@@ -89,8 +96,8 @@ def freeze_value(value: Any) -> Any:
             return int(pd.util.hash_pandas_object(value, index=False).sum())
         case _ if pd.api.types.is_scalar(value):
             return None if pd.isna(value) else value  # NaN would differ from itself
-        case _ if get_parameters := getattr(value, "get_params", None):
-            parameters = get_parameters(deep=False) | {"random_state": None}
+        case _Estimator():
+            parameters = value.get_params(deep=False) | {"random_state": None}
             return _freeze_object(value, freeze_value(parameters))
         case _ if is_dataclass(value):
             return _freeze_object(value, _freeze_fields(value))
@@ -122,7 +129,7 @@ def _freeze_object(value: Any, attributes: dict[str, Any]) -> _Declaration:
             text = repr(attributes["formula"] or attributes["model"])
         case LoggedModel():
             text = f"logged(action={value.action!r}, probability={value.probability!r})"
-        case _ if isinstance(value, Policy) or hasattr(value, "get_params"):
+        case Policy() | _Estimator():
             text = repr(value)
     return _Declaration(type_name, attributes, text)
 

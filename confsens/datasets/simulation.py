@@ -11,7 +11,8 @@ from confsens.api.learn import LearnedPolicy
 from confsens.api.model import DecisionModel
 from confsens.arrays import FloatArray, IntArray
 from confsens.errors import ConfsensError
-from confsens.policies.declarations import Policy, from_table
+from confsens.policies.declarations import from_table
+from confsens.policies.evaluation import Policy
 from confsens.validation import validate_number
 
 

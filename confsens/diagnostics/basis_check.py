@@ -22,7 +22,7 @@ _MIN_EXPLAINED = 0.01
 # With fewer effective episodes in the tail, a worst-case fit is mostly noise.
 MIN_SHORTFALL_ESS = 10
 # These limit the time of the test, and keep its chi-squared approximation accurate.
-_MAX_ROWS = 10_000
+_MAX_TESTED_ROWS = 10_000
 _MAX_TEST_REGRESSORS = 20
 _ROWS_PER_TEST_REGRESSOR = 20
 
@@ -110,7 +110,7 @@ def _test_residuals(
     """Test each side's residual for structure outside the span of `design`."""
     step = traces[0].step
     rows = np.concatenate([trace.rows for trace in traces])
-    subsample = slice(None, None, len(rows) // _MAX_ROWS + 1)
+    subsample = slice(None, None, len(rows) // _MAX_TESTED_ROWS + 1)
     kappas = np.hstack([trace.kappa for trace in traces])[:, subsample]
     residuals = np.hstack([trace.residuals for trace in traces])[:, subsample]
     rows = rows[subsample]

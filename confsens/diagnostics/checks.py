@@ -19,8 +19,9 @@ from confsens.inference.limits import compute_t_quantile
 from confsens.inference.means import count_following_clusters
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext
-from confsens.policies.declarations import FromArray, Function, Policy
-from confsens.policies.evaluation import list_nested_policies
+from confsens.policies.declarations import FromArray
+from confsens.policies.evaluation import Policy, list_nested_policies
+from confsens.policies.functions import Function
 
 # Below these effective counts, cluster-robust limits are unreliable.
 _MIN_CLUSTERS = 15

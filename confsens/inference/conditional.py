@@ -107,7 +107,7 @@ class ConditionalDesign:
 
 MAX_PAIRS = 2e10
 _ROWS_PER_BATCH = 256
-_MAX_BATCH_ENTRIES = 250_000
+_MAX_RESIDUAL_ENTRIES = 250_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,7 +254,7 @@ class ConditionalEffect:
             patterns, codes = design.sign_patterns
             used, index = np.unique(codes[terms], return_inverse=True)
             patterns = patterns[used]
-        batch_size = 1 + _MAX_BATCH_ENTRIES // (len(patterns) * values.shape[1])
+        batch_size = 1 + _MAX_RESIDUAL_ENTRIES // (len(patterns) * values.shape[1])
         for rows in make_chunks(len(values), batch_size):
             opposite = values[opposite_rows[rows], None]
             scores = np.where(patterns, opposite, values[rows, None])

@@ -31,12 +31,12 @@ from confsens.policies.declarations import (
     FromColumn,
     GracePeriod,
     GracePeriodTracker,
-    Policy,
     Rule,
     Stochastic,
     Table,
 )
 from confsens.policies.evaluation import (
+    Policy,
     SelfEvaluatingPolicy,
     has_common_times,
 )

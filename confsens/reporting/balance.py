@@ -23,6 +23,7 @@ from confsens.reporting.summary import (
     format_count,
     join_labels,
 )
+from confsens.reporting.tables import describe_worst_balance
 from confsens.validation import format_items
 
 if TYPE_CHECKING:
@@ -39,15 +40,6 @@ _RISK_SET_TEXT = (
     "is that difference, between those who followed each policy until the step. The "
     "SMDs and the variance ratio are net of it."
 )
-
-
-def describe_worst_balance(worst: WorstBalance, n_steps: int) -> str:
-    """Describe the largest SMD, as the continuation of a sentence."""
-    where = f"{worst.term} at step {worst.step}" if n_steps > 1 else worst.term
-    if worst.policy is not None:
-        where += f", for {worst.policy!r}"
-    caveat = ", which sampling error could explain" if worst.is_inconclusive else ""
-    return f"the largest standardised difference is {worst.smd:.3f} ({where}){caveat}"
 
 
 def build_balance_blocks(

@@ -11,7 +11,6 @@ from confsens.diagnostics.basis_check import BASIS_P_VALUE
 from confsens.diagnostics.checks import MAX_VARIANCE_SHARE
 from confsens.diagnostics.overlap import MIN_SUPPORT
 from confsens.estimators.weights import MIN_ESS
-from confsens.reporting.balance import describe_worst_balance
 from confsens.reporting.summary import (
     ESTIMATE_COLUMNS,
     Block,
@@ -117,6 +116,15 @@ def build_overlap_table(overlap: pd.DataFrame, all_steps: bool) -> Table:
         "unsupported": map(format_percent, overlap.unsupported),
     }
     return Table.from_columns({"policy": overlap.policy}, numbers, title, n_grouped=1)
+
+
+def describe_worst_balance(worst: WorstBalance, n_steps: int) -> str:
+    """Describe the largest SMD, as the continuation of a sentence."""
+    where = f"{worst.term} at step {worst.step}" if n_steps > 1 else worst.term
+    if worst.policy is not None:
+        where += f", for {worst.policy!r}"
+    caveat = ", which sampling error could explain" if worst.is_inconclusive else ""
+    return f"the largest standardised difference is {worst.smd:.3f} ({where}){caveat}"
 
 
 def _format_weight(value: float) -> str:

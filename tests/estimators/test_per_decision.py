@@ -9,10 +9,10 @@ import pytest
 import confsens as cs
 from benchmarks.coverage import horizons
 from benchmarks.coverage.event_populations import Visits
+from confsens.api.plan import ESTIMATORS
 from confsens.data.episodes import OBSERVED_STEP, StepPolicy
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.outcome_based import _normalize_ratios
-from confsens.estimators.registry import ESTIMATORS
 from confsens.models.folds import FoldSet
 from tests.expected_warnings import allow_warnings
 from tests.oracles.per_decision import compute_estimates

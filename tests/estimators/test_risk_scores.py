@@ -5,9 +5,9 @@ import pytest
 
 import confsens as cs
 from benchmarks.coverage.event_populations import Cohort
+from confsens.api.plan import ESTIMATORS
 from confsens.data.episodes import StepPolicy
 from confsens.estimators.base import ScoringTask
-from confsens.estimators.registry import ESTIMATORS
 from confsens.models.folds import FoldSet
 
 TIMES = [1, 3]

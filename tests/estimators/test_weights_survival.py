@@ -6,8 +6,8 @@ import pytest
 from scipy.special import expit
 
 import confsens as cs
+from confsens.api.plan import ESTIMATORS
 from confsens.estimators.base import ScoringTask
-from confsens.estimators.registry import ESTIMATORS
 from confsens.models.folds import FoldSet
 
 HORIZON = 1.0
