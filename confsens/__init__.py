@@ -5,9 +5,8 @@ as `policy_bounds` or `compare_policies` and print the result's `summary()`.
 """
 
 from confsens import datasets
-from confsens.api.balance import check_balance
 from confsens.api.benchmark import benchmark_gamma
-from confsens.api.diagnose import diagnose
+from confsens.api.diagnose import check_balance, diagnose
 from confsens.api.effect import treatment_effect
 from confsens.api.imputations import pool_imputations
 from confsens.api.learn import learn_policy, load_policy
@@ -25,18 +24,20 @@ from confsens.errors import (
     PolicyError,
     SolverError,
 )
-from confsens.policies.classifiers import from_estimator
+from confsens.policies.declarations import (
+    allow_grace_period,
+    always,
+    by_step,
+    from_array,
+    from_column,
+    from_table,
+    mix_policies,
+    observed,
+    rule,
+    stochastic,
+)
 from confsens.policies.evaluation import Policy
-from confsens.policies.declarations import allow_grace_period
-from confsens.policies.declarations import always
-from confsens.policies.declarations import by_step
-from confsens.policies.declarations import from_array
-from confsens.policies.declarations import from_column
-from confsens.policies.declarations import from_table
-from confsens.policies.declarations import mix_policies
-from confsens.policies.declarations import observed
-from confsens.policies.declarations import rule
-from confsens.policies.declarations import stochastic
+from confsens.policies.external import from_estimator
 
 __version__ = "0.3.0"
 

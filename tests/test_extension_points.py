@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression
 
 import confsens as cs
 from confsens.api.plan import ESTIMATORS
-from confsens.data.outcome import Outcome
+from confsens.data.episodes import Outcome
 from confsens.estimators.backward_pass import BackwardPass
 from confsens.models.folds import FoldContext
 from confsens.sensitivity.marginal import Marginal

@@ -4,7 +4,7 @@ import numpy as np
 
 import confsens as cs
 from benchmarks.speed import studies
-from confsens.learning.bins import bin_features
+from confsens.learning.cut_search import bin_features
 from confsens.learning.tree import fit_tree, predict_tree
 
 GAMMA_GRID = np.linspace(1.5, 7, 12)

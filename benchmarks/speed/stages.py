@@ -20,15 +20,15 @@ STAGES = {
     "solving the ℓ_Γ programs": (
         "confsens.sensitivity.rosenbaum.solve_expectile_problems"
     ),
-    "the bounds' scores": ("confsens.sensitivity.confounded_step._add_worst_cases"),
+    "the bounds' scores": ("confsens.sensitivity.tight._add_worst_cases"),
     "outcome models, with hinge terms": "confsens.estimators.outcome_based.cross_fit",
     "reading the frame, and the propensity model": (
         "benchmarks.speed.studies.build_single_step_model"
     ),
     "the nuisance fits' part of the standard error": (
-        "confsens.estimators.cross_fitting.list_pass_corrections"
+        "confsens.estimators.outcome_based.list_pass_corrections"
     ),
-    "overlap and balance": "confsens.api.inputs.Inputs.diagnose_overlap",
+    "overlap and balance": "confsens.api.analysis.Inputs.diagnose_overlap",
 }
 
 

@@ -12,9 +12,9 @@ from confsens.api.model import DecisionModel
 from confsens.api.plan import parse_intervals, require_model
 from confsens.api.result import Diagnostics, Result
 from confsens.arrays import FloatArray
-from confsens.data.assembly import find_propensity_group
 from confsens.data.covariates import find_factors, split_design
 from confsens.data.preprocessing import (
+    find_propensity_group,
     resolve_propensity_formula,
 )
 from confsens.diagnostics.benchmarks import (
@@ -25,15 +25,13 @@ from confsens.diagnostics.benchmarks import (
 from confsens.diagnostics.checks import Finding, build_finding, check_clusters
 from confsens.errors import ConfsensError, DataError, FormulaError
 from confsens.formula.parsing import Formula, format_term
-from confsens.inference.bootstrap import SamplingUnits
+from confsens.inference.limits import SamplingUnits
 from confsens.models.coefficients import (
     PropensityData,
     build_propensity_data,
     fit_logistic,
 )
-from confsens.reporting import header
-from confsens.reporting.conclusions import format_benchmark_conclusion
-from confsens.reporting.plot_estimates import plot_benchmarks
+from confsens.reporting.plots import plot_benchmarks
 from confsens.reporting.summary import (
     KeyValueBlock,
     Summary,
@@ -42,6 +40,12 @@ from confsens.reporting.summary import (
     format_steps,
 )
 from confsens.reporting.tables import build_benchmarks_table
+from confsens.reporting.wording import (
+    describe_benchmark_fit,
+    describe_data,
+    describe_intervals,
+    format_benchmark_conclusion,
+)
 from confsens.validation import MARGINAL, ROSENBAUM, Scale
 
 if TYPE_CHECKING:
@@ -212,9 +216,9 @@ def benchmark_gamma(
     diagnostics.issue_warnings()
     context = model.context
     rows = (
-        ("Data", header.describe_data(context, fits)),
-        ("Logistic fit", header.describe_benchmark_fit(context, fitted_formula, steps)),
-        ("Intervals", header.describe_intervals(options)),
+        ("Data", describe_data(context, fits)),
+        ("Logistic fit", describe_benchmark_fit(context, fitted_formula, steps)),
+        ("Intervals", describe_intervals(options)),
     )
     measures = tuple(_describe_measure(each, is_marginal) for each in measured)
     decision = format_decisions(steps, model.n_steps)

@@ -25,10 +25,10 @@ from confsens.api.results import Benchmarks, BoundsResult, build_bounds_frame
 from confsens.arrays import make_chunks
 from confsens.data.modifiers import Profile, build_profile
 from confsens.errors import ConfsensError
-from confsens.formula.columns import NewData, coerce_new_data
+from confsens.formula.frames import NewData, coerce_new_data
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.estimation import Estimation
-from confsens.inference.means import count_arms, has_events
+from confsens.inference.sampling_error import count_arms, has_events
 from confsens.inference.significance import (
     compute_arm_means,
     compute_heterogeneity,
@@ -37,24 +37,22 @@ from confsens.inference.significance import (
 )
 from confsens.policies.declarations import Always, PolicyLike
 from confsens.policies.evaluation import Policy
-from confsens.reporting.conclusions import (
-    Wording,
-    describe_coefficients,
-    describe_effects,
-    describe_scale,
-    format_measure,
-)
-from confsens.reporting.header import (
-    build_subgroup_blocks,
-    format_return_name,
-    label_subgroups,
-)
-from confsens.reporting.plot_estimates import (
+from confsens.reporting.plots import (
     PlotSpec,
     plot_conditional_effect,
     plot_forest,
 )
 from confsens.reporting.summary import Block
+from confsens.reporting.wording import (
+    Wording,
+    build_subgroup_blocks,
+    describe_coefficients,
+    describe_effects,
+    describe_scale,
+    format_measure,
+    format_return_name,
+    label_subgroups,
+)
 from confsens.sensitivity.model import SensitivityModel
 
 if TYPE_CHECKING:

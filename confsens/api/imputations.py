@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from confsens.api.plan import find_difference
 from confsens.api.result import Diagnostics
 from confsens.api.results import AnalysisResult
-from confsens.api.settings import find_difference
 from confsens.data.modifiers import EffectModifiers
 from confsens.errors import ConfsensError
 from confsens.inference.estimation import pool_estimations
-from confsens.reporting.header import describe_pooling
+from confsens.reporting.wording import describe_pooling
 
 
 def pool_imputations[R: AnalysisResult](results: Iterable[R]) -> R:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import pandas as pd
 
-from confsens.api.analysis import Analysis, analyze, run_methods
-from confsens.api.inputs import prepare_inputs
+from confsens.api.analysis import Analysis, analyze, prepare_inputs, run_methods
 from confsens.api.model import DecisionModel
 from confsens.api.plan import (
     Plan,
@@ -23,7 +22,7 @@ from confsens.data.features import build_decision_view, check_complete_history
 from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError
-from confsens.formula.columns import NewData, coerce_new_data
+from confsens.formula.frames import NewData, coerce_new_data
 from confsens.inference.limits import BoundCurves
 from confsens.learning import training
 from confsens.learning.objective import Objective
@@ -31,9 +30,9 @@ from confsens.learning.policy import LearnedRules, StepRule
 from confsens.learning.rules import DEFER, LinearRule
 from confsens.learning.training import Gain
 from confsens.policies.declarations import Observed
-from confsens.reporting import header
 from confsens.reporting import learning as reporting
 from confsens.reporting.summary import Block, KeyValueBlock, Summary, TextBlock
+from confsens.reporting.wording import describe_confounding, format_return_name
 from confsens.sensitivity.tight import TightBound
 from confsens.validation import validate_flag, validate_integer, validate_step
 
@@ -189,7 +188,7 @@ def learn_policy(
     )
     diagnostics = replace(analysis.diagnostics, findings=findings)
     diagnostics.issue_warnings()
-    return_name = header.format_return_name(context)
+    return_name = format_return_name(context)
     table = _tabulate_curves(analysis, gain.curves)
     report = reporting.GainReport(objective, gain, table, intervals.level, return_name)
     candidate = LearnedPolicy(
@@ -201,7 +200,7 @@ def learn_policy(
         _header=(
             *analysis.model_lines,
             *reporting.describe_learner(objective, learner, rules, return_name),
-            *header.describe_confounding(context, methods.sensitivity, basis),
+            *describe_confounding(context, methods.sensitivity, basis),
         ),
         _table=table,
         _comparison=report.build_blocks(rules._steps[0], shares),

@@ -1,34 +1,59 @@
 """`DecisionModel`: the data and the declared models, checked and fitted once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from confsens import validation
-from confsens.api import exports
-from confsens.arrays import BoolArray
-from confsens.data.assembly import assemble_outcome
+from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.declaration import Settings
-from confsens.data.episodes import OBSERVED_STEP, EpisodeData, EvaluatedPolicy
-from confsens.data.outcome import Outcome
-from confsens.data.preprocessing import FormulaContext, preprocess_data
+from confsens.data.episodes import (
+    OBSERVED_STEP,
+    EpisodeData,
+    EvaluatedPolicy,
+    Outcome,
+    Stage,
+)
+from confsens.data.preprocessing import (
+    FormulaContext,
+    assemble_outcome,
+    preprocess_data,
+)
 from confsens.errors import ConfsensError, DataError, LimitError
-from confsens.estimators.horizons import truncate_follow_up, validate_times
-from confsens.estimators.weights import truncate_weights
-from confsens.formula.columns import coerce_frame, get_raw_column
+from confsens.estimators.backward_pass import (
+    PassOptions,
+)
+from confsens.estimators.base import ScoringTask
+from confsens.estimators.horizons import (
+    get_horizon_time,
+    truncate_follow_up,
+    validate_times,
+)
+from confsens.estimators.outcome_based import build_request
+from confsens.estimators.weights import (
+    Weights,
+    continue_absorbing_actions,
+    mark_unsupported,
+    truncate_weights,
+)
+from confsens.formula.frames import coerce_frame, get_raw_column
 from confsens.models.coefficients import fit_with_statsmodels
 from confsens.models.fits import NuisanceFits, fit_nuisance_models
 from confsens.models.folds import (
     DEFAULT_FOLDS,
+    FoldContext,
+    FoldSet,
+    RowSelection,
     choose_fold_count,
     choose_repeat_count,
     make_splits,
 )
 from confsens.models.recalibration import recalibrate_models
+from confsens.models.risk_model import predict_risks
 from confsens.policies.declarations import ByStep, PolicyLike, coerce_policy
 from confsens.policies.evaluation import Policy, attach_stacked_rules, evaluate_policy
 from confsens.reporting.model_summary import build_model_summary
@@ -297,7 +322,7 @@ class DecisionModel:
         There is a column for each action; in wide data, for each step and action. An
         entry is NaN if its row was not analysed, or if its probability was not logged.
         """
-        return exports.build_propensity_frame(self.context, self.fits)
+        return build_propensity_frame(self.context, self.fits)
 
     def get_weights(self, policy: Any) -> pd.Series:
         """Return the importance weights of `policy`, under the index of the data.
@@ -311,7 +336,7 @@ class DecisionModel:
         policy : policy or action label
         """
         evaluated = self.evaluate_policy(coerce_policy(policy))
-        return exports.build_weight_series(self.context, self.fits, evaluated)
+        return build_weight_series(self.context, self.fits, evaluated)
 
     def get_outcome_predictions(self, policy: PolicyLike) -> pd.DataFrame:
         """Return each action's predicted return, under the index of the data.
@@ -339,9 +364,7 @@ class DecisionModel:
         1       9.0  10.0
         """
         evaluated = self.evaluate_policy(coerce_policy(policy))
-        return exports.build_prediction_frame(
-            self.context, self.fits, self.outcome, evaluated
-        )
+        return build_prediction_frame(self.context, self.fits, self.outcome, evaluated)
 
     def evaluate_policy(self, policy: Policy) -> EvaluatedPolicy:
         """Return the probabilities of `policy` at every decision in the data."""
@@ -447,3 +470,117 @@ def _reject_multistep_options(context: FormulaContext) -> None:
             f"{name} applies between steps, but this model has one step. Remove it, "
             "or give episode= and time= if the rows are the steps of episodes."
         )
+
+
+@dataclass(frozen=True, eq=False)
+class EpisodeIndex:
+    """The data's episode labels, and the row at which each analysed episode starts."""
+
+    labels: pd.Index
+    first_rows: IntArray
+
+    def build_frame(
+        self, columns: Mapping[Any, FloatArray], names: list[str]
+    ) -> pd.DataFrame:
+        order = np.argsort(self.first_rows)
+        return pd.DataFrame(
+            np.column_stack([values[order] for values in columns.values()]),
+            self.labels.take(self.first_rows[order]),
+            pd.MultiIndex.from_tuples(list(columns), names=names),
+        )
+
+
+def build_episode_index(context: FormulaContext) -> EpisodeIndex:
+    frame, column = context.history.frame, context.settings.episode
+    labels = frame.index if column is None else pd.Index(frame[column])
+    return EpisodeIndex(labels, context.history.timeline.rows[0])
+
+
+def build_propensity_frame(context: FormulaContext, fits: NuisanceFits) -> pd.DataFrame:
+    def build_table(step: int) -> FloatArray:
+        fitted, actions = fits.propensities[step], fits.steps[step].actions
+        table = np.full((len(context.action_labels), len(actions)), np.nan)
+        if fitted.by_action is not None:
+            for action, column in enumerate(table):
+                column[:] = fitted.by_action.get(action, 0.0)
+        table[actions, np.arange(len(actions))] = fitted.taken
+        return table
+
+    return _build_action_frame(context, map(build_table, range(len(fits.steps))))
+
+
+def build_prediction_frame(
+    context: FormulaContext,
+    fits: NuisanceFits,
+    outcome: Outcome,
+    policy: EvaluatedPolicy,
+) -> pd.DataFrame:
+    folds, action_count = FoldSet(fits, fits.splits), len(context.action_labels)
+    policy = continue_absorbing_actions(fits, policy)
+    if fits.data.has_durations:
+        time = get_horizon_time(outcome)
+        risks = [predict_risks(folds, action, time) for action in range(action_count)]
+        return _build_action_frame(context, [np.array(risks)])
+    task = ScoringTask(folds, [policy], outcome)
+    return _build_action_frame(context, _predict_returns(task, action_count))
+
+
+def _predict_returns(task: ScoringTask, action_count: int) -> list[FloatArray]:
+    """Return by step the (actions, rows) predictions of the pass of "dr"."""
+    fits, (policy,) = task.fits, task.policies
+    if not fits.extrapolate:
+        policy = mark_unsupported(fits, policy)
+    tables: list[FloatArray] = [
+        np.zeros((action_count, len(step.actions))) for step in fits.steps
+    ]
+    for position, fold in enumerate(task.folds.folds):
+        is_test = np.zeros(fits.n_episodes, dtype=bool)
+        is_test[fold.test_episodes] = True
+        request = build_request(
+            task, policy, PassOptions(), slice(position, position + 1)
+        )
+        for (inputs,) in request.record_inputs():
+            regression = inputs.regression
+            step, table = fits.steps[regression.step], tables[regression.step]
+            index = np.flatnonzero(is_test[step.rows])
+            rows = RowSelection(index, step.actions[index])
+            for action, column in enumerate(table):
+                column[index] += regression.predict(action, rows)[0]
+        fold.trim_cache(len(task.folds.folds))
+    in_sample = FoldContext(fits)
+    for t, table in enumerate(tables):
+        table /= len(fits.splits) or 1
+        for action, column in enumerate(table):
+            is_needed = policy[t].action_probabilities.get(action, 0.0) > 0
+            is_known = in_sample.find_estimable_rows(t, action, Stage.BEFORE_OUTCOME)
+            is_known &= task.outcome.is_pooled or action in fits.observed_actions[t]
+            column[~(is_needed | is_known)] = np.nan
+    return tables
+
+
+def _build_action_frame(
+    context: FormulaContext, by_step: Iterable[FloatArray]
+) -> pd.DataFrame:
+    """Arrange each step's (actions, rows) values under the index of the data."""
+    frame, timeline = context.history.frame, context.history.timeline
+    columns = pd.Index(context.action_labels, name="action")
+    is_wide = not timeline.is_long and timeline.n_steps > 1
+    step_count = timeline.n_steps if is_wide else 1
+    table = np.full((step_count, len(columns), len(frame)), np.nan)
+    for t, values in enumerate(by_step):
+        table[t if is_wide else 0][:, timeline.get_decision_rows(t)] = values
+    if is_wide:
+        columns = pd.MultiIndex.from_product(
+            [range(1, step_count + 1), columns], names=["step", "action"]
+        )
+    return pd.DataFrame(table.reshape(-1, len(frame)).T, frame.index, columns)
+
+
+def build_weight_series(
+    context: FormulaContext, fits: NuisanceFits, policy: EvaluatedPolicy
+) -> pd.Series:
+    frame, steps = context.history.frame, Weights(fits, policy).iterate_steps()
+    values = np.full(len(frame), np.nan)
+    for rows, step in zip(context.history.timeline.rows, steps, strict=True):
+        values[rows] = step.after[: len(rows)]
+    return pd.Series(values, frame.index, name="weight")

@@ -19,15 +19,16 @@ from confsens.api.plan import (
 from confsens.api.results import BoundsResult, ComparisonResult, ValueResult
 from confsens.inference.estimate import DIFFERENCE
 from confsens.policies.declarations import NamedPolicies, Observed, PolicyLike
-from confsens.reporting.conclusions import (
+from confsens.reporting.wording import (
     Wording,
     describe_contrast,
     describe_contrasts,
     describe_scale,
+    describe_target,
     describe_values,
     format_measure,
+    format_return_name,
 )
-from confsens.reporting.header import describe_target, format_return_name
 from confsens.sensitivity.model import SensitivityModel
 
 _OBSERVED = Observed()

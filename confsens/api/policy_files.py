@@ -14,8 +14,12 @@ from confsens.learning.tree import Leaf
 from confsens.reporting.summary import Block, Table, TextBlock
 from confsens.storage import schema
 from confsens.storage.expression_checker import MAX_POLICY_LENGTH
-from confsens.storage.features import Functions, MissingFunctionError
-from confsens.storage.rules import decode_step, encode_step
+from confsens.storage.rules import (
+    Functions,
+    MissingFunctionError,
+    decode_step,
+    encode_step,
+)
 from confsens.storage.schema import PathLike, check_condition, check_limit
 from confsens.storage.values import (
     decode_labels,

@@ -12,14 +12,14 @@ from confsens.diagnostics.balance import PropensityDistributions, WorstBalance
 from confsens.diagnostics.checks import Finding
 from confsens.errors import ConfsensError, issue_warning
 from confsens.reporting import messages
-from confsens.reporting.conclusions import build_conclusion_block
-from confsens.reporting.plot_overlap import plot_overlap, plot_propensities
+from confsens.reporting.plots import plot_overlap, plot_propensities
 from confsens.reporting.summary import LINE_WIDTH, Block, Summary, TextBlock
 from confsens.reporting.tables import (
     build_clipping_table,
     build_conditions_block,
     build_overlap_table,
 )
+from confsens.reporting.wording import build_conclusion_block
 from confsens.validation import ROSENBAUM, Scale
 
 if TYPE_CHECKING:

@@ -18,15 +18,7 @@ from confsens.inference.critical import SEARCH_LIMIT
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.estimation import Estimation
 from confsens.inference.limits import BoundCurves
-from confsens.reporting.conclusions import (
-    Wording,
-    finish_sentence,
-    format_best_value,
-    format_no_verdict,
-    format_range,
-    format_verdict,
-)
-from confsens.reporting.plot_estimates import (
+from confsens.reporting.plots import (
     BoundCurve,
     PlotSpec,
     plot_bound_curves,
@@ -37,6 +29,14 @@ from confsens.reporting.tables import (
     build_bounds_table,
     build_values_table,
     choose_number_format,
+)
+from confsens.reporting.wording import (
+    Wording,
+    finish_sentence,
+    format_best_value,
+    format_no_verdict,
+    format_range,
+    format_verdict,
 )
 
 if TYPE_CHECKING:

@@ -31,21 +31,23 @@ from confsens.arrays import FloatArray, IntArray
 from confsens.errors import ConfsensError
 from confsens.estimators.horizons import count_at_risk, validate_times
 from confsens.inference.axes import RestrictedMean, Times, get_follow_up
-from confsens.inference.means import find_members
+from confsens.inference.sampling_error import find_members
 from confsens.models.fits import NuisanceFits
 from confsens.policies.declarations import NamedPolicies, PolicyLike
-from confsens.reporting.conclusions import (
+from confsens.reporting.plots import plot_risk_curves
+from confsens.reporting.summary import KeyValueBlock, Summary
+from confsens.reporting.tables import build_bounds_table
+from confsens.reporting.wording import (
     Wording,
     describe_contrast,
     describe_contrasts,
+    describe_target,
     describe_times,
     describe_values,
+    format_event_name,
+    get_time_label,
     select_listed_times,
 )
-from confsens.reporting.header import describe_target, format_event_name, get_time_label
-from confsens.reporting.plot_estimates import plot_risk_curves
-from confsens.reporting.summary import KeyValueBlock, Summary
-from confsens.reporting.tables import build_bounds_table
 from confsens.sensitivity.model import SensitivityModel
 
 if TYPE_CHECKING:

@@ -19,7 +19,6 @@ from confsens.arrays import (
 )
 from confsens.data.preprocessing import FormulaContext, group_propensity_specs
 from confsens.errors import FormulaError
-from confsens.formula.expressions import Expression
 from confsens.formula.history import ColumnReference, HistoryView
 from confsens.formula.matrices import (
     MISSING_LEVEL,
@@ -32,7 +31,7 @@ from confsens.formula.matrices import (
     list_column_factors,
     select_categoricals,
 )
-from confsens.formula.parsing import Term, list_references
+from confsens.formula.parsing import Expression, Term, list_references
 from confsens.validation import format_items, suggest_name
 
 

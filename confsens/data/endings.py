@@ -13,20 +13,18 @@ from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.declaration import Settings, StepSpec
 from confsens.data.episodes import Ending, FollowUp
 from confsens.errors import DataError
-from confsens.formula.columns import (
+from confsens.formula.frames import (
+    Timeline,
     convert_series_to_floats,
     convert_to_flags,
     factorize_column,
-    has_text_labels,
-)
-from confsens.formula.expressions import Expression
-from confsens.formula.history import History, broadcast_to_rows
-from confsens.formula.timeline import (
-    Timeline,
     has_common_time,
     has_dates,
+    has_text_labels,
     read_time_values,
 )
+from confsens.formula.history import History, broadcast_to_rows
+from confsens.formula.parsing import Expression
 from confsens.validation import format_row_count
 
 _RELATIVE_ERROR = 2e-7  # admits float32 storage, followed by a change of units

@@ -12,21 +12,20 @@ from confsens.arrays import BoolArray, FloatArray
 from confsens.data.features import build_decision_view
 from confsens.data.preprocessing import FormulaContext
 from confsens.errors import ConfsensError, DataError, FormulaError
-from confsens.formula.columns import (
+from confsens.formula.design import fit_whitening
+from confsens.formula.frames import (
     check_unambiguous_labels,
     factorize_column,
     restore_integer_label,
 )
-from confsens.formula.design import fit_whitening
-from confsens.formula.expressions import parse_condition
 from confsens.formula.history import HistoryView, repeat_value
 from confsens.formula.matrices import (
     DesignEncoding,
     build_design,
     check_row_wise,
 )
-from confsens.formula.names import capture_caller_scope
-from confsens.formula.parsing import list_references
+from confsens.formula.parsing import list_references, parse_condition
+from confsens.formula.rewriting import capture_caller_scope
 from confsens.validation import (
     coerce_list,
     format_row_count,

@@ -1,4 +1,4 @@
-"""Validation of a data frame against its models, and the designs built on it."""
+"""From a data frame and its declared models to `EpisodeData` and an `Outcome`."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,28 +7,44 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import FloatArray, IntArray
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IndexedColumns, IntArray
 from confsens.data.declaration import (
+    LoggedModel,
     ModelsByStep,
     PropensitySpec,
     Settings,
     StepSpec,
+    build_leakage_checker,
     declare_steps,
     expand_to_steps,
+    find_outcome_columns,
     list_entries,
 )
 from confsens.data.endings import (
     Records,
+    build_follow_up,
     check_event_data,
     check_termination,
     is_constant_within_episodes,
     remove_ended_decisions,
     resolve_return_type,
 )
-from confsens.data.episodes import Regressors
-from confsens.data.leakage import (
-    build_leakage_checker,
-    find_outcome_columns,
+from confsens.data.episodes import (
+    MIN_EVENTS_PER_PARAMETER,
+    Censoring,
+    Ending,
+    EpisodeData,
+    FollowUp,
+    Outcome,
+    Propensities,
+    PropensityDesign,
+    Regressors,
+    Stage,
+    Step,
+    build_outcome,
+    build_transitions,
+    slice_regressors,
+    stack_stage_rows,
 )
 from confsens.data.sample import (
     Sample,
@@ -36,16 +52,22 @@ from confsens.data.sample import (
     find_incomplete_episodes,
     find_missing_terms,
     find_zero_weight_episodes,
+    read_cluster_codes,
     read_sampling_weights,
     sort_episodes,
 )
-from confsens.errors import LimitError
-from confsens.formula.columns import (
+from confsens.errors import DataError, FormulaError, LimitError
+from confsens.formula.design import MAX_ENTRIES, Design, Whitening, fit_whitening
+from confsens.formula.frames import (
+    build_long_timeline,
+    build_wide_timeline,
+    convert_to_floats,
     factorize_column,
+    has_uneven_gaps,
     is_missing,
+    read_time_values,
     restore_integer_label,
 )
-from confsens.formula.design import MAX_ENTRIES, Design, Whitening, fit_whitening
 from confsens.formula.history import History, HistoryView
 from confsens.formula.matrices import (
     ActionColumns,
@@ -54,17 +76,24 @@ from confsens.formula.matrices import (
     build_design,
     iterate_action_columns,
 )
-from confsens.formula.names import capture_caller_scope
-from confsens.formula.parsing import Formula, list_references, parse_formula
-from confsens.formula.timeline import (
-    build_long_timeline,
-    build_wide_timeline,
-    has_uneven_gaps,
-    read_time_values,
-)
+from confsens.formula.parsing import Formula, Term, list_references, parse_formula
+from confsens.formula.rewriting import capture_caller_scope
 from confsens.validation import format_items, unwrap_scalar, validate_step
 
 MAX_ACTIONS = 1_000  # action codes are stored as int16, and each action has a fit
+
+# A term above this hazard ratio determines censoring, as the date of entry does.
+_MAX_HAZARD_RATIO = 30
+# Quantiles of a term's score that delimit the two groups of that hazard ratio.
+_REFERENCE_QUANTILE, _HIGH_RISK_QUANTILE = 0.75, 0.9
+# With fewer censored episodes per coefficient, a term must lower the AIC.
+_MIN_CENSORED_PER_COEFFICIENT = 10
+
+
+_CENSORING_LABELS = (0, 1)
+# Admits probabilities that were rounded to three decimals.
+_SUM_TOLERANCE = 2e-3
+_MIN_PROBABILITY = 1e-30  # a smaller logged probability counts as 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -375,3 +404,368 @@ def _remove_action_columns(
             shift + (matrix[:, columns.index] @ columns.constants)[:, None]
         )
     return replace(whitened, dense=dense)
+
+
+def assemble_outcome(context: FormulaContext) -> Outcome:
+    """Build every design. The result's `data` holds them."""
+    specs, settings = context.specs, context.settings
+    rewards = context.compute_rewards()
+    pooled = _build_pooled_regressors(context)
+    models = {stage: list_censoring_specs(context, stage) for stage in Stage}
+    steps = _build_steps(context, models, pooled)
+    is_complete = np.ones(context.timeline.n_episodes, dtype=bool)
+    for step in steps:
+        for censoring in step.censoring.values():
+            episodes = np.arange(len(is_complete))[step.rows][censoring.rows]
+            is_complete[episodes[censoring.is_censored]] = False
+    propensity_designs, logged_propensities = _build_inputs(
+        context, steps, [spec.propensity for spec in specs], None
+    )
+    censoring_inputs = [_build_inputs(context, steps, models[s], s) for s in Stage]
+    data = EpisodeData(
+        steps,
+        context.weights,
+        read_cluster_codes(context.history, settings.cluster),
+        is_complete,
+        propensity_designs,
+        tuple(design for designs, _ in censoring_inputs for design in designs),
+        logged_propensities,
+        censoring_inputs[Stage.BEFORE_OUTCOME][1],
+        _build_follow_up(context) if specs[0].is_event else None,
+        dropped_count=context.n_incomplete,
+    )
+    if pooled is not None:
+        transitions = build_transitions(data, pooled, settings.discount)
+        data = replace(data, transitions=transitions)
+    return build_outcome(_collapse_constant_actions(data), rewards, settings.family)
+
+
+def list_propensity_specs(
+    context: FormulaContext, data: EpisodeData
+) -> list[PropensitySpec | None]:
+    """Return each step's propensity model, or None where there is no decision."""
+    return [
+        None if t and data.is_point_treatment else spec.propensity
+        for t, spec in enumerate(context.specs)
+    ]
+
+
+def find_propensity_group(
+    context: FormulaContext, data: EpisodeData, step: int
+) -> tuple[PropensitySpec, list[int]]:
+    """Return the propensity model of `step`, and the steps that share its fit."""
+    for spec, steps in group_propensity_specs(list_propensity_specs(context, data)):
+        if step in steps:
+            return spec, steps
+    raise DataError(
+        f"No episode ever changes its action, so step {step + 1} has no decision. Use"
+        " step=1."
+    )
+
+
+def list_censoring_specs(
+    context: FormulaContext, stage: Stage
+) -> list[PropensitySpec | None]:
+    """Return each step's logistic model of the censoring at `stage`, if it has one."""
+    specs = context.specs
+    if stage == Stage.BEFORE_OUTCOME:
+        return [None if spec.censors_after else spec.censoring for spec in specs]
+    if stage == Stage.AFTER_OUTCOME:
+        return [s.censoring if s.censors_after else None for s in specs[:-1]] + [None]
+    if not context.settings.is_direct or specs[0].outcome.duration:
+        return [None] * len(specs)
+    return [
+        _select_competing_model(context, step, int(ended.is_competing.sum()))
+        for step, ended in enumerate(context.endings)
+    ]
+
+
+def _select_competing_model(
+    context: FormulaContext, step: int, event_count: int
+) -> PropensitySpec | None:
+    """Return the largest logistic model that `event_count` events can support.
+
+    A larger one separates them, which would read as a violation of positivity.
+    """
+    models = context.specs[step].competing_models
+    for model in reversed(models[1:]):
+        formula = resolve_propensity_formula(context, model, [step])
+        design = context.build_whitened(formula, [step]).design
+        slope_count = len(design.dense) + design.n_groups - 1
+        if event_count >= MIN_EVENTS_PER_PARAMETER * slope_count:
+            return model
+    return models[0] if models else None
+
+
+def _build_pooled_regressors(context: FormulaContext) -> Regressors | None:
+    spec, steps = context.specs[0], range(len(context.specs))
+    if not spec.is_pooled or len(steps) == 1:
+        return None
+    if spec.is_event:
+        raise FormulaError(
+            "An outcome model cannot be pooled() with returns='event'. Remove "
+            "pooled(), or make the event a reward: returns='sum', terminal=True."
+        )
+    return context.build_regressors(spec.outcome, steps, spec.estimator)
+
+
+def _build_steps(
+    context: FormulaContext,
+    censoring_models: Mapping[Stage, Sequence[PropensitySpec | None]],
+    pooled: Regressors | None,
+) -> tuple[Step, ...]:
+    steps, start = [], 0
+    for t, (spec, actions) in enumerate(
+        zip(context.specs, context.actions, strict=True)
+    ):
+        censoring = {
+            stage: _build_censoring(context, t, stage)
+            for stage, models in censoring_models.items()
+            if models[t]
+        }
+        if pooled is None:
+            regressors = context.build_regressors(spec.outcome, [t], spec.estimator)
+        else:
+            regressors = slice_regressors(pooled, slice(start, start + len(actions)))
+        start += len(actions)
+        rows = context.timeline.get_episodes(t)
+        steps.append(Step(rows, actions, regressors, censoring))
+    return tuple(steps)
+
+
+def _build_censoring(context: FormulaContext, step: int, stage: Stage) -> Censoring:
+    """Return the decisions of `step` that reach `stage`, and those censored at it."""
+    episodes = context.timeline.get_episodes(step)
+    if stage == Stage.BEFORE_OUTCOME:
+        rows, is_censored = ALL_ROWS, context.find_censored(step)
+    elif stage == Stage.COMPETING:
+        ended = context.endings[step]
+        rows = np.flatnonzero(~ended.is_censored[episodes])
+        is_censored = ended.is_competing
+    else:
+        ended = context.endings[step]
+        rows = np.flatnonzero((ended.is_continuing | ended.is_lost)[episodes])
+        is_censored = ended.is_lost
+    censoring = Censoring(rows, is_censored[episodes][rows])
+    if censoring.is_censored.all():
+        hint = ""
+        if context.endings and step:
+            hint = f" If follow-up ends there, pass horizon={step}."
+        raise DataError(
+            f"Every episode is censored at step {step + 1}, so no outcome is observed. "
+            f"The censoring column must be 1 for drop-out and 0 otherwise.{hint}"
+        )
+    return censoring
+
+
+def _build_inputs(
+    context: FormulaContext,
+    steps: Sequence[Step],
+    specs: Sequence[PropensitySpec | None],
+    stage: Stage | None,
+) -> tuple[tuple[PropensityDesign, ...], dict[int, Propensities]]:
+    """Return the designs and the logged probabilities of the actions, or of `stage`."""
+    labels = context.action_labels if stage is None else _CENSORING_LABELS
+    designs, logged = [], {}
+    for spec, shared in group_propensity_specs(specs):
+        if isinstance(spec.model, LoggedModel):
+            (t,) = shared
+            view = context.history.build_view([t])
+            _, codes = steps[t].get_response(stage)
+            logged[t] = _read_logged_propensities(view, spec.model, codes, labels)
+            continue
+        formula, unwhitener = resolve_propensity_formula(context, spec, shared), None
+        if spec.estimator is None:
+            whitened = context.build_whitened(formula, shared)
+            design, unwhitener = whitened.design, whitened.whitening.invert_matrix()
+        else:
+            design = context.build_features(formula, shared)[0]
+        design = design.select_rows(stack_stage_rows([steps[t] for t in shared], stage))
+        designs.append(
+            PropensityDesign(tuple(shared), design, spec.estimator, unwhitener, stage)
+        )
+    return tuple(designs), logged
+
+
+def _read_logged_propensities(
+    view: HistoryView, model: LoggedModel, actions: IntArray, labels: Sequence[Any]
+) -> Propensities:
+    """Read and validate the logged propensities of one step."""
+    if not isinstance(model.probability, Mapping):
+        taken, by_action = _read_probabilities(view, model.probability), None
+    else:
+        taken, total, columns = np.zeros(len(view)), np.zeros(len(view)), {}
+        for label, name in model.probability.items():
+            values = _read_probabilities(view, name)
+            total += values
+            if (code := find_action_code(unwrap_scalar(label), labels)) is not None:
+                np.copyto(taken, values, where=actions == code)
+                columns[code] = convert_to_floats(
+                    view.history.get_column(name), name, "column"
+                )
+        by_action = IndexedColumns(dict(sorted(columns.items())), view.rows)
+        is_invalid = np.abs(total - 1) > _SUM_TOLERANCE
+        if is_invalid.any():
+            raise DataError(
+                f"The logged probabilities {format_items(model.probability.values())} "
+                f"sum to {total[is_invalid][0]:g} at "
+                f"{view.describe_first(is_invalid)}. Give a column for "
+                "every action, so that they sum to 1."
+            )
+    if taken.min() < _MIN_PROBABILITY:
+        first = int(taken.argmin())
+        raise DataError(
+            f"{model.action} = {labels[actions[first]]!r} is observed at "
+            f"{view.describe_row(first)}, but its logged probability is "
+            f"{taken[first]:g} or is not given. It must be in (0, 1]: check the labels "
+            "and the columns."
+        )
+    return Propensities(taken, by_action)
+
+
+def _read_probabilities(view: HistoryView, name: Hashable) -> FloatArray:
+    values = convert_to_floats(view.get_values(name), name, "probability")
+    is_invalid = (values < 0) | (values > 1 + 1e-9)
+    if is_invalid.any():
+        raise DataError(
+            f"The probability {name!r} is {values[is_invalid][0]:g} at "
+            f"{view.describe_first(is_invalid)}. It must be between 0 and "
+            "1; divide percentages by 100."
+        )
+    return np.minimum(values, 1.0)
+
+
+def _collapse_constant_actions(data: EpisodeData) -> EpisodeData:
+    """Give the later actions a propensity of 1 if they all repeat the first.
+
+    Otherwise the propensity of the one decision would enter the weights at every step.
+    """
+    first, *later = data.steps
+    if not later or len(first.actions) < data.n_episodes or not np.ptp(first.actions):
+        return data
+    if not all(
+        np.array_equal(step.actions, first.actions[step.rows]) for step in later
+    ):
+        return data
+    designs = tuple(
+        replace(
+            model, steps=(0,), design=model.design.take_rows(slice(data.n_episodes))
+        )
+        for model in data.propensity_designs
+        if 0 in model.steps
+    )
+    known = {
+        t: Propensities(
+            np.ones(len(step.actions)),
+            {int(a): 1.0 * (step.actions == a) for a in np.unique(step.actions)},
+        )
+        for t, step in enumerate(later, start=1)
+    }
+    return replace(
+        data,
+        propensity_designs=designs,
+        logged_propensities={**data.logged_propensities, **known},
+        is_point_treatment=True,
+    )
+
+
+def _build_follow_up(context: FormulaContext) -> FollowUp:
+    """Add the designs of the Cox models, which have no fixed effects."""
+    follow_up, spec = build_follow_up(context), context.specs[0]
+    if spec.outcome.duration is None:
+        return follow_up
+    competing_model = spec.competing_models[-1] if spec.competing_models else None
+    models = {Ending.PREVENTED: competing_model, Ending.CENSORED: spec.censoring}
+    designs, omitted_terms, stratified = {}, {}, set()
+    for ending, model in models.items():
+        if model is None or model.formula is None:
+            continue
+        if spec.action in dict(model.formula.list_references(0)):
+            stratified.add(ending)
+        if (follow_up.endings == ending).any():
+            omitted_terms[ending] = _list_omitted_terms(
+                context, model, follow_up, ending
+            )
+            formula = resolve_propensity_formula(context, model, [0])
+            formula = formula.remove_terms(omitted_terms[ending])
+            designs[ending] = context.build_whitened(
+                formula, [0], use_groups=False
+            ).design
+    regressors = context.build_regressors(spec.outcome, [0], use_groups=False)
+    return replace(
+        follow_up,
+        regressors=regressors,
+        censoring_designs=designs,
+        omitted_terms=omitted_terms,
+        stratified=frozenset(stratified),
+    )
+
+
+def _list_omitted_terms(
+    context: FormulaContext, model: PropensitySpec, follow_up: FollowUp, ending: Ending
+) -> tuple[Term, ...]:
+    """Return the `optional_terms` of `model` that would make `ending` almost certain.
+
+    Such a term either determines it, or has too many coefficients and overfits.
+    """
+    formula = resolve_propensity_formula(context, model, [0])
+    terms = [term for term in model.optional_terms if term in formula.terms]
+    if not terms:
+        return ()
+    is_censored = follow_up.endings == ending
+    # An episode that ends earlier in the order of `Ending` is not at risk at that time.
+    exits = follow_up.ranks + (follow_up.endings >= ending)
+    counts, at_risk = _count_risk_sets(exits, is_censored)
+    residuals = is_censored - np.cumsum(counts / at_risk)[exits]
+    count_per_action = is_censored.sum() / len(context.action_labels)
+    omitted = []
+    for term in terms:
+        single = replace(formula, terms=(term,))
+        uncached = replace(context, designs={})
+        design = uncached.build_whitened(single, [0], use_groups=False).design.dense
+        # The score test of a Cox model with this term alone, on whitened columns.
+        gradient, column_count = design @ residuals, len(design)
+        is_overfitted = (
+            count_per_action < _MIN_CENSORED_PER_COEFFICIENT * column_count
+            and gradient @ gradient / is_censored.sum() < 2 * column_count
+        )
+        scores = gradient @ design
+        if is_overfitted or _determines_censoring(scores, exits, is_censored):
+            omitted.append(term)
+    return tuple(omitted)
+
+
+def _determines_censoring(
+    scores: FloatArray, exits: IntArray, is_censored: BoolArray
+) -> bool:
+    """Return whether censoring ends the follow-up of the highest `scores` abruptly.
+
+    The hazard ratio covers only that group's last exits. There it diverges under
+    administrative censoring, even with drop-out, but not under proportional hazards.
+    """
+    low, high = np.quantile(
+        scores, [_REFERENCE_QUANTILE, _HIGH_RISK_QUANTILE], method="lower"
+    )
+    is_high_risk = (scores >= high) & (scores > scores.min())
+    if not is_high_risk.any():
+        return False
+    last_exits = np.sort(exits[is_high_risk])[-int(2 * is_high_risk.sum() ** 0.5) :]
+    is_reference = (scores <= low) & ~is_high_risk & (exits >= last_exits[0])
+    if not is_reference.any():
+        return False
+
+    def sum_hazards(mask: BoolArray) -> float:
+        counts, at_risk = _count_risk_sets(exits[mask], is_censored[mask])
+        hazards = -np.log1p(-counts / (at_risk + 0.5))  # finite if all are censored
+        return float(hazards[last_exits[0] : last_exits[-1] + 1].sum())
+
+    # One pseudo-count keeps a small reference group from inflating the ratio.
+    reference_hazard = sum_hazards(is_reference) + 1 / is_reference.sum()
+    return bool(sum_hazards(is_high_risk) > _MAX_HAZARD_RATIO * reference_hazard)
+
+
+def _count_risk_sets(
+    exits: IntArray, is_censored: BoolArray
+) -> tuple[np.ndarray, IntArray]:
+    """Count the censored episodes, and those at risk, at each value of `exits`."""
+    return np.bincount(exits, is_censored), np.bincount(exits)[::-1].cumsum()[::-1]

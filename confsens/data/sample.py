@@ -12,24 +12,27 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex
-from confsens.data.declaration import Settings, StepSpec
+from confsens.data.declaration import (
+    LeakageChecker,
+    Settings,
+    StepSpec,
+    find_outcome_columns,
+)
 from confsens.data.endings import Records, evaluate_response, read_durations
-from confsens.data.leakage import LeakageChecker, find_outcome_columns
 from confsens.errors import DataError
-from confsens.formula.columns import (
+from confsens.formula.frames import (
     Column,
     convert_column,
     convert_to_floats,
     encode_content,
+    encode_identifiers,
     get_raw_column,
     is_missing,
     is_temporal,
     unwrap_values,
 )
-from confsens.formula.expressions import Expression
 from confsens.formula.history import History
-from confsens.formula.parsing import Formula, list_reference_ranges
-from confsens.formula.timeline import encode_identifiers
+from confsens.formula.parsing import Expression, Formula, list_reference_ranges
 from confsens.validation import format_row_count
 
 _MAX_REWARD = 1e75  # beyond this, fourth moments overflow

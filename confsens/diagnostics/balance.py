@@ -19,8 +19,12 @@ from confsens.data.episodes import EvaluatedPolicy, StepPolicy
 from confsens.data.modifiers import Subgroup
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.diagnostics.overlap import TargetWeights
-from confsens.estimators.support import get_propensity_ceiling
-from confsens.estimators.weights import MIN_ESS, Weights, select_taken
+from confsens.estimators.weights import (
+    MIN_ESS,
+    Weights,
+    get_propensity_ceiling,
+    select_taken,
+)
 from confsens.models.fits import NuisanceFits
 
 # The conventional limit of an acceptable SMD.

@@ -18,20 +18,28 @@ from confsens.data.episodes import (
     MAX_UNSUPPORTED,
     MIN_EXPECTED_COUNT,
     EvaluatedPolicy,
+    Outcome,
     Probability,
     Stage,
-    is_absent_by_chance,
+    could_be_unsampled,
 )
-from confsens.data.outcome import Outcome
 from confsens.diagnostics.checks import Finding, build_finding
-from confsens.estimators import support
 from confsens.estimators.base import Estimator
 from confsens.estimators.weights import (
     MIN_ESS,
     StepWeights,
     Weights,
+    compute_bernstein_margin,
     compute_effective_size,
+    compute_logged_ratio,
+    find_excluded_when_pooled,
+    get_propensity_ceiling,
+    has_pooled_table,
+    mark_unsupported,
+    measure_ratio_deficit,
+    measure_weight_deficit,
     select_taken,
+    sum_by_cluster,
     sum_unsupported,
 )
 from confsens.models.fits import NuisanceFits
@@ -103,7 +111,7 @@ class TargetWeights(Weights):
 
     @cached_property
     def marked(self) -> EvaluatedPolicy:
-        return support.mark_unsupported(self.fits, self.policy)
+        return mark_unsupported(self.fits, self.policy)
 
     @cached_property
     def scale(self) -> FloatArray | float:
@@ -157,7 +165,7 @@ def diagnose_policy(
     # An estimator without propensities needs an outcome model for every decision.
     is_extrapolated = not all(e.uses_propensities for e in estimators)
     if is_extrapolated and not outcome.is_pooled:
-        marked = support.mark_unsupported(fits, weights.policy, FoldContext(fits))
+        marked = mark_unsupported(fits, weights.policy, FoldContext(fits))
     with np.errstate(over="ignore", invalid="ignore"):  # the caller reports overflow
         steps = [_measure_step(weights, marked, s) for s in weights.iterate_steps()]
     if is_extrapolated and outcome.is_pooled:
@@ -226,15 +234,13 @@ def _measure_step(
     # At the first step, the ratios of the untreated represent the treated too.
     tested = reach if t else fits.weights[rows] / total
     # The policy is not refused for a deficit that the dropped episodes could explain.
-    deficit = support.measure_ratio_deficit(
-        fits, marked[t], t, tested, fits.data.dropped_count
-    )
+    deficit = measure_ratio_deficit(fits, marked[t], t, tested, fits.data.dropped_count)
     unsupported = min(float(sum_unsupported(marked[t], ratio) @ reach) + deficit, 1.0)
     unsampled = sum(
         float(np.sum(probability * reach))
         for action, probability in marked[t].unsupported_probabilities.items()
         if action not in fits.observed_actions[t]
-        and is_absent_by_chance(probability, len(reach))
+        and could_be_unsampled(probability, len(reach))
     )
     if len(reach) < min(_MIN_STEP_ROWS, fits.n_episodes / 2):
         unsampled = unsupported
@@ -353,7 +359,7 @@ class _ControlVariate:
     def is_significant(self, test_count: int) -> bool:
         """Apply Bernstein's inequality, which holds however skewed the terms are."""
         rate = _FALSE_ALARM_RATE / (2 * test_count)
-        margin = support.compute_bernstein_margin(self.variance, self.largest, rate)
+        margin = compute_bernstein_margin(self.variance, self.largest, rate)
         return abs(self.total) > margin
 
 
@@ -375,7 +381,7 @@ def _check_weights(
     if not estimators or any(
         e.uses_propensities and not e.is_weighting for e in estimators
     ):
-        deficit = support.measure_weight_deficit(fits, outcome, weights.marked)
+        deficit = measure_weight_deficit(fits, outcome, weights.marked)
         if deficit > _MIN_RELATIVE_ERROR:
             yield build_finding("absent_weight", name=name, fraction=deficit)
 
@@ -413,7 +419,7 @@ def _check_control_variates(
         if t not in fits.data.logged_propensities:
             continue
         marked = weights.marked[t]
-        ratio = support.compute_logged_ratio(fits, marked, t)
+        ratio = compute_logged_ratio(fits, marked, t)
         if compute_effective_size(followers * ratio) < MIN_ESS:
             continue
         probabilities = marked.action_probabilities
@@ -460,11 +466,11 @@ def _sum_control_variate(
     parts = {a: p * predictions.get(a, 1.0) for a, p in probabilities.items()}
     expected, second_moment = sum(parts.values()), np.zeros(len(followers))
     for action, part in parts.items():
-        propensity = support.get_propensity_ceiling(fits, step, action)
+        propensity = get_propensity_ceiling(fits, step, action)
         second_moment += part**2 / np.maximum(propensity, 1e-30)
     observed = select_taken(fits, step, parts) / fits.propensities[step].taken
     rows = fits.steps[step].rows
-    terms = support.sum_by_cluster(fits, followers * (observed - expected), rows)
+    terms = sum_by_cluster(fits, followers * (observed - expected), rows)
     # The propensities give only a lower bound if other actions' are not logged, and
     # they ignore clusters, so the observed variance serves where it is larger.
     implied = float(followers**2 @ np.maximum(second_moment - expected**2, 0))
@@ -515,7 +521,7 @@ def _diagnose_pooled(
         unsupported, unsampled = _measure_pooled_support(
             fold, policy, t, adjoint, reach
         )
-        deficit = 0.0 if support.has_pooled_table(fits) else overlaps[t].deficit
+        deficit = 0.0 if has_pooled_table(fits) else overlaps[t].deficit
         adjoint.add_adjoints(terms)
         (weights,), residuals = adjoint.advance_step()
         scores.append(
@@ -589,7 +595,7 @@ def _measure_pooled_support(
     weights = reach + arrivals[step_rows]
     excluded = 0.0
     for action, probability in policy[step].action_probabilities.items():
-        is_excluded = support.find_excluded_when_pooled(fits, step, action, probability)
+        is_excluded = find_excluded_when_pooled(fits, step, action, probability)
         excluded += weights @ (probability * is_excluded)
     missing += min(running, 1) * excluded / (weights.sum() or 1)
     return float(missing), float(unsampled)
@@ -600,7 +606,7 @@ def _compute_z_score(
 ) -> float | None:
     """Test that the pooled fit is unbiased at the step's own decisions."""
     rows = fold.fits.steps[step].rows
-    terms = support.sum_by_cluster(fold.fits, weights * residuals, rows)
+    terms = sum_by_cluster(fold.fits, weights * residuals, rows)
     if compute_effective_size(np.abs(terms)) < MIN_ESS:
         return None
     return float(terms.sum() / np.linalg.norm(terms))

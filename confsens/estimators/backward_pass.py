@@ -12,8 +12,7 @@ from itertools import batched
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, RowIndex, take_rows
-from confsens.data.episodes import EvaluatedPolicy
-from confsens.data.outcome import Outcome
+from confsens.data.episodes import EvaluatedPolicy, Outcome
 from confsens.estimators.scores import FitLog
 from confsens.estimators.weights import get_inverse_propensities, list_stage_weights
 from confsens.models.folds import FoldContext, RowSelection

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from confsens.arrays import FloatArray
 from confsens.cache import Cache
-from confsens.data.episodes import EpisodeData, EvaluatedPolicy
-from confsens.data.outcome import Outcome
+from confsens.data.episodes import EpisodeData, EvaluatedPolicy, Outcome
 from confsens.estimators.backward_pass import PassState
 from confsens.estimators.horizons import restrict_outcome
 from confsens.estimators.scores import BoundGrid, Scores

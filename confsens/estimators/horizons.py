@@ -11,13 +11,17 @@ from confsens.data.episodes import (
     EpisodeData,
     EvaluatedPolicy,
     FollowUp,
+    Horizon,
+    Outcome,
     Stage,
 )
-from confsens.data.outcome import Horizon, Outcome
 from confsens.errors import ConfsensError, DataError, LimitError, OverlapError
 from confsens.estimators.scores import BoundGrid, Scores
-from confsens.estimators.support import get_support_threshold
-from confsens.estimators.weights import Weights, compute_importance_ratio
+from confsens.estimators.weights import (
+    Weights,
+    compute_importance_ratio,
+    get_support_threshold,
+)
 from confsens.models.fits import NuisanceFits
 from confsens.validation import coerce_list, validate_number, validate_step
 

@@ -18,8 +18,8 @@ from confsens.data.episodes import EpisodeData
 from confsens.errors import OverlapError
 from confsens.estimators.base import Estimator, ScoringTask
 from confsens.estimators.horizons import get_horizon_time
-from confsens.estimators.product_limit import iterate_product_limits
 from confsens.estimators.scores import Scores
+from confsens.estimators.survival import iterate_product_limits
 from confsens.estimators.weights import StepWeights, Weights, require_followers
 from confsens.models.fits import NuisanceFits
 from confsens.models.propensity_influence import PropensityGradient

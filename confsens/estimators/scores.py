@@ -8,7 +8,7 @@ import numpy as np
 
 from confsens.arrays import FloatArray, IntArray
 from confsens.data.episodes import EvaluatedPolicy
-from confsens.solvers.cvxpy_backend import SolverReport
+from confsens.solvers.optimizers import SolverReport
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,9 @@ import pandas as pd
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.errors import DataError, FormulaError
-from confsens.formula.columns import (
+from confsens.formula.frames import (
     Column,
+    Timeline,
     build_sorted_categorical,
     convert_column,
     convert_series_to_floats,
@@ -23,7 +24,6 @@ from confsens.formula.columns import (
     restore_integer_label,
     unwrap_values,
 )
-from confsens.formula.timeline import Timeline
 from confsens.validation import format_items, format_row_count, unwrap_scalar
 
 type Evaluator = Callable[[HistoryView], Any]

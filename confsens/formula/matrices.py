@@ -18,7 +18,8 @@ from patsy.eval import EvalEnvironment
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, RowIndex, take_rows
 from confsens.errors import DataError, FormulaError, LimitError
-from confsens.formula.columns import (
+from confsens.formula.design import MAX_COLUMNS, MAX_ENTRIES, Design
+from confsens.formula.frames import (
     MAX_CHECKED_LEVELS,
     CategoricalValues,
     Column,
@@ -31,10 +32,8 @@ from confsens.formula.columns import (
     list_numeric_labels,
     unwrap_values,
 )
-from confsens.formula.design import MAX_COLUMNS, MAX_ENTRIES, Design
-from confsens.formula.expressions import Expression
 from confsens.formula.history import HistoryView, broadcast_to_rows
-from confsens.formula.parsing import Formula, Term, format_term
+from confsens.formula.parsing import Expression, Formula, Term, format_term
 from confsens.validation import format_row_count
 
 MISSING_LEVEL = "(missing)"

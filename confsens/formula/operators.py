@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from confsens.errors import DataError, FormulaError
-from confsens.formula.columns import is_numeric, normalize_label
+from confsens.formula.frames import is_numeric, normalize_label
 from confsens.formula.history import HistoryView
 from confsens.validation import suggest_name, unwrap_scalar
 

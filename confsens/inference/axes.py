@@ -9,8 +9,12 @@ import numpy as np
 import scipy
 
 from confsens.arrays import FloatArray, divide_or_zero
-from confsens.data.episodes import MAX_UNSUPPORTED, FollowUp
-from confsens.data.outcome import Outcome, place_final_rewards
+from confsens.data.episodes import (
+    MAX_UNSUPPORTED,
+    FollowUp,
+    Outcome,
+    build_final_rewards,
+)
 from confsens.errors import ConfsensError
 from confsens.estimators.horizons import (
     count_at_risk,
@@ -196,7 +200,7 @@ class RestrictedMean(Times):
             total[:] = [replace(s, values=s.values + (group.mask - 1)) for s in total]
         # The limits allow for one more event, at time 0.
         last = self.select_estimand(estimand, horizon)
-        rewards = place_final_rewards(1 - last.outcome.returns[None], last.outcome)
+        rewards = build_final_rewards(1 - last.outcome.returns[None], last.outcome)
         yield (
             last.replace_outcome(replace(last.outcome, rewards=rewards)),
             [subtract_scores(grid, *arms) for arms in totals],

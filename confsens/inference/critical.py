@@ -10,9 +10,13 @@ import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, make_chunks
 from confsens.estimators.scores import BoundGrid
-from confsens.inference.bootstrap import BootstrapDraws
 from confsens.inference.estimate import DIFFERENCE, Estimate, select_rows
-from confsens.inference.limits import BootstrapDistribution, BoundCurves, Limits
+from confsens.inference.limits import (
+    BootstrapDistribution,
+    BootstrapDraws,
+    BoundCurves,
+    Limits,
+)
 
 _MAX_NODES = 4
 _ROOT_ITERATIONS = 6

@@ -9,8 +9,12 @@ import numpy as np
 
 from confsens.arrays import ALL_ROWS, BoolArray, FloatArray
 from confsens.cache import Cache
-from confsens.data.episodes import EvaluatedPolicy
-from confsens.data.outcome import Outcome, build_outcome, place_final_rewards
+from confsens.data.episodes import (
+    EvaluatedPolicy,
+    Outcome,
+    build_final_rewards,
+    build_outcome,
+)
 from confsens.errors import ConfsensError, LimitError
 from confsens.estimators.base import Estimator, ScoringTask
 from confsens.estimators.horizons import (
@@ -20,16 +24,17 @@ from confsens.estimators.horizons import (
     widen_unobservable,
 )
 from confsens.estimators.scores import BoundGrid, FitLog, Scores, cancel_common_terms
-from confsens.estimators.support import (
+from confsens.estimators.weights import (
+    Weights,
     has_pooled_table,
     has_ratio_deficit,
     mark_unsupported,
     measure_weight_deficit,
+    truncate_weights,
     widen_for_absent_weight,
 )
-from confsens.estimators.weights import Weights, truncate_weights
-from confsens.inference.bootstrap import SamplingUnits
 from confsens.inference.estimate import DIFFERENCE, clip_means, divide_means
+from confsens.inference.limits import SamplingUnits
 from confsens.inference.tails import EventModel, find_event_range
 from confsens.inference.target import Group, Target, build_reference
 from confsens.models.fits import NuisanceFits
@@ -169,7 +174,7 @@ class Estimand:
             raise ConfsensError(
                 "A Surv() outcome has no return to transform. Use estimate_risk()."
             )
-        rewards = place_final_rewards(returns[None].astype(float), self.outcome)
+        rewards = build_final_rewards(returns[None].astype(float), self.outcome)
         outcome = build_outcome(self.outcome.data, [each for (each,) in rewards], None)
         # The return to go now depends on the earlier rewards, so it cannot be pooled.
         outcome = replace(outcome, modifiers=self.outcome.modifiers, is_pooled=False)

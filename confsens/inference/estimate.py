@@ -14,7 +14,7 @@ import numpy as np
 import scipy
 
 from confsens.arrays import FloatArray, IntArray, RowIndex
-from confsens.data.outcome import Outcome
+from confsens.data.episodes import Outcome
 from confsens.errors import DataError
 from confsens.randomness import Stream, make_generator
 

@@ -11,14 +11,6 @@ from confsens.cache import Cache
 from confsens.errors import ConfsensError, LimitError, OverlapError
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.inference.axes import Axis
-from confsens.inference.bootstrap import (
-    MANY_STATISTICS,
-    BootstrapDraws,
-    BootstrapOptions,
-    merge_blocks,
-    run_refit_bootstrap,
-)
-from confsens.inference.conditional import ConditionalEffect
 from confsens.inference.critical import CriticalGamma, CriticalSearch
 from confsens.inference.estimand import Estimand, ScoreRequest
 from confsens.inference.estimate import (
@@ -31,8 +23,20 @@ from confsens.inference.estimate import (
     require_scale_defined,
     select_terms,
 )
-from confsens.inference.limits import BoundCurves, build_bound_curves
-from confsens.inference.means import count_units, estimate_means
+from confsens.inference.limits import (
+    MANY_STATISTICS,
+    BootstrapDraws,
+    BootstrapOptions,
+    BoundCurves,
+    build_bound_curves,
+    merge_blocks,
+    run_refit_bootstrap,
+)
+from confsens.inference.sampling_error import (
+    ConditionalEffect,
+    count_units,
+    estimate_means,
+)
 
 MAX_STATISTICS = 50_000
 

@@ -7,7 +7,6 @@ import scipy
 
 from confsens.arrays import FloatArray, IntArray
 from confsens.estimators.scores import BoundGrid
-from confsens.inference.bootstrap import BootstrapDraws
 from confsens.inference.estimate import (
     DIFFERENCE,
     RATIO,
@@ -16,8 +15,8 @@ from confsens.inference.estimate import (
     is_scale_defined,
 )
 from confsens.inference.estimation import Estimation, run_estimation
-from confsens.inference.limits import BootstrapDistribution, BoundCurves
-from confsens.inference.means import count_units, has_events
+from confsens.inference.limits import BootstrapDistribution, BootstrapDraws, BoundCurves
+from confsens.inference.sampling_error import count_units, has_events
 
 _MIN_P_VALUE = 1e-15
 _BISECTION_STEPS = 20

@@ -17,8 +17,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray
-from confsens.data.episodes import EvaluatedPolicy
-from confsens.data.outcome import Outcome
+from confsens.data.episodes import EvaluatedPolicy, Outcome
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.weights import (
     Weights,

@@ -11,8 +11,7 @@ from confsens.arrays import BoolArray, FloatArray
 from confsens.cache import Cache
 from confsens.data.episodes import OBSERVED_STEP, EvaluatedPolicy, StepPolicy
 from confsens.estimators.scores import BoundGrid
-from confsens.estimators.support import get_propensity_ceiling
-from confsens.estimators.weights import truncate_weights
+from confsens.estimators.weights import get_propensity_ceiling, truncate_weights
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldSet
 from confsens.models.propensity_influence import PropensityGradient

@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
-from confsens.learning.bins import BinnedFeatures, find_shortest_decimal
+from confsens.learning.cut_search import BinnedFeatures, find_shortest_decimal
 from confsens.learning.rules import DEFER, LinearRule, Rule, TableRule, TreeRule
 from confsens.learning.tree import (
     Leaf,

@@ -16,8 +16,8 @@ from confsens.data.episodes import (
     StepPolicy,
     stack_rule,
 )
-from confsens.learning.bins import BinnedFeatures
 from confsens.learning.budget import Budget, compute_excess
+from confsens.learning.cut_search import BinnedFeatures
 from confsens.learning.objective import (
     FoldSubset,
     LaterSteps,

@@ -13,10 +13,10 @@ from confsens.data.episodes import (
     OBSERVED_STEP,
     EpisodeData,
     EvaluatedPolicy,
+    Outcome,
     StepPolicy,
     stack_rule,
 )
-from confsens.data.outcome import Outcome
 from confsens.estimators.backward_pass import (
     BackwardPass,
     PassOptions,
@@ -24,15 +24,13 @@ from confsens.estimators.backward_pass import (
     StepInputs,
 )
 from confsens.estimators.base import ScoringTask
-from confsens.estimators.cross_fitting import build_request, list_fold_batches
+from confsens.estimators.outcome_based import build_request, list_fold_batches
 from confsens.estimators.scores import BoundGrid, Scores
-from confsens.estimators.support import (
-    compute_unsupported_probability,
-    is_unsampled_action,
-)
 from confsens.estimators.weights import (
     Weights,
     compute_importance_ratio,
+    compute_unsupported_probability,
+    is_unsampled_action,
     truncate_weights,
 )
 from confsens.learning.budget import Budget, compute_excess, compute_shares

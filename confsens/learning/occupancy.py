@@ -13,7 +13,7 @@ import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
 from confsens.estimators.weights import compute_effective_size
-from confsens.learning.bins import BinnedFeatures
+from confsens.learning.cut_search import BinnedFeatures
 from confsens.learning.rules import DEFER
 from confsens.models.fits import NuisanceFits
 

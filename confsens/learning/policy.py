@@ -8,8 +8,7 @@ import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.episodes import EpisodeData, LearningFolds, StepPolicy
-from confsens.data.features import Features
-from confsens.data.fingerprints import UNKNOWN, Fingerprints
+from confsens.data.features import UNKNOWN, Features, Fingerprints
 from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import DataError

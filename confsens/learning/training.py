@@ -10,18 +10,21 @@ from confsens import validation
 from confsens.arrays import FloatArray, IntArray
 from confsens.data.declaration import expand_to_steps, list_entries
 from confsens.data.episodes import EpisodeData
-from confsens.data.features import Features, read_covariates, read_features
-from confsens.data.fingerprints import compute_fingerprints
+from confsens.data.features import (
+    Features,
+    compute_fingerprints,
+    read_covariates,
+    read_features,
+)
 from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError, issue_warning
-from confsens.formula.columns import convert_to_floats
+from confsens.formula.frames import convert_to_floats
 from confsens.formula.parsing import Formula
 from confsens.inference.limits import BoundCurves
-from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.budget import Budget
+from confsens.learning.cut_search import BinnedFeatures, bin_features
 from confsens.learning.induction import fit_policies
-from confsens.learning.linear import check_rule_size
 from confsens.learning.objective import Costs, Objective
 from confsens.learning.policy import (
     LearnedRules,
@@ -29,7 +32,7 @@ from confsens.learning.policy import (
     build_step_rule,
     make_evaluation_folds,
 )
-from confsens.learning.rule_fitting import Decisions, Learner
+from confsens.learning.rule_fitting import Decisions, Learner, check_rule_size
 from confsens.learning.rules import DEFER
 from confsens.policies.declarations import Observed
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.errors import DataError, LimitError
-from confsens.learning.bins import BinnedFeatures, bin_features
 from confsens.learning.cut_search import (
+    BinnedFeatures,
     Node,
+    bin_features,
     find_best_action,
     find_best_cut,
 )

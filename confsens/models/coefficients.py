@@ -15,10 +15,10 @@ import pandas as pd
 import scipy
 
 from confsens.arrays import FloatArray, IntArray, make_chunks
-from confsens.data.assembly import find_propensity_group
 from confsens.data.episodes import Stage, stack_stage_rows
 from confsens.data.preprocessing import (
     FormulaContext,
+    find_propensity_group,
     resolve_propensity_formula,
 )
 from confsens.errors import ConfsensError, SolverError

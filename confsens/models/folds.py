@@ -9,8 +9,7 @@ import pandas as pd
 
 from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IntArray, RowIndex
 from confsens.cache import Cache, compute_digest
-from confsens.data.episodes import EpisodeData, Stage
-from confsens.data.outcome import Outcome
+from confsens.data.episodes import EpisodeData, Outcome, Stage
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
 from confsens.models.fits import NuisanceFits

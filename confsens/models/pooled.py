@@ -23,6 +23,7 @@ from confsens.arrays import (
 from confsens.cache import Cache, compute_digest
 from confsens.data.episodes import (
     EvaluatedPolicy,
+    Outcome,
     Regressors,
     StackedRule,
     Stage,
@@ -30,7 +31,6 @@ from confsens.data.episodes import (
     Transitions,
     stack_rule,
 )
-from confsens.data.outcome import Outcome
 from confsens.models.folds import FoldContext, RowSelection
 from confsens.models.regressions import (
     EstimatorRegression,

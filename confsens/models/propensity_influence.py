@@ -22,11 +22,11 @@ from confsens.data.episodes import PropensityDesign, Stage
 from confsens.formula.design import Design
 from confsens.models.fits import (
     NuisanceFits,
+    build_propensity_basis,
     encode_classes,
     read_responses,
     stack_probabilities,
 )
-from confsens.models.propensities import build_propensity_basis
 from confsens.solvers.basis import OrthonormalBasis
 from confsens.solvers.logistic import HessianSolver, sample_preconditioner_rows
 

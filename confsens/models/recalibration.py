@@ -17,13 +17,13 @@ from confsens.cache import compute_digest
 from confsens.data.episodes import (
     EpisodeData,
     FollowUp,
+    Outcome,
     Propensities,
     PropensityDesign,
     Regressors,
     build_transitions,
     slice_regressors,
 )
-from confsens.data.outcome import Outcome
 from confsens.formula.design import Design, fit_whitening
 from confsens.formula.matrices import CounterfactualDesign
 from confsens.models.fits import NuisanceFits, ProbabilityModels, read_responses

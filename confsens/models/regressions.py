@@ -21,8 +21,7 @@ from confsens.arrays import (
     take_rows,
 )
 from confsens.cache import ENTRY_BYTES, Cache, compute_digest
-from confsens.data.episodes import Probability, Regressors, Stage
-from confsens.data.outcome import Outcome
+from confsens.data.episodes import Outcome, Probability, Regressors, Stage
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
 from confsens.models import sklearn_models

@@ -15,7 +15,7 @@ from confsens.arrays import BoolArray, FloatArray, IndexedColumns, IntArray
 from confsens.data.episodes import StepPolicy
 from confsens.data.preprocessing import FormulaContext, find_action_code
 from confsens.errors import PolicyError
-from confsens.formula.columns import (
+from confsens.formula.frames import (
     Column,
     FrameLike,
     coerce_frame,
@@ -27,11 +27,10 @@ from confsens.formula.columns import (
     is_arrow_table,
     is_missing,
 )
-from confsens.formula.expressions import Expression, parse_condition
 from confsens.formula.history import History, HistoryView
 from confsens.formula.matrices import check_row_wise
-from confsens.formula.names import Scope, capture_caller_scope
-from confsens.formula.parsing import list_references
+from confsens.formula.parsing import Expression, list_references, parse_condition
+from confsens.formula.rewriting import Scope, capture_caller_scope
 from confsens.policies.evaluation import (
     LabelProbabilities,
     Policy,
@@ -47,7 +46,7 @@ from confsens.policies.evaluation import (
     restore_labels,
     sum_policies,
 )
-from confsens.policies.functions import Function
+from confsens.policies.external import Function
 from confsens.validation import (
     coerce_list,
     format_items,

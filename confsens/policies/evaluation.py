@@ -20,12 +20,12 @@ from confsens.data.episodes import (
     StackedRule,
     StepPolicy,
     Transitions,
-    is_absent_by_chance,
+    could_be_unsampled,
     stack_rule,
 )
 from confsens.data.preprocessing import MAX_ACTIONS, FormulaContext, find_action_code
 from confsens.errors import ConfsensError, PolicyError
-from confsens.formula.columns import (
+from confsens.formula.frames import (
     Column,
     convert_column,
     convert_to_floats,
@@ -229,7 +229,7 @@ def _encode_actions(
     is_rare = sum(map(np.mean, unlogged.values())) <= MAX_UNSUPPORTED
     return {
         label: -1 - zlib.crc32(repr(label).encode())
-        if label in unlogged and (is_rare or is_absent_by_chance(probability, n_rows))
+        if label in unlogged and (is_rare or could_be_unsampled(probability, n_rows))
         else get_action_code(label, labels)
         for label, probability in probabilities.items()
     }

@@ -19,12 +19,15 @@ from confsens.arrays import FloatArray
 from confsens.data.episodes import Regressors, find_states
 from confsens.data.preprocessing import FormulaContext
 from confsens.errors import ConfsensError
-from confsens.formula.expressions import Expression, normalize_source, parse_expression
 from confsens.formula.history import ColumnReference, History, broadcast_to_rows
-from confsens.formula.names import quote_column
-from confsens.formula.parsing import Formula, list_references
-from confsens.formula.rewriting import list_logical_operands
-from confsens.policies.classifiers import FromEstimator
+from confsens.formula.parsing import (
+    Expression,
+    Formula,
+    list_references,
+    normalize_source,
+    parse_expression,
+)
+from confsens.formula.rewriting import list_logical_operands, quote_column
 from confsens.policies.declarations import (
     ByStep,
     Condition,
@@ -40,6 +43,7 @@ from confsens.policies.evaluation import (
     SelfEvaluatingPolicy,
     has_common_times,
 )
+from confsens.policies.external import FromEstimator
 
 
 @dataclass(frozen=True)

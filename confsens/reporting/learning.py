@@ -24,14 +24,15 @@ from confsens.reporting.canvas import (
     get_colour,
     wrap_label,
 )
-from confsens.reporting.conclusions import (
+from confsens.reporting.summary import Block, Table, TextBlock, Verbatim, format_percent
+from confsens.reporting.tables import build_bounds_table, choose_number_format
+from confsens.reporting.wording import (
+    KeyValuePairs,
+    describe_by_step,
     finish_sentence,
     format_interval,
     format_no_verdict,
 )
-from confsens.reporting.header import KeyValuePairs, describe_by_step
-from confsens.reporting.summary import Block, Table, TextBlock, Verbatim, format_percent
-from confsens.reporting.tables import build_bounds_table, choose_number_format
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

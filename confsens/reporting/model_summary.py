@@ -7,13 +7,13 @@ import numpy as np
 import scipy
 
 from confsens.arrays import FloatArray
-from confsens.data.assembly import list_censoring_specs, list_propensity_specs
 from confsens.data.declaration import PropensitySpec
-from confsens.data.episodes import Stage
-from confsens.data.outcome import Outcome
+from confsens.data.episodes import Outcome, Stage
 from confsens.data.preprocessing import (
     FormulaContext,
     group_propensity_specs,
+    list_censoring_specs,
+    list_propensity_specs,
     resolve_propensity_formula,
 )
 from confsens.formula.parsing import format_term
@@ -24,11 +24,6 @@ from confsens.models.coefficients import (
     fit_logistic,
 )
 from confsens.models.fits import NuisanceFits, stack_probabilities
-from confsens.reporting.header import (
-    KeyValuePairs,
-    describe_folds,
-    describe_model,
-)
 from confsens.reporting.summary import (
     Block,
     KeyValueBlock,
@@ -37,6 +32,11 @@ from confsens.reporting.summary import (
     TextBlock,
     format_count,
     format_steps,
+)
+from confsens.reporting.wording import (
+    KeyValuePairs,
+    describe_folds,
+    describe_model,
 )
 from confsens.validation import format_items, unwrap_scalar
 

@@ -7,8 +7,7 @@ import pandas as pd
 
 from confsens.data.episodes import MAX_UNSUPPORTED
 from confsens.diagnostics.balance import WorstBalance
-from confsens.diagnostics.basis_check import BASIS_P_VALUE
-from confsens.diagnostics.checks import MAX_VARIANCE_SHARE
+from confsens.diagnostics.checks import BASIS_P_VALUE, MAX_VARIANCE_SHARE
 from confsens.diagnostics.overlap import MIN_SUPPORT
 from confsens.estimators.weights import MIN_ESS
 from confsens.reporting.summary import (

@@ -12,30 +12,29 @@ from itertools import product
 import numpy as np
 
 from confsens.arrays import FloatArray, take_rows
-from confsens.data.episodes import EvaluatedPolicy
-from confsens.data.outcome import Outcome, place_final_rewards
+from confsens.data.episodes import EvaluatedPolicy, Outcome, build_final_rewards
 from confsens.estimators.backward_pass import BackwardPass, PassState, StepInputs
-from confsens.estimators.cross_fitting import PassRequest
+from confsens.estimators.outcome_based import PassRequest
 from confsens.estimators.scores import FitLog
-from confsens.estimators.support import get_propensity_ceiling
 from confsens.estimators.weights import (
     Weights,
     compute_effective_size,
     compute_importance_ratio,
     compute_tilted_ratio,
+    get_propensity_ceiling,
 )
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext
-from confsens.sensitivity.confounded_step import (
+from confsens.sensitivity.model import Sensitivity, SensitivityModel
+from confsens.sensitivity.tight import (
     ActionTerms,
     ConfoundedStep,
     build_action_terms,
     build_shared_step,
     find_confounded_actions,
 )
-from confsens.sensitivity.model import Sensitivity, SensitivityModel
 from confsens.solvers.basis import OrthonormalBasis
-from confsens.solvers.cvxpy_backend import SolverReport
+from confsens.solvers.optimizers import SolverReport
 from confsens.solvers.quantile import (
     QuantileProblem,
     QuantileSolution,
@@ -268,7 +267,7 @@ def _transform_returns(
     transformed -= returns
     return Outcome(
         fits.data,
-        place_final_rewards(transformed, outcome),
+        build_final_rewards(transformed, outcome),
         is_auxiliary=True,
         extra_regressors=regressors,
         lowest_returns={t: lowest_points[t] - lowest[t] for t in lowest},

@@ -11,7 +11,7 @@ from confsens.arrays import FloatArray
 from confsens.data.episodes import Regressors
 from confsens.estimators.backward_pass import PassState
 from confsens.estimators.base import Estimator
-from confsens.estimators.cross_fitting import PassRequest
+from confsens.estimators.outcome_based import PassRequest
 from confsens.models.fits import NuisanceFits
 from confsens.validation import Scale
 

@@ -24,12 +24,12 @@ from confsens.estimators.importance_sampling import (
     weight_returns,
 )
 from confsens.estimators.scores import FitLog, Scores
-from confsens.estimators.support import get_propensity_ceiling
 from confsens.estimators.weights import (
     Weights,
     compute_action_ratio,
     compute_tilted_ratio,
     get_inverse_propensities,
+    get_propensity_ceiling,
     require_followers,
     select_taken,
 )
@@ -38,8 +38,8 @@ from confsens.models.fits import NuisanceFits
 from confsens.models.propensity_influence import PropensityGradient
 from confsens.sensitivity.model import Bound
 from confsens.solvers.basis import ArrowheadMatrix, OrthonormalBasis, build_basis
-from confsens.solvers.cvxpy_backend import SolverReport
 from confsens.solvers.expectile import ExpectileProblem, solve_expectile_problems
+from confsens.solvers.optimizers import SolverReport
 from confsens.validation import MARGINAL, ROSENBAUM
 
 

@@ -8,11 +8,12 @@ from itertools import batched
 import numpy as np
 
 from confsens.arrays import FloatArray, RowIndex, make_chunks, take_rows
-from confsens.data.episodes import OBSERVED_STEP
-from confsens.data.outcome import Outcome, place_final_rewards
+from confsens.data.episodes import OBSERVED_STEP, Outcome, build_final_rewards
 from confsens.estimators.backward_pass import BackwardPass, PassOptions, PassState
-from confsens.estimators.cross_fitting import PassRequest
-from confsens.sensitivity.confounded_step import (
+from confsens.estimators.outcome_based import PassRequest
+from confsens.sensitivity.model import Sensitivity, SensitivityModel, WorstCase
+from confsens.sensitivity.thresholds import run_threshold_pass
+from confsens.sensitivity.tight import (
     TIE_TOLERANCE,
     ActionTerms,
     ConfoundedStep,
@@ -20,14 +21,12 @@ from confsens.sensitivity.confounded_step import (
     build_action_terms,
     run_confounded_pass,
 )
-from confsens.sensitivity.model import Sensitivity, SensitivityModel, WorstCase
-from confsens.sensitivity.thresholds import run_threshold_pass
-from confsens.solvers.cvxpy_backend import SolverReport
 from confsens.solvers.expectile import (
     ExpectileProblem,
     ExpectileSolution,
     solve_expectile_problems,
 )
+from confsens.solvers.optimizers import SolverReport
 from confsens.validation import ROSENBAUM
 
 
@@ -223,7 +222,7 @@ def _build_shortfall_outcome(step: ConfoundedStep, kappa: FloatArray) -> Outcome
         regressors.append(((take_rows(offset, later.rows) + to_go) / scale)[:, None])
     return Outcome(
         data,
-        place_final_rewards(shortfall, outcome),
+        build_final_rewards(shortfall, outcome),
         is_auxiliary=True,
         extra_regressors=regressors,
         lowest_returns=dict.fromkeys(range(len(data.steps)), lowest),

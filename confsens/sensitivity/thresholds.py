@@ -20,18 +20,18 @@ from confsens.arrays import FloatArray, IntArray, make_chunks, take_rows
 from confsens.data.episodes import StepPolicy
 from confsens.estimators import weights
 from confsens.estimators.backward_pass import PassState, StepInputs
-from confsens.estimators.cross_fitting import PassRequest
+from confsens.estimators.outcome_based import PassRequest
 from confsens.estimators.scores import FitLog
 from confsens.formula.design import Design
 from confsens.models.folds import FoldContext
-from confsens.sensitivity.confounded_step import (
+from confsens.sensitivity.model import Sensitivity
+from confsens.sensitivity.tight import (
     TIE_TOLERANCE,
     build_action_terms,
     build_shared_step,
 )
-from confsens.sensitivity.model import Sensitivity
 from confsens.solvers.basis import LinearFit, OrthonormalBasis
-from confsens.solvers.cvxpy_backend import SolverReport
+from confsens.solvers.optimizers import SolverReport
 
 # These knot counts keep the grid's error well below the sampling error.
 _MIN_KNOTS = 48

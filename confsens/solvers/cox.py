@@ -18,7 +18,7 @@ from confsens.arrays import (
     divide_or_zero,
 )
 from confsens.errors import SolverError
-from confsens.solvers.newton import MAX_ITERATIONS, Iterate, search_line
+from confsens.solvers.optimizers import MAX_ITERATIONS, Iterate, search_line
 
 _DECREMENT_TOLERANCE = 1e-7  # the last step squares this error
 _BASELINE_TOLERANCE = 1e-10

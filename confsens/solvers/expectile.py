@@ -29,15 +29,17 @@ from confsens.arrays import (
 from confsens.errors import SolverError
 from confsens.formula.design import compute_whitener
 from confsens.solvers.basis import ArrowheadMatrix, OrthonormalBasis
-from confsens.solvers.cvxpy_backend import (
+from confsens.solvers.optimizers import (
+    MAX_ITERATIONS,
+    Iterate,
     SolverOptions,
     SolverReport,
     SparseEntries,
     build_sparse_matrix,
     list_design_entries,
     minimize_with_cvxpy,
+    search_line,
 )
-from confsens.solvers.newton import MAX_ITERATIONS, Iterate, search_line
 
 GRADIENT_TOLERANCE = 1e-8
 _ROUNDING_TOLERANCE = 1e-13

@@ -14,7 +14,7 @@ import scipy
 from confsens.arrays import BoolArray, FloatArray, make_chunks
 from confsens.errors import SolverError
 from confsens.solvers.basis import OrthonormalBasis
-from confsens.solvers.newton import Iterate, search_line
+from confsens.solvers.optimizers import Iterate, search_line
 
 # Keeps the Hessian invertible where probabilities have reached 0 or 1.
 JITTER = 1e-14

@@ -7,8 +7,12 @@ import numpy as np
 
 from confsens.arrays import FloatArray, make_chunks
 from confsens.errors import SolverError
-from confsens.solvers.cvxpy_backend import minimize_with_cvxpy
-from confsens.solvers.newton import MAX_ITERATIONS, Iterate, search_line
+from confsens.solvers.optimizers import (
+    MAX_ITERATIONS,
+    Iterate,
+    minimize_with_cvxpy,
+    search_line,
+)
 
 RIDGE = 1e-6  # makes the minimiser unique, and finite if the best actions are separable
 BLOCK_ROWS = 8_192

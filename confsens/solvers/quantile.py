@@ -28,7 +28,7 @@ from confsens.arrays import (
 )
 from confsens.errors import SolverError
 from confsens.solvers.basis import ArrowheadMatrix, OrthonormalBasis
-from confsens.solvers.cvxpy_backend import (
+from confsens.solvers.optimizers import (
     SolverOptions,
     SolverReport,
     build_sparse_matrix,

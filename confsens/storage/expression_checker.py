@@ -23,7 +23,7 @@ import pandas as pd
 
 from confsens.errors import FormulaError
 from confsens.formula.design import MAX_COLUMNS
-from confsens.formula.names import HELPERS
+from confsens.formula.rewriting import HELPERS
 from confsens.storage.schema import check_limit
 from confsens.storage.values import MAX_INTEGER_BITS, MAX_TEXT_LENGTH
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from confsens.errors import ConfsensError
-from confsens.formula.expressions import MAX_DECIMAL_EXPONENT
+from confsens.formula.parsing import MAX_DECIMAL_EXPONENT
 from confsens.storage import schema
 from confsens.storage.schema import check_condition, check_limit, check_unique
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from scipy.special import expit
 
 import confsens as cs
-from confsens.api.balance import check_balance
+from confsens.api.diagnose import check_balance
 from tests.oracles.target_trial import simulate_cohort
 from tests.reporting.helpers import (
     NAMES_WITH_MARKUP,

@@ -8,7 +8,7 @@ import pytest
 
 import confsens as cs
 from benchmarks.learning import compute_null_intervals
-from confsens.data.fingerprints import UNKNOWN, compute_fingerprints
+from confsens.data.features import UNKNOWN, compute_fingerprints
 from confsens.learning.policy import FOLDS, get_training_folds
 from tests.expected_warnings import allow_warnings
 from tests.learning.helpers import (

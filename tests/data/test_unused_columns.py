@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import confsens as cs
-from confsens.formula import columns as frames
+from confsens.formula import frames
 from tests.data.helpers import assert_same, build_model, estimate_value, simulate_cohort
 
 # Discrete model columns leave ties, which the episode order breaks by other columns.

@@ -2,16 +2,22 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from confsens.inference import bootstrap
-from confsens.inference.bootstrap import merge_blocks
-from confsens.inference.limits import compute_percentile_margins
+from confsens.inference.limits import (
+    BootstrapDraws,
+    BootstrapOptions,
+    SamplingUnits,
+    compute_percentile_margins,
+    draw_errors_and_pivots,
+    merge_blocks,
+    run_refit_bootstrap,
+)
 from confsens.inference.tails import estimate_tail_excess
 from confsens.parallel import ParallelConfig
 
 
 def draw_replicates(blocks, n_boot):
-    draws = bootstrap.BootstrapDraws(bootstrap.BootstrapOptions(n_boot=n_boot), seed=0)
-    return bootstrap.draw_errors_and_pivots(blocks, np.zeros(len(blocks)), draws)
+    draws = BootstrapDraws(BootstrapOptions(n_boot=n_boot), seed=0)
+    return draw_errors_and_pivots(blocks, np.zeros(len(blocks)), draws)
 
 
 def compute_influence(sample):
@@ -70,7 +76,7 @@ def test_tails_swap_with_the_sign_and_a_flat_tail_is_not_extended():
 
 def test_blocks_keep_the_sum_and_its_variance():
     values = np.random.default_rng(0).normal(size=(20, 30_000))
-    blocks = bootstrap.SamplingUnits(None, 30_000, seed=0).sum_by_block(values)
+    blocks = SamplingUnits(None, 30_000, seed=0).sum_by_block(values)
     assert blocks.shape[1] < values.shape[1]
     assert blocks.sum(axis=1) == pytest.approx(values.sum(axis=1))
     assert (blocks**2).sum() == pytest.approx((values**2).sum(), rel=0.04)
@@ -78,13 +84,11 @@ def test_blocks_keep_the_sum_and_its_variance():
 
 def test_refits_weight_whole_clusters_and_ignore_the_number_of_workers():
     clusters = np.array([0, 0, 1, 2, 2])
-    units = bootstrap.SamplingUnits(clusters, len(clusters), seed=3)
-    weights = bootstrap.run_refit_bootstrap(np.copy, units, 25, ParallelConfig())
+    units = SamplingUnits(clusters, len(clusters), seed=3)
+    weights = run_refit_bootstrap(np.copy, units, 25, ParallelConfig())
     assert np.array_equal(weights[[0, 3]], weights[[1, 4]])
     assert len(np.unique(weights)) == 3 * 25
-    parallel = bootstrap.run_refit_bootstrap(
-        np.copy, units, 25, ParallelConfig(n_jobs=2)
-    )
+    parallel = run_refit_bootstrap(np.copy, units, 25, ParallelConfig(n_jobs=2))
     assert np.array_equal(weights, parallel)
 
 

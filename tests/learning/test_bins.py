@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from confsens.errors import DataError
-from confsens.learning.bins import MAX_CUTS, bin_features
+from confsens.learning.cut_search import MAX_CUTS, bin_features
 
 
 def compute_cuts(values, categorical=False):

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from confsens.errors import DataError, LimitError, SolverError
-from confsens.learning.linear import fit_linear_rule
+from confsens.learning.rule_fitting import fit_linear_rule
 from confsens.solvers import pairwise_logistic
 from tests.solvers.patching import transform_solutions
 

@@ -6,7 +6,7 @@ import pytest
 
 import confsens as cs
 from confsens.data.features import read_covariates
-from confsens.learning.bins import bin_features
+from confsens.learning.cut_search import bin_features
 from confsens.learning.occupancy import Occupancy
 from confsens.learning.rules import DEFER
 

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from confsens.learning import cut_search
-from confsens.learning.bins import bin_features
-from confsens.learning.cut_search import POSITION_COUNT, bound_child_values
+from confsens.learning.cut_search import (
+    POSITION_COUNT,
+    bin_features,
+    bound_child_values,
+)
 from confsens.learning.tree import fit_tree
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from confsens.errors import DataError, LimitError
-from confsens.learning.bins import bin_features
+from confsens.learning.cut_search import bin_features
 from confsens.learning.tree import Leaf, Split, fit_tree, predict_tree
 
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from confsens.diagnostics.balance import WorstBalance
 from confsens.reporting import balance
-from confsens.reporting.plot_estimates import PlotSpec, plot_forest
+from confsens.reporting.plots import PlotSpec, plot_forest
 from confsens.reporting.tables import build_bounds_table, build_values_table
 from confsens.validation import ROSENBAUM
 
