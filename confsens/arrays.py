@@ -41,6 +41,13 @@ def make_chunks(length: int, size: int = 8192) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
+def split_rows(rows: RowIndex, row_count: int) -> list[RowIndex]:
+    """Split an array of `rows`, or all `row_count` rows, into one chunk or more."""
+    if isinstance(rows, slice):
+        return list(make_chunks(max(row_count, 1)))
+    return [rows[chunk] for chunk in make_chunks(max(len(rows), 1))]
+
+
 def take_rows(values: Any, rows: RowIndex) -> Any:
     """Index the last axis of `values`. A scalar is returned unchanged."""
     if not getattr(values, "ndim", 0):

@@ -178,12 +178,11 @@ class TermColumns:
             return sums, sums
         if self.codes is not None:
             return self.sum_columns(weights), self._sum_values(weights, self.values**2)
-        powers = np.zeros((2, len(weights), 1))
+        sums = np.zeros((2, len(weights)))
         for rows in make_chunks(len(self.values)):  # reads `weights` from memory once
             values = self.values[rows]
-            powers[0, :, 0] += weights[:, rows] @ values
-            powers[1, :, 0] += weights[:, rows] @ (values * values)
-        return powers[0], powers[1]
+            sums += np.array([values, values * values]) @ weights[:, rows].T
+        return sums[0, :, None], sums[1, :, None]
 
     def _sum_values(self, weights: FloatArray, values: FloatArray | None) -> FloatArray:
         if self.codes is None:

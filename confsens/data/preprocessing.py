@@ -166,7 +166,7 @@ class FormulaContext(Sample):
             raw, encoding = build_design(formula, view, use_groups)
             weights = [self.weights[self.timeline.get_episodes(t)] for t in steps]
             whitening = fit_whitening(raw.dense, np.concatenate(weights))
-            design = whitening.transform_design(raw)
+            design = whitening.transform_design(raw, overwrite=True)
             self.designs[key, use_groups] = WhitenedDesign(design, encoding, whitening)
         return self.designs[key, use_groups]
 

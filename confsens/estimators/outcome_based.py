@@ -165,8 +165,10 @@ class _FoldScores:
     def add_to_totals(self, totals: FloatArray, fold: FoldContext) -> None:
         # Indexing one row at a time is several times faster.
         for total, values in zip(totals, self.rows, strict=True):
-            earlier = total[fold.test_episodes] if fold.split_index else 0
-            total[fold.test_episodes] = earlier + values
+            if fold.split_index:
+                total[fold.test_episodes] += values
+            else:
+                total[fold.test_episodes] = values
 
 
 def _score_folds(
@@ -222,6 +224,7 @@ def list_pass_corrections(
         corrections.append(task.corrections.get_or_compute(key, compute)[:, None])
         if not shares_actions(policy, task.policies[index + 1 :]):
             task.folds.in_sample.folds[0].trim_cache(len(task.folds.folds))
+    task.folds.trim_influence()
     return corrections
 
 

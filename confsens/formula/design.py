@@ -88,8 +88,10 @@ class Whitening:
         """Return the map from whitened columns to the centred, non-aliased ones."""
         return np.linalg.inv(self.matrix[:, self.is_kept])
 
-    def transform_design(self, design: Design) -> Design:
-        dense = np.empty((len(self.matrix), design.n_rows))
+    def transform_design(self, design: Design, overwrite: bool = False) -> Design:
+        """Return the whitened design. With `overwrite`, it reuses `design.dense`."""
+        shape = (len(self.matrix), design.n_rows)
+        dense = design.dense[: len(self.matrix)] if overwrite else np.empty(shape)
         for rows in make_chunks(design.n_rows):
             dense[:, rows] = self.matrix @ (
                 design.dense[:, rows] - self.center[:, None]

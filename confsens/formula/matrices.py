@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -589,15 +589,8 @@ class CounterfactualDesign(Design):
         return self.base.n_columns
 
     def take_rows(self, rows: RowIndex) -> Design:
-        return self.select_with(partial(Design.take_rows, rows=rows), rows)
-
-    def select_with(
-        self, take_base: Callable[[Design], Design], rows: RowIndex
-    ) -> Design:
-        """Take `rows`. `take_base` does so for `base`, and may cache its result."""
-        return CounterfactualDesign(
-            take_base(self.base), self.columns.take_rows(rows), self.loadings
-        )
+        base, columns = self.base.take_rows(rows), self.columns.take_rows(rows)
+        return CounterfactualDesign(base, columns, self.loadings)
 
     def multiply_columns(self, slopes: FloatArray) -> FloatArray:
         assert self.loadings is not None

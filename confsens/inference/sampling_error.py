@@ -36,6 +36,7 @@ from confsens.estimators.weights import (
     compute_effective_size,
     compute_importance_ratio,
 )
+from confsens.formula.design import compute_whitener
 from confsens.inference.estimand import Contrast, Estimand
 from confsens.inference.estimate import Estimate, select_rows
 from confsens.inference.limits import SamplingUnits
@@ -123,9 +124,9 @@ def build_arm_support(
 ) -> ArmSupport:
     """`weights` are the importance weights times normalised sampling weights."""
     counts = (weights > 0) / max(int(np.count_nonzero(weights)), 1)
-    eigenvalues, eigenvectors = np.linalg.eigh((design * counts) @ design.T)
-    is_spanned = eigenvalues > _TOLERANCE * 1e-2 * eigenvalues[-1]
-    whitener = eigenvectors.T[is_spanned] / np.sqrt(eigenvalues[is_spanned, None])
+    gram = (design * counts) @ design.T
+    vectors, is_spanned = compute_whitener(gram, relative=_TOLERANCE * 1e-2)
+    whitener, null_vectors = vectors[is_spanned], vectors[~is_spanned]
     whitened = whitener @ design
     if units.clusters is None:
         sole = whitened.T[_compute_row_leverages(whitened, counts) > 1 - _TOLERANCE]
@@ -135,7 +136,7 @@ def build_arm_support(
     sole = sole @ whitener
     unidentified = np.vstack(
         [
-            eigenvectors.T[~is_spanned],
+            null_vectors,
             sole / np.linalg.norm(sole, axis=1, keepdims=True),
         ]
     )

@@ -26,6 +26,8 @@ _MIN_ROWS_PER_COEFFICIENT = 500
 MAX_HINGES = 4
 # The most array entries that all folds of one analysis keep between passes (80 MB).
 _MAX_CACHED_ENTRIES = 10_000_000
+# Beyond this, the propensities' influence takes over 20 MB, and is rebuilt if needed.
+_MAX_INFLUENCE_EPISODES = 500_000
 
 
 def choose_fold_count(outcome: Outcome, horizon: float | None) -> int:
@@ -135,10 +137,6 @@ class RowSelection:
             return positions, positions if is_all else np.asarray(self.index)[positions]
 
         return self._cache.get_or_compute(action, find_rows)
-
-    def get_design(self, design: Design) -> Design:
-        """Return the selected rows of `design`, which are a copy unless it is all."""
-        return design.take_rows(self.index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -351,11 +349,17 @@ class FoldSet:
         """What all folds share during one analysis, keyed by content."""
         return Cache()
 
-    @cached_property
+    @property
     def propensity_influence(self) -> PropensityInfluence:
         if self.unweighted is not None:
             return self.unweighted.propensity_influence
-        return PropensityInfluence(self.fits)
+        build = partial(PropensityInfluence, self.fits)
+        return self.cache.get_or_compute(PropensityInfluence, build)
+
+    def trim_influence(self) -> None:
+        """Drop `propensity_influence` where its per-row arrays matter to the peak."""
+        if self.fits.n_episodes > _MAX_INFLUENCE_EPISODES:
+            self.cache.pop(PropensityInfluence, None)
 
     def reweight(self, weights: FloatArray) -> FoldSet:
         """Average over a population, with the propensities still fitted on everyone."""

@@ -92,7 +92,7 @@ class PooledRegression(OutcomeRegression):
             return values
         key = self._get_fitted_action(action)
         model = self._fits.get_or_compute(key, partial(self._fit_distances, action))
-        design = rows.get_design(self.regressors.get_design(action))
+        design = self.regressors.get_design(action).take_rows(rows.index)
         return values + model.predict(design, None)
 
     @property

@@ -17,6 +17,7 @@ from confsens.arrays import (
     FloatArray,
     IntArray,
     RowIndex,
+    split_rows,
     stack_batches,
     take_rows,
 )
@@ -255,9 +256,18 @@ class FormulaRegression(OutcomeRegression):
     is_shared: bool = False
 
     def predict(self, action: int, rows: RowSelection) -> FloatArray:
-        design = rows.get_design(self.regressors.get_design(action))
-        extra = take_rows(self._extra_regressors, rows.index)
-        return self.get_linear_model(action).predict(design, extra)
+        model, design = (
+            self.get_linear_model(action),
+            self.regressors.get_design(action),
+        )
+        # Blocks avoid a copy of the design's rows, and of their hinge terms.
+        blocks = [
+            model.predict(
+                design.take_rows(index), take_rows(self._extra_regressors, index)
+            )
+            for index in split_rows(rows.index, design.n_rows)
+        ]
+        return np.hstack(blocks) if blocks[1:] else blocks[0]
 
     def get_predictor(self, action: int) -> Predictor:
         """Return the fit, without its training data or any extra regressors."""

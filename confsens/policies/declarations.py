@@ -576,11 +576,11 @@ def from_table(
             )
     if len(set(columns)) < len(columns):
         raise PolicyError("on, action and probability must name different columns.")
-    return Table(frame[columns].copy(), action, probability, keys)
+    return LookupTable(frame[columns].copy(), action, probability, keys)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Table(Policy):
+class LookupTable(Policy):
     frame: pd.DataFrame
     action: Hashable
     probability: Hashable | None

@@ -36,7 +36,7 @@ from confsens.policies.declarations import (
     GracePeriodTracker,
     Rule,
     Stochastic,
-    Table,
+    LookupTable,
 )
 from confsens.policies.evaluation import (
     Policy,
@@ -192,7 +192,7 @@ def _list_inputs(policy: Policy, step: int, history: History) -> Iterator[_Input
             yield _Input(text, is_categorical=True, grace_period=policy)
             if condition := conditions[min(step, len(conditions) - 1)]:
                 yield from _list_condition_inputs(condition, history)
-        case Table():
+        case LookupTable():
             yield from (_Input(quote_column(c), is_categorical=True) for c in policy.on)
         case FromColumn(column):
             yield _Input(quote_column(column), is_categorical=True)

@@ -297,9 +297,10 @@ class OrthonormalBasis:
         if self.extra is None:
             return moments
         assert extra is not None
-        residuals = np.matvec(extra - self.extra.center, weights) - np.matvec(
+        residuals = np.matvec(extra, weights) - np.matvec(
             self.extra.projection, moments
         )
+        residuals -= self.extra.center[..., 0] * weights.sum(axis=1, keepdims=True)
         return np.hstack([moments, np.matvec(self.extra.whitener, residuals)])
 
     def compute_leverages(self) -> FloatArray:
