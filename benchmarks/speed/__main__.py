@@ -1,6 +1,7 @@
 """Print speed tables: python -m benchmarks.speed [table ...]."""
 
 import argparse
+from functools import cache
 
 from benchmarks.speed import (
     calls,
@@ -21,6 +22,10 @@ PEER_JOBS = [
     *(
         ("effect, 4 values of Γ", n, jobs.prepare_effect_with_bounds, *DOUBLEML)
         for n in (2_000, 20_000, 100_000, 1_000_000)
+    ),
+    *(
+        ("the same, with 5 folds", n, jobs.prepare_effect_with_five_folds, *DOUBLEML)
+        for n in (100_000, 1_000_000)
     ),
     *(
         (
@@ -70,8 +75,9 @@ SCALING_JOBS = [
 
 def print_peer_table():
     print_header("job", "rows", "confsens", "peer", "times faster", "results")
+    measure_peer = cache(measure_job)
     for name, n, job, peer, peer_job in PEER_JOBS:
-        measurement, peer_measurement = measure_job(job, n), measure_job(peer_job, n)
+        measurement, peer_measurement = measure_job(job, n), measure_peer(peer_job, n)
         print_row(
             name,
             f"{n:,}",

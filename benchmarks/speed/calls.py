@@ -26,10 +26,11 @@ def print_call_table():
     for name, (prepare, run) in CALLS.items():
         _time_stages(run, prepare(SIZES[0]))  # loads the libraries
         cells = []
-        for inputs in map(prepare, SIZES):
-            runs = [_time_stages(run, inputs)]
+        for size in SIZES:
+            # Each run needs its own model, since a model keeps its fits.
+            runs = [_time_stages(run, prepare(size))]
             while len(runs) < MAX_RUNS and np.sum(runs) < 1:
-                runs.append(_time_stages(run, inputs))
+                runs.append(_time_stages(run, prepare(size)))
             cells.append(", ".join(f"{seconds:.2f}" for seconds in np.min(runs, 0)))
         print_row(name, *cells)
 

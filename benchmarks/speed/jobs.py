@@ -28,11 +28,11 @@ def summarize_result(result):
     return result.tidy().estimate[0]
 
 
-def prepare_effect(n, simulate=studies.simulate_single_step, **options):
+def prepare_effect(n, simulate=studies.simulate_single_step, folds=None, **options):
     data = simulate(n)
 
     def run_job():
-        model = studies.build_single_step_model(data)
+        model = studies.build_single_step_model(data, folds=folds)
         return summarize_result(cs.treatment_effect(model, 1, 0, **options))
 
     return run_job
@@ -40,6 +40,10 @@ def prepare_effect(n, simulate=studies.simulate_single_step, **options):
 
 def prepare_effect_with_bounds(n):
     return prepare_effect(n, gamma=[1, 1.5, 2, 3])
+
+
+def prepare_effect_with_five_folds(n):
+    return prepare_effect(n, folds=5, gamma=[1, 1.5, 2, 3])
 
 
 def prepare_large_effect(n):

@@ -28,7 +28,8 @@ STAGES = {
     "the nuisance fits' part of the standard error": (
         "confsens.estimators.outcome_based.list_pass_corrections"
     ),
-    "overlap and balance": "confsens.api.analysis.Inputs.diagnose_overlap",
+    "overlap": "confsens.api.analysis.Inputs.diagnose_overlap",
+    "balance": "confsens.api.analysis.Inputs.measure_balance",
 }
 
 
