@@ -57,6 +57,7 @@ SECTIONS = {
     ],
 }
 INTERNAL = {
+    "add_findings",
     "branches",
     "build_blocks",
     "build_evaluator",

@@ -34,9 +34,9 @@ from confsens.policies.declarations import (
     FromColumn,
     GracePeriod,
     GracePeriodTracker,
+    LookupTable,
     Rule,
     Stochastic,
-    LookupTable,
 )
 from confsens.policies.evaluation import (
     Policy,
