@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 _GROUP_COLUMNS = ["policy", "step", "where", "decisions", "unsupported"]
 
-_COLUMNS = [
+_BALANCE_COLUMNS = [
     "step",
     "term",
     "mean_treated",
@@ -350,7 +350,7 @@ def check_balance(
     groups = ("subgroup",) if population.subgroups else ()
     diagnostics = inputs.diagnose_overlap((), table)
     return BalanceResult(
-        table[[*groups, *_COLUMNS]], header, diagnostics, table, groups
+        table[[*groups, *_BALANCE_COLUMNS]], header, diagnostics, table, groups
     )
 
 

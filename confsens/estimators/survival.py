@@ -1,4 +1,4 @@
-"""Scores of the event by each time, from one sweep: product limits, and doubly robust.
+"""Scores of the event by each time: weighted product limits, and doubly robust ones.
 
 One sweep through time serves the whole curve, with memory that does not grow with it.
 """

@@ -39,6 +39,17 @@ _REPLICATES_PER_BATCH = 64  # the multipliers of a batch fit the CPU cache
 # power of it in the variance, the pivot has the resampling bootstrap's skewness.
 _VARIANCE_POWER = 1.25
 
+_VALUE_FIELDS = (
+    "estimate",
+    "lower",
+    "upper",
+    "ci_lower",
+    "ci_upper",
+    "joint_ci_lower",
+    "joint_ci_upper",
+)
+_ERROR_FIELDS = ("std_error_lower", "std_error_upper")
+
 type Limits = tuple[FloatArray, FloatArray]
 
 
@@ -341,18 +352,6 @@ def _read_upper_quantile(draws: FloatArray, level: FloatArray | float) -> FloatA
     )
     pairs = np.take_along_axis(draws, index[..., None] + [0, 1], axis=-1)
     return pairs[..., 0] + (position - index) * (pairs[..., 1] - pairs[..., 0])
-
-
-_VALUE_FIELDS = (
-    "estimate",
-    "lower",
-    "upper",
-    "ci_lower",
-    "ci_upper",
-    "joint_ci_lower",
-    "joint_ci_upper",
-)
-_ERROR_FIELDS = ("std_error_lower", "std_error_upper")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,11 @@
 """The sampling error of each cell's mean, or of its coefficients on `by=`.
 
-Vectors are in the coordinates of the orthonormal design. A unit is an episode or a
-cluster, and an arm is the episodes that follow one of the two policies.
+A unit is an episode or a cluster, and an arm is the episodes that follow one policy.
+Vectors are in the coordinates of the orthonormal design.
 
-A conditional effect: its coefficients, and its values at given points.
-
-Either is a weighted sum of scores, in which some weights are negative. Those episodes
-must contribute their upper score to the lower bound. A fit of the lower scores alone
-would be too narrow.
+A coefficient, or the effect at a point, is a weighted sum of scores in which some
+weights are negative. Those episodes must contribute their upper score to the lower
+bound. A fit of the lower scores alone would be too narrow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -53,6 +51,9 @@ _TRACKED_UNITS_PER_TERM = 50
 _MAX_BATCH_ENTRIES = 500_000  # of influence values, so that they stay in the CPU cache
 
 _ZERO_TOLERANCE = 1e-10  # relative to a term's largest multiplier
+MAX_PAIRS = 2e10
+_ROWS_PER_BATCH = 256
+_MAX_RESIDUAL_ENTRIES = 250_000
 
 
 def inflate_design(
@@ -449,11 +450,6 @@ class ConditionalDesign:
             build_arm_support(self.columns, self.weights * weights, self.is_high, units)
             for weights in self.arm_weights
         ]
-
-
-MAX_PAIRS = 2e10
-_ROWS_PER_BATCH = 256
-_MAX_RESIDUAL_ENTRIES = 250_000
 
 
 @dataclass(frozen=True, eq=False)
