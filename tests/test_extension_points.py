@@ -9,6 +9,8 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import confsens as cs
+from confsens.api import plan
+from confsens.api.analysis import analyze
 from confsens.api.plan import ESTIMATORS
 from confsens.data.episodes import Outcome
 from confsens.estimators.backward_pass import BackwardPass
@@ -59,6 +61,53 @@ def test_new_estimand_equals_the_analysis_of_each_indicator(examples, data):
     )
     assert result.critical_gamma(0.1).threshold.tolist() == [1, 3]
     assert result.get_scores().shape == (len(data), 6)
+
+
+def test_every_value_of_an_axis_is_checked(examples, data):
+    class Exponentials(examples["Axis"]):
+        name = "rate"
+
+        def select_estimand(self, estimand, value):
+            return estimand.replace_returns(np.exp(value * estimand.outcome.returns))
+
+    model, policies = build_wide_model(data), plan.parse_policies(cs.always(1))
+
+    def list_names(values):
+        axis, methods = Exponentials(np.array(values)), plan.parse_methods(model)
+        analysis = analyze(plan.Plan(model, policies, methods, axis=axis), False)
+        findings = analysis.diagnostics.findings
+        return [each.values["name"] for each in findings if each.code == "heavy_tail"]
+
+    assert list_names([0.1, 4]) == list_names([4, 0.1]) == ["always(1) at rate = 4.0"]
+    with pytest.raises(cs.DataError, match="a finite number for each"):
+        list_names([np.nan])
+
+
+@pytest.mark.parametrize(
+    ("tilt", "message"),
+    [
+        (lambda p, s: (p ** (1 / s), p ** (1 / s - 1) / s), "finite slope"),
+        (lambda p, s: (s * p, s), "between the risk and 1"),
+        (lambda p, s: (np.sqrt(p), s), "at strength 1"),
+        (lambda p, s: (np.where((p > 0.5) & (s > 1), 1, p), s), "concave"),
+    ],
+)
+def test_an_invalid_tilt_is_refused(examples, data, tilt, message):
+    class Invalid(examples["RiskRatio"]):
+        tilt_risk = staticmethod(tilt)
+
+    with pytest.raises(cs.ConfsensError, match=message):
+        cs.treatment_effect(build_wide_model(data), 1, 0, sensitivity_model=Invalid())
+
+
+def test_pooling_compares_the_parameters_of_a_sensitivity_model(examples, data):
+    model, results = build_wide_model(data, folds=1), []
+    for parameter in (1, 2):
+        declared = examples["RiskRatio"]()
+        declared.parameter = parameter
+        results.append(cs.treatment_effect(model, 1, 0, sensitivity_model=declared))
+    with pytest.raises(cs.ConfsensError, match="sensitivity_model's attributes"):
+        cs.pool_imputations(results)
 
 
 @pytest.fixture(scope="module")

@@ -244,9 +244,13 @@ def analyze(plan: Plan, issues_warnings: bool = True) -> Analysis:
         estimand = build_estimand(folds, model.outcome, methods.estimators[0], singles)
         plan = replace(plan, axis=plan.axis.choose_values(estimand))
     run, cells = _run_all_methods(plan, evaluated), list_cells(plan)
-    # The checks are on the scale of the returns, at the axis's last value.
-    checked = [each.select_value(-1).replace_scale(DIFFERENCE) for each in run.results]
-    diagnostics = _diagnose_results(run.diagnostics, cells, checked, methods)
+    diagnostics, indices = run.diagnostics, plan.axis.checked_indices
+    for index in indices:
+        # The checks are on the scale of the returns.
+        checked = [r.select_value(index).replace_scale(DIFFERENCE) for r in run.results]
+        suffix = plan.axis.format_value(plan.axis.values[index])
+        names = [f"{c.name}{suffix}" if len(indices) > 1 else c.name for c in cells]
+        diagnostics = _diagnose_results(diagnostics, names, checked, methods)
     diagnostics = diagnose_clipping(diagnostics, cells, [r.estimand for r in checked])
     fits = run.inputs.model.fits
     analysis = Analysis(
@@ -382,11 +386,11 @@ def _run_all_methods(
 
 def _diagnose_results(
     diagnostics: Diagnostics,
-    cells: Sequence[Cell],
+    names: Sequence[Hashable],
     results: Sequence[Estimation],
     methods: Methods,
 ) -> Diagnostics:
-    names, findings, rows, log = [cell.name for cell in cells], [], [], FitLog()
+    findings, rows, log = [], [], FitLog()
     fits, gamma = results[0].estimand.fits, max(methods.gammas)
     for result in results:
         is_wide = find_wide_margins(result, -1).reshape(len(names), -1).any(axis=1)
@@ -403,7 +407,7 @@ def _diagnose_results(
     return replace(
         diagnostics.add_findings(findings),
         fit=pd.DataFrame(rows),
-        tail_share=float(shares.max()),
+        tail_share=max(diagnostics.tail_share, float(shares.max())),
         solver=describe_solver(log.solver_report) if gamma > 1 else "",
     )
 

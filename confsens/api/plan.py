@@ -217,7 +217,11 @@ def parse_arms(treated: PolicyLike, control: PolicyLike) -> PolicySet:
 
 
 def parse_intervals(
-    level: float, n_boot: int, bootstrap: str, n_jobs: int, progress: bool | None
+    level: float = 0.95,
+    n_boot: int = 999,
+    bootstrap: str = "auto",
+    n_jobs: int = 1,
+    progress: bool | None = None,
 ) -> BootstrapOptions:
     n_boot = validation.validate_integer("n_boot", n_boot, 0)
     if n_boot == 1:
@@ -248,7 +252,7 @@ def parse_methods(
     confounded: Steps = None,
     basis: str | Sequence[str] | None = None,
     bound: str | Sequence[str] = "tight",
-    solver: str = "newton",
+    solver: str = "cvxpy",
     sensitivity_model: str | SensitivityModel = "rosenbaum",
     estimator: str | Sequence[str] | None = None,
     gamma_power: Mapping[int, float] | None = None,
@@ -285,6 +289,7 @@ def parse_estimators(estimator: str | Sequence[str]) -> tuple[Estimator, ...]:
 
 def parse_sensitivity_model(declared: str | SensitivityModel) -> SensitivityModel:
     if isinstance(declared, SensitivityModel):
+        declared.check_tilt()
         return declared
     names = list(SENSITIVITY_MODELS)
     name = validation.validate_choice("sensitivity_model", declared, names)
@@ -571,6 +576,7 @@ def list_settings(plan: Plan) -> dict[str, Any]:
         "trim": plan.target.trim,
         f"{plan.axis.name}s": list(plan.axis.values) or None,
         "sensitivity_model": methods.scale.name,
+        "sensitivity_model's attributes": freeze_value(vars(methods.sensitivity.model)),
         "gamma": list(methods.gammas),
         "confounded or gamma_power": {
             step + 1: power for step, power in methods.sensitivity.powers.items()

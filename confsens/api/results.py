@@ -346,7 +346,7 @@ class BoundsResult(AnalysisResult):
     def _build_curves(
         self, result: Estimation, threshold: float | None
     ) -> Iterator[BoundCurve]:
-        terms = self._analysis.terms
+        terms, axis_name = self._analysis.terms, self._analysis.axis.name
         index = pd.DataFrame({"term": range(len(terms))})
         table = build_bounds_frame(index, {result.method: result.curves}, result.gammas)
         critical = [None] * len(terms)
@@ -354,7 +354,10 @@ class BoundsResult(AnalysisResult):
             critical = result.get_critical_gammas(threshold)
         method = [result.method] if len(self._analysis.results) > 1 else []
         for position, term in enumerate(terms):
-            label = ", ".join(map(str, [*term.labels.values(), *method]))
+            parts = [
+                f"{k} = {v}" if k == axis_name else v for k, v in term.labels.items()
+            ]
+            label = ", ".join(map(str, [*parts, *method]))
             yield BoundCurve(label, table[table.term == position], critical[position])
 
     def _list_conclusions(self, threshold: float | None) -> list[str]:

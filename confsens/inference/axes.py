@@ -1,6 +1,6 @@
 """Axes: outcomes that one analysis estimates side by side, such as a risk by time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -49,6 +49,14 @@ class Axis:
     values: tuple[Any, ...] = (None,)
     name: ClassVar[str | None] = None
     is_clipped: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", tuple(self.values))
+
+    @property
+    def checked_indices(self) -> Sequence[int]:
+        """The indices of the values at which the diagnostics check the estimates."""
+        return range(len(self.values))
 
     def choose_values(self, estimand: Estimand) -> Axis:
         """Return the axis with default values, in place of none."""
@@ -106,6 +114,11 @@ class Times(Axis):
     label: str | None = None
     name = "time"
     is_clipped = True
+
+    @property
+    def checked_indices(self) -> Sequence[int]:
+        """The last time alone, which has the fewest followers."""
+        return [len(self.values) - 1]
 
     def choose_values(self, estimand: Estimand) -> Axis:
         horizon = _find_default_horizon(estimand)

@@ -15,7 +15,7 @@ from confsens.data.episodes import (
     build_final_rewards,
     build_outcome,
 )
-from confsens.errors import ConfsensError, LimitError
+from confsens.errors import ConfsensError, DataError, LimitError
 from confsens.estimators.base import Estimator, ScoringTask
 from confsens.estimators.horizons import (
     check_follow_up,
@@ -173,6 +173,14 @@ class Estimand:
         if self.fits.data.has_durations:
             raise ConfsensError(
                 "A Surv() outcome has no return to transform. Use estimate_risk()."
+            )
+        if (
+            returns.shape != self.outcome.returns.shape
+            or not np.isfinite(returns).all()
+        ):
+            raise DataError(
+                "replace_returns() needs a finite number for each of the "
+                f"{self.fits.n_episodes:,} episodes. Check the function of the returns."
             )
         rewards = build_final_rewards(returns[None].astype(float), self.outcome)
         outcome = build_outcome(self.outcome.data, [each for (each,) in rewards], None)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 
@@ -243,9 +244,13 @@ def run_estimation(
     solver: str = "newton",
 ) -> Estimation:
     """Estimate each data set's estimand at each Γ, with resolved `options`."""
-    last = [axis.select_estimand(each, axis.values[-1]) for each in estimands]
-    require_scale_defined(last[0].outcome, scale)
-    grid = _build_common_grid(last, gammas)
+    checked = [
+        axis.select_estimand(each, axis.values[index])
+        for each, index in product(estimands, axis.checked_indices)
+    ]
+    for each in checked:
+        require_scale_defined(each.outcome, scale)
+    grid = _build_common_grid(checked, gammas)
     count = len(axis.values) * len(estimands[0].cells) * grid.n_rows
     if axis.name is not None and count > MAX_STATISTICS:
         raise LimitError(

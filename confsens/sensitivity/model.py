@@ -9,6 +9,7 @@ import numpy as np
 
 from confsens.arrays import FloatArray
 from confsens.data.episodes import Regressors
+from confsens.errors import ConfsensError
 from confsens.estimators.backward_pass import PassState
 from confsens.estimators.base import Estimator
 from confsens.estimators.outcome_based import PassRequest
@@ -81,6 +82,26 @@ class SensitivityModel(ABC):
         slope is the derivative in it. The arguments broadcast. The probability must be
         increasing and concave in `risk`, at most 1, and equal to `risk` at strength 1.
         """
+
+    @np.errstate(all="ignore")
+    def check_tilt(self) -> None:
+        """Raise unless `tilt_risk` meets its conditions on a grid of arguments."""
+        risk, strength = np.broadcast_arrays(np.linspace(0, 1, 101), [[1], [1.5], [5]])
+        tilted, slope = self.tilt_risk(risk, strength)
+        changes = np.diff(tilted)
+        conditions = {
+            "finite, with a finite slope": np.isfinite(tilted + slope),
+            "equal to the risk at strength 1": np.isclose(tilted[0], risk[0]),
+            "between the risk and 1": np.isclose(tilted, np.clip(tilted, risk, 1)),
+            "increasing and concave": (changes > -1e-9).all()
+            & (np.diff(changes) < 1e-9),
+        }
+        for condition, is_met in conditions.items():
+            if not np.all(is_met):
+                raise ConfsensError(
+                    f"The probability from {type(self).__name__}.tilt_risk() must be "
+                    f"{condition}, for every risk from 0 to 1."
+                )
 
     def compute_binary_worst_case(
         self,
