@@ -65,7 +65,12 @@ from confsens.inference.estimand import Estimand, build_estimand
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.estimation import Estimation, resolve_bootstrap, run_estimation
 from confsens.inference.sampling_error import count_arms
-from confsens.inference.target import Group, Target, restrict_to_arm
+from confsens.inference.target import (
+    Group,
+    Target,
+    measure_outside_share,
+    restrict_to_arm,
+)
 from confsens.learning.policy import LearnedRules
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet
@@ -81,6 +86,7 @@ from confsens.reporting.wording import (
     describe_solver,
     format_population,
 )
+from confsens.sensitivity.model import Bound
 from confsens.validation import ROSENBAUM
 
 _REFUSALS = (DataError, LimitError, OverlapError)
@@ -125,8 +131,8 @@ class Analysis:
         Why the weights allow no conclusion about a cell.
     settings : dict
         The declared arguments, which pooling compares.
-    population : str
-        Describes the target, and is empty for everyone.
+    population, qualifier : str
+        Describe the target as a header line and as a phrase. Empty for everyone.
     model_lines, method_lines : tuple of pairs
         The start and the end of the summary's header.
     """
@@ -138,6 +144,7 @@ class Analysis:
     withheld: Mapping[int, Finding]
     settings: Mapping[str, object]
     population: str
+    qualifier: str
     model_lines: tuple[tuple[str, str], ...]
     method_lines: tuple[tuple[str, str], ...]
     episode_index: EpisodeIndex
@@ -252,15 +259,17 @@ def analyze(plan: Plan, issues_warnings: bool = True) -> Analysis:
         names = [f"{c.name}{suffix}" if len(indices) > 1 else c.name for c in cells]
         diagnostics = _diagnose_results(diagnostics, names, checked, methods)
     diagnostics = diagnose_clipping(diagnostics, cells, [r.estimand for r in checked])
-    fits = run.inputs.model.fits
+    fits, sizes = run.inputs.model.fits, _measure_cell_sizes(checked[0].estimand)
+    diagnostics = replace(diagnostics, cell_ess=float(sizes.min()))
     analysis = Analysis(
         tuple(run.results),
         cells,
         methods.gammas,
         diagnostics,
-        _find_withheld_verdicts(cells, diagnostics.findings, checked[0].estimand),
+        _find_withheld_verdicts(cells, diagnostics.findings, sizes),
         settings,
         _describe_population(run.inputs),
+        format_population(target.name, target.trim),
         tuple(describe_model(model.context, fits, run.inputs.model.outcome)),
         (
             *describe_confounding(model.context, methods.sensitivity, methods.basis),
@@ -412,18 +421,25 @@ def _diagnose_results(
     )
 
 
+def _measure_cell_sizes(estimand: Estimand) -> FloatArray:
+    """Return each cell's effective size, where the overlap table overstates it.
+
+    That is so in a subgroup, and with late censoring. Elsewhere it is infinite.
+    """
+    target = estimand.target
+    if not target.has_design and (target.populations or estimand.outcome.horizon):
+        return count_arms(estimand)["ess"].min(axis=1)
+    return np.full(len(estimand.cells), np.inf)
+
+
 def _find_withheld_verdicts(
-    cells: Sequence[Cell], findings: Sequence[Finding], estimand: Estimand
+    cells: Sequence[Cell], findings: Sequence[Finding], sizes: FloatArray
 ) -> dict[int, Finding]:
     """Return by cell the smallest effective sample, or else any absent weight."""
     reasons = [each for each in findings if each.code in ("absent_weight", "small_ess")]
     by_cell = [[r for r in reasons if r.values["name"] in c.policies] for c in cells]
-    target = estimand.target
-    # A subgroup or late censoring leaves fewer episodes than the overlap table shows.
-    if not target.has_design and (target.populations or estimand.outcome.horizon):
-        sizes = count_arms(estimand)["ess"].min(axis=1)
-        for found, size in zip(by_cell, sizes, strict=True):
-            found.append(build_finding("small_ess", ess=size))
+    for found, size in zip(by_cell, sizes, strict=True):
+        found.append(build_finding("small_ess", ess=size))
     withheld = {}
     for index, found in enumerate(by_cell):
         decisive = [r for r in found if r.values.get("ess", 0) < MIN_ESS_FOR_VERDICT]
@@ -481,6 +497,11 @@ class Inputs:
             tuple(self.policies[name] for name in names)
             for names in self.plan.policies.contrasts
         ]
+        if isinstance(estimator, Bound) and self.target.arm_mask is not None:
+            members = np.any([g.population_weights for g in self.target.groups], axis=0)
+            share = measure_outside_share(self.fits, self.policies.values(), members)
+            sensitivity = replace(estimator.sensitivity, outside_share=share)
+            estimator = replace(estimator, sensitivity=sensitivity)
         is_linear = self.plan.scale == DIFFERENCE
         return build_estimand(
             self.folds, self.outcome, estimator, contrasts, self.target, is_linear

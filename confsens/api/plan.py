@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
+from pandas.util import hash_pandas_object
 
 from confsens import validation
 from confsens.api.model import DecisionModel
@@ -359,7 +360,8 @@ def _find_action_pair(
     if len(set(labels)) < 2:
         column = model.context.specs[0].action
         raise ConfsensError(
-            f"{argument} needs {need}, to know who is treated. For those who took one "
+            f"{argument} needs {need}, to know who is treated. Recode the action as 0 "
+            "and 1, or name both arms in treatment_effect(). For those who took one "
             f'action, write target="{column} == {observed[-1]!r}".'
         )
     _require_first_propensities(model, argument)
@@ -610,7 +612,7 @@ def freeze_value(value: Any) -> Any:
         case np.ndarray():
             return freeze_value(value.tolist())
         case pd.DataFrame():
-            return int(pd.util.hash_pandas_object(value, index=False).sum())
+            return int(hash_pandas_object(value, index=False).sum())
         case _ if pd.api.types.is_scalar(value):
             return None if pd.isna(value) else value  # NaN would differ from itself
         case _Estimator():

@@ -44,6 +44,8 @@ class Diagnostics:
         changed any weight.
     tail_share : float
         The largest fraction of any score's variance that is due to one episode.
+    cell_ess : float
+        The smallest effective sample size of a subgroup or at a `Surv` horizon.
     solver : str
         The solver, its status and the result of the optimality check on all rows.
     balance : object or None
@@ -61,6 +63,7 @@ class Diagnostics:
     fit: pd.DataFrame = field(default_factory=pd.DataFrame)
     clipping: pd.DataFrame = field(default_factory=pd.DataFrame)
     tail_share: float = 0.0
+    cell_ess: float = float("inf")
     solver: str = ""
     scale: Scale = ROSENBAUM
     balance: WorstBalance | None = None
@@ -97,6 +100,7 @@ class Diagnostics:
             blocks.append(
                 build_conditions_block(
                     self.overlap,
+                    self.cell_ess,
                     self.fit,
                     self.tail_share,
                     {finding.code for finding in self.findings},

@@ -88,9 +88,8 @@ class AnalysisResult(Result):
             self._analysis.scale != DIFFERENCE,
             self.diagnostics.scale.symbol,
         )
-        return PlotSpec(
-            self._wording.axis_label, self._level, symbol, threshold, is_ratio
-        )
+        label = f"{self._wording.axis_label}\n{self._analysis.qualifier.strip()}"
+        return PlotSpec(label.strip(), self._level, symbol, threshold, is_ratio)
 
     def _iterate_scores(
         self,

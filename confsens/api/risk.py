@@ -31,6 +31,7 @@ from confsens.arrays import FloatArray, IntArray
 from confsens.errors import ConfsensError
 from confsens.estimators.horizons import count_at_risk, validate_times
 from confsens.inference.axes import RestrictedMean, Times, get_follow_up
+from confsens.inference.estimate import DIFFERENCE, ODDS_RATIO, RATIO
 from confsens.inference.sampling_error import find_members
 from confsens.models.fits import NuisanceFits
 from confsens.policies.declarations import NamedPolicies, PolicyLike
@@ -52,6 +53,12 @@ from confsens.sensitivity.model import SensitivityModel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_CONTRAST_LABELS = {
+    DIFFERENCE: "Risk difference",
+    RATIO: "Risk ratio",
+    ODDS_RATIO: "Odds ratio",
+}
 
 _MAX_POINTS = 12  # with more times, step curves are a fair picture
 
@@ -78,7 +85,8 @@ class RiskResult(AnalysisResult):
         """Return the mean time free of the event up to `horizon`, or its contrasts.
 
         It is the area under one minus the risk. Under a total effect, that includes
-        the time after a competing event.
+        the time after a competing event. A time has no odds, so curves of odds ratios
+        give the ratio of the two means.
 
         Parameters
         ----------
@@ -95,7 +103,11 @@ class RiskResult(AnalysisResult):
         axis = RestrictedMean(
             tuple(validate_times("horizon", horizon, self._fits.data))
         )
-        results = tuple(result.replace_axis(axis) for result in analysis.results)
+        scale = DIFFERENCE if analysis.scale == DIFFERENCE else RATIO
+        results = tuple(
+            result.replace_scale(scale).replace_axis(axis)
+            for result in analysis.results
+        )
         return self._build_table(replace(analysis, results=results))
 
     def select_time(self, time: float | None = None) -> BoundsResult:
@@ -353,7 +365,7 @@ def estimate_risk(
     for name in named.baseline:
         wording = replace(
             wording,
-            axis_label=f"Risk {scale.replace('_', ' ')} for {event}, against {name}",
+            axis_label=f"{_CONTRAST_LABELS[scale]} for {event}, against {name}",
             subjects=describe_contrasts(terms, "", direction, scale),
             lines=(*wording.lines, describe_contrast(name, "", direction, scale)),
         )

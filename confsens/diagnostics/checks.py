@@ -107,8 +107,11 @@ def check_estimates(names: Sequence[Hashable], result: Estimation) -> Iterator[F
         if any(policy[0].has_absent_weight for policy in pair):
             yield build_finding("bounded_absent_weight", name=name)
     fits, outcome = estimand.fits, estimand.outcome
-    policies = estimand.policies
-    if fraction := max(measure_unobservable(fits, p, outcome) for p in policies):
+    if fraction := max(
+        measure_unobservable(fits, policy, outcome, group.population_weights)
+        for policy in estimand.policies
+        for group in estimand.target.groups
+    ):
         yield build_finding("short_follow_up", fraction=min(fraction, 1))
     if estimand.estimator.is_cross_fitted and not estimand.folds.splits:
         row_count = _count_rows_per_coefficient(estimand)

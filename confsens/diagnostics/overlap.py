@@ -110,8 +110,28 @@ class TargetWeights(Weights):
     population: FloatArray | None = None
 
     @cached_property
+    def member_share(self) -> float:
+        """The share of the episodes in `population`, by which the weights are divided.
+
+        A ratio is judged and reported without that factor, as in a subset of the data.
+        """
+        if self.population is None:
+            return 1.0
+        return float(self.fits.compute_mean(1.0 * (self.population > 0)))
+
+    @property
+    def first_factor(self) -> float:
+        """The factor that takes `member_share` out of the first step's ratios."""
+        return self.member_share if self.is_treated is None else 1.0
+
+    @cached_property
     def marked(self) -> EvaluatedPolicy:
-        return mark_unsupported(self.fits, self.policy)
+        return self.mark_policy()
+
+    def mark_policy(self, fold: FoldContext | None = None) -> EvaluatedPolicy:
+        policy = _scale_first_step(self.policy, self.first_factor)
+        marked = mark_unsupported(self.fits, policy, fold)
+        return _scale_first_step(marked, 1 / self.first_factor)
 
     @cached_property
     def scale(self) -> FloatArray | float:
@@ -165,7 +185,7 @@ def diagnose_policy(
     # An estimator without propensities needs an outcome model for every decision.
     is_extrapolated = not all(e.uses_propensities for e in estimators)
     if is_extrapolated and not outcome.is_pooled:
-        marked = mark_unsupported(fits, weights.policy, FoldContext(fits))
+        marked = weights.mark_policy(FoldContext(fits))
     with np.errstate(over="ignore", invalid="ignore"):  # the caller reports overflow
         steps = [_measure_step(weights, marked, s) for s in weights.iterate_steps()]
     if is_extrapolated and outcome.is_pooled:
@@ -208,15 +228,25 @@ def _weight_target(
         shares /= fits.compute_mean(shares)
     else:  # the mean of the mask normalises the weights
         is_treated, shares = is_treated & (shares > 0), np.sign(shares)
-    first, factor = policy[0], shares[fits.steps[0].rows]
-    probabilities = {a: p * factor for a, p in first.action_probabilities.items()}
+    scaled = _scale_first_step(policy, shares[fits.steps[0].rows])
+    return TargetWeights(fits, scaled, is_treated=is_treated, population=shares)
+
+
+def _scale_first_step(policy: EvaluatedPolicy, factor: Probability) -> EvaluatedPolicy:
+    if np.all(factor == 1):
+        return policy
+    first = policy[0]
+    actions, unsupported = (
+        {action: probability * factor for action, probability in part.items()}
+        for part in (first.action_probabilities, first.unsupported_probabilities)
+    )
     first = replace(
         first,
-        action_probabilities=probabilities,
+        action_probabilities=actions,
+        unsupported_probabilities=unsupported,
         observed_probability=first.observed_probability * factor,
     )
-    scaled = (first, *policy[1:])
-    return TargetWeights(fits, scaled, is_treated=is_treated, population=shares)
+    return (first, *policy[1:])
 
 
 def _measure_step(
@@ -245,17 +275,18 @@ def _measure_step(
     if len(reach) < min(_MIN_STEP_ROWS, fits.n_episodes / 2):
         unsampled = unsupported
     minimum, maximum, min_support = _measure_propensities(weights, t, reach > 0)
+    factor = 1.0 if t else weights.first_factor
     return StepOverlap(
         step=t + 1,
         decisions=len(reach),
         followers=int(np.count_nonzero(after != 0)),
         ess=compute_effective_size(after * fits.weights),
         mean_weight=float(fits.compute_mean(after)),
-        max_weight=float(after.max()),
-        max_ratio=float(ratio.max()),
+        max_weight=float(after.max()) * weights.member_share,
+        max_ratio=float(ratio.max()) * factor,
         min_propensity=minimum,
         max_propensity=maximum,
-        min_support=min_support,
+        min_support=min(min_support / factor, 1.0),
         unsupported=unsupported,
         unsampled=float(unsampled),
         deficit=deficit,
@@ -280,7 +311,7 @@ def _measure_propensities(
     """Return the range of the propensities needed (else taken), and `min_support`."""
     fits = weights.fits
     propensities, actions = fits.propensities[step], fits.steps[step].actions
-    minimum, maximum, min_support = np.inf, 0.0, 1.0
+    minimum, maximum, min_support = np.inf, 0.0, np.inf
     for action, probability in weights.policy[step].action_probabilities.items():
         is_needed = is_reached & (probability > 0)
         if propensities.by_action is None:
@@ -497,7 +528,10 @@ def _take_worse_support(first: StepOverlap, second: StepOverlap) -> StepOverlap:
 
 
 def _diagnose_pooled(
-    name: Hashable, target: Weights, outcome: Outcome, overlaps: Sequence[StepOverlap]
+    name: Hashable,
+    target: TargetWeights,
+    outcome: Outcome,
+    overlaps: Sequence[StepOverlap],
 ) -> tuple[list[StepOverlap], list[Finding]]:
     """Return `overlaps` with the weights of a pooled outcome model, and its findings.
 
@@ -537,7 +571,7 @@ def _diagnose_pooled(
                 followers=int(np.count_nonzero(by_episode)),
                 ess=compute_effective_size(np.abs(by_episode)),
                 mean_weight=1.0,
-                max_weight=float((by_episode / shares).max()),
+                max_weight=float((by_episode / shares).max()) * target.member_share,
                 unsupported=min(unsupported + deficit, 1.0),
                 unsampled=unsampled,
                 deficit=deficit,

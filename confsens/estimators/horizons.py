@@ -153,11 +153,16 @@ def _compute_unobservable_mass(
 
 
 def measure_unobservable(
-    fits: NuisanceFits, policy: EvaluatedPolicy, outcome: Outcome
+    fits: NuisanceFits,
+    policy: EvaluatedPolicy,
+    outcome: Outcome,
+    population: FloatArray | float = 1.0,
 ) -> float:
-    """Return the fraction of the population that has no follow-up under `policy`."""
+    """Return the fraction of `population` that has no follow-up under `policy`."""
     mass = _compute_unobservable_mass(fits, policy, outcome)
-    return float(fits.compute_mean(mass)) if isinstance(mass, np.ndarray) else 0.0
+    if not isinstance(mass, np.ndarray):
+        return 0.0
+    return float(fits.compute_mean(mass * population))
 
 
 def check_follow_up(

@@ -1,5 +1,6 @@
 """The target of an analysis: over whom scores are averaged, and on which terms."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -237,6 +238,25 @@ def restrict_to_arm(
             probabilities[action] = probability if is_changed.all() else changed
     first = StepPolicy(probabilities, 1 - sum(probabilities.values(), 0.0))
     return truncate_weights(fits, (first, *policy[1:]))
+
+
+def measure_outside_share(
+    fits: NuisanceFits, policies: Iterable[EvaluatedPolicy], members: BoolArray
+) -> float:
+    """Return the largest propensity outside a policy's and a target's first action.
+
+    It is taken over the `members`, and is 0 where the target holds all other actions.
+    """
+    if fits.unconditional is None or (masks := fits.target_masks) is None:
+        return 0.0
+    by_action, largest = fits.unconditional.propensities[0].by_action or {}, 0.0
+    for action in {a for policy in policies for a in policy[0].action_probabilities}:
+        others = [other for other in by_action if other != action]
+        is_partial = members & ~masks[others].all(axis=0)
+        for other in others:
+            shares = 1 - by_action.get(action, 0.0) - by_action[other]
+            largest = shares.max(initial=largest, where=is_partial & masks[other])
+    return float(largest)
 
 
 def build_reference(policy: EvaluatedPolicy) -> EvaluatedPolicy:

@@ -155,8 +155,8 @@ NOTES = {
         "weight the lowest return, and upper ones the highest, also at {parameter} = 1."
     ),
     "short_follow_up": (
-        "{fraction:percent} of the population has no follow-up to the last time, in "
-        "some arm or subgroup. The bounds and limits allow for any outcome there, also "
+        "In some arm or subgroup, {fraction:percent} of the target has no follow-up to "
+        "the last time. The bounds and limits allow for any outcome there, also "
         "at {parameter} = 1."
     ),
     "policy_terms": (

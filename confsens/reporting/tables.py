@@ -149,6 +149,7 @@ def build_clipping_table(clipping: pd.DataFrame) -> Table:
 
 def build_conditions_block(
     overlap: pd.DataFrame,
+    cell_ess: float,
     fit: pd.DataFrame,
     tail_share: float,
     finding_codes: Collection[str],
@@ -156,7 +157,7 @@ def build_conditions_block(
 ) -> KeyValueBlock:
     """List the conditions of Theorem 3 of Namkoong et al. that the data can check."""
     conditions: dict[str, tuple[bool | None, str]] = {}
-    ess = overlap.ess.min()
+    ess = min(overlap.ess.min(), cell_ess)
     conditions["Sample size"] = ess >= MIN_ESS, f"the smallest ESS is {ess:,.0f}"
     ratio = overlap.max_ratio.max()
     text = f"the largest at any step is {_format_weight(ratio)}"

@@ -59,6 +59,10 @@ class Marginal(SensitivityModel):
         tilted = np.minimum(strength * risk, 1 - (1 - risk) / strength)
         return tilted, np.where(risk * (1 + strength) < 1, strength, 1 / strength)
 
+    def extend_strength(self, strength: FloatArray, outside_share: float) -> FloatArray:
+        """Λ limits each action against all others, so two can move by up to Λ²."""
+        return strength * (1 + (strength - 1) * outside_share)
+
     def run_general_pass(
         self, request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
     ) -> list[PassState]:

@@ -103,6 +103,14 @@ class SensitivityModel(ABC):
                     f"{condition}, for every risk from 0 to 1."
                 )
 
+    def extend_strength(self, strength: FloatArray, outside_share: float) -> FloatArray:
+        """Return the strength between an action and only some of the other actions.
+
+        The remaining actions have a propensity of at most `outside_share`. By default
+        the model limits every pair of actions, so the strength is the same.
+        """
+        return strength
+
     def compute_binary_worst_case(
         self,
         mean: FloatArray,
@@ -140,12 +148,15 @@ class Sensitivity:
         The terms in which the worst case is fitted, if the user declared any.
     penalty : float
         The ridge penalty on `bases`.
+    outside_share : float
+        For a target on the first action, as in `SensitivityModel.extend_strength`.
     """
 
     model: SensitivityModel
     powers: Mapping[int, float] = field(default_factory=dict)
     bases: Mapping[int, Regressors] = field(default_factory=dict)
     penalty: float = 0.0
+    outside_share: float = 0.0
 
     @property
     def use_hinges(self) -> bool:
@@ -157,7 +168,10 @@ class Sensitivity:
         return sorted(self.powers)
 
     def compute_strength(self, gamma: FloatArray, step: int) -> FloatArray:
-        return gamma ** self.powers[step]
+        strength = gamma ** self.powers[step]
+        if step:
+            return strength
+        return self.model.extend_strength(strength, self.outside_share)
 
     def get_basis(self, fits: NuisanceFits, step: int) -> Regressors:
         """Return the declared basis of `step`, or else its outcome model's terms."""

@@ -238,3 +238,60 @@ def test_selection_needs_one_population(model):
     result = cs.compare_policies(model, ARMS, gamma=1, subgroups="group")
     with pytest.raises(cs.ConfsensError, match="one of them as target="):
         result.select_policy()
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("is_binary", [True, False])
+def test_marginal_bounds_hold_for_a_target_of_one_among_three_actions(seed, is_binary):
+    rng = np.random.default_rng(seed)
+    common, rare = rng.uniform([0.15, 0.03], [0.4, 0.1])
+    behaviour = np.array([[common, rare], [rare, common]])
+    behaviour = np.c_[behaviour, 1 - behaviour.sum(axis=1)]
+    odds = [p / (1 - p) for p in (behaviour, behaviour.mean(axis=0))]
+    strength = np.exp(np.abs(np.log(odds[0] / odds[1])).max())
+    hidden, action, noise = np.indices((2, 3, 2)).reshape(3, -1)
+    outcome = hidden + (0 if is_binary else noise / 10)
+    data = pd.DataFrame({"a": action, "y": outcome, "w": behaviour[hidden, action]})
+    model = cs.DecisionModel(data, "a ~ 1", "y ~ 1", weights="w", folds=1)
+    table = cs.policy_bounds(
+        model,
+        cs.always(0),
+        strength,
+        target="a == 1",
+        sensitivity_model="marginal",
+        n_boot=0,
+    ).tidy()
+    truth = np.average(outcome, weights=data.w * (action == 1))
+    assert table.lower.min() <= truth <= table.upper.max()
+
+
+def test_a_small_target_has_the_overlap_of_its_own_rows():
+    rng = np.random.default_rng(0)
+    x = rng.random(5000)
+    data = pd.DataFrame({"x": x, "a": rng.integers(2, size=5000), "y": x})
+    model = cs.DecisionModel(data, "a ~ 1", "y ~ x")
+    result = cs.policy_value(model, cs.always(1), target="x < 0.015")
+    row, share = result.diagnostics.overlap.iloc[0], data.a[x < 0.015].mean()
+    assert [row.max_ratio, row.max_weight] == pytest.approx([1 / share] * 2)
+    assert [row.min_support, row.mean_weight] == pytest.approx([share, 1])
+    assert "doubtful" not in str(result.summary())
+    assert "for whom x < 0.015" in result.plot().get_xlabel()
+
+
+def test_sample_size_check_counts_the_smallest_subgroup():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"a": np.arange(400) % 2, "y": rng.normal(size=400)})
+    model = cs.DecisionModel(data.assign(g=data.index < 12), "a ~ 1", "y ~ 1")
+    summary = str(cs.treatment_effect(model, 1, 0, subgroups="g").summary())
+    assert "doubtful: the smallest ESS is 6" in summary
+
+
+def test_restricted_mean_of_odds_ratio_curves_is_a_ratio_of_means():
+    model = build_survival()
+    ratio, odds = (
+        cs.estimate_risk(model, cs.always(1), baseline=cs.always(0), scale=scale)
+        .compute_restricted_mean(2)
+        .estimate
+        for scale in ("ratio", "odds_ratio")
+    )
+    assert odds.tolist() == pytest.approx(ratio.tolist())
