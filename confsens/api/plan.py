@@ -10,7 +10,6 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
-from pandas.util import hash_pandas_object
 
 from confsens import validation
 from confsens.api.model import DecisionModel
@@ -612,7 +611,8 @@ def freeze_value(value: Any) -> Any:
         case np.ndarray():
             return freeze_value(value.tolist())
         case pd.DataFrame():
-            return int(hash_pandas_object(value, index=False).sum())
+            hashes = pd.util.hash_pandas_object(value, index=False)  # ty: ignore[not-callable]
+            return int(hashes.sum())
         case _ if pd.api.types.is_scalar(value):
             return None if pd.isna(value) else value  # NaN would differ from itself
         case _Estimator():
