@@ -17,7 +17,7 @@ class Stream(IntEnum):
     HALVES = 5
     CONTROL_VARIATE = 6
     BLOCK_ORDER = 7
-    POOLING = 15
+    JOINT_LEVEL = 8
 
 
 def make_generator(seed: int, stream: Stream, *indices: int) -> np.random.Generator:

@@ -2,11 +2,12 @@
 
 import argparse
 
-from benchmarks.coverage import effects, events, horizons, irregular, scenarios
+from benchmarks.coverage import effects, events, horizons, irregular, scenarios, widths
 from benchmarks.coverage.study import estimate_coverage
 from benchmarks.tables import print_row
 
 TABLES = {
+    "widths": widths.SCENARIOS,
     "irregular": irregular.SCENARIOS,
     **scenarios.TABLES,
     "effects": effects.SCENARIOS,
@@ -24,6 +25,7 @@ COLUMNS = {
     "too high, too low": "{too_high:.1%}, {too_low:.1%}",
     "flagged": "{flagged:.1%}",
     "SE / spread": "{se_lower:.2f}, {se_upper:.2f}",
+    "margin / 1.96 spread": "{margin_lower:.2f}, {margin_upper:.2f}",
     "median width": "{width:.3g}",
 }
 

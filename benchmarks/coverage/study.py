@@ -35,6 +35,8 @@ def estimate_coverage(
     `too_high` and `too_low` are the non-coverage rates on each side. `flagged` is the
     proportion of results with a warning. `se_lower` and `se_upper` are the ratios of
     each bound's mean standard error to its standard deviation across data sets.
+    `margin_lower` and `margin_upper` are each limit's mean distance from its bound, in
+    multiples of 1.96 of those standard deviations.
     """
     replications = Parallel(jobs)(
         delayed(_run_replication)(scenario, seed) for seed in seeds
@@ -83,4 +85,6 @@ def _summarise_replications(
         "se_lower": rows.std_error_lower.mean() / rows.lower.std(),
         "se_upper": rows.std_error_upper.mean() / rows.upper.std(),
         "width": (rows.ci_upper - rows.ci_lower).median(),
+        "margin_lower": (rows.lower - rows.ci_lower).mean() / 1.96 / rows.lower.std(),
+        "margin_upper": (rows.ci_upper - rows.upper).mean() / 1.96 / rows.upper.std(),
     }

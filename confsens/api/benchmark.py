@@ -25,7 +25,7 @@ from confsens.diagnostics.benchmarks import (
 from confsens.diagnostics.checks import Finding, build_finding, check_clusters
 from confsens.errors import ConfsensError, DataError, FormulaError
 from confsens.formula.parsing import Formula, format_term
-from confsens.inference.limits import SamplingUnits
+from confsens.inference.bootstrap import SamplingUnits
 from confsens.models.coefficients import (
     PropensityData,
     build_propensity_data,
@@ -214,11 +214,12 @@ def benchmark_gamma(
     )
     diagnostics = Diagnostics(pd.DataFrame(), findings, scale=scales[name])
     diagnostics.issue_warnings()
-    context = model.context
+    context, kind = model.context, "refit" if options.kind == "refit" else "score"
+    method = f"{kind} bootstrap, {options.n_boot:,} replicates"
     rows = (
         ("Data", describe_data(context, fits)),
         ("Logistic fit", describe_benchmark_fit(context, fitted_formula, steps)),
-        ("Intervals", describe_intervals(options)),
+        ("Intervals", describe_intervals(options, method)),
     )
     measures = tuple(_describe_measure(each, is_marginal) for each in measured)
     decision = format_decisions(steps, model.n_steps)

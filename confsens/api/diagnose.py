@@ -144,6 +144,7 @@ def diagnose(
     bootstrap: str = "auto",
     n_jobs: int = 1,
     progress: bool | None = None,
+    interval: str = "bootstrap",
 ) -> DiagnosisResult:
     """Show which policies the data can evaluate, and for whom.
 
@@ -154,7 +155,7 @@ def diagnose(
     ----------
     model : DecisionModel
     policies : policy, or dict of name to policy
-    level, n_boot, bootstrap, n_jobs, progress
+    level, interval, n_boot, bootstrap, n_jobs, progress
         Accepted so that one set of options serves every analysis. They have no
         effect here.
 
@@ -181,7 +182,7 @@ def diagnose(
     0    all     1  ward == 'b'        100          100
     """
     methods = parse_methods(model)
-    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
     plan = Plan(model, parse_policies(policies), methods, intervals)
     inputs, fits, history = prepare_inputs(plan), model.fits, model.context.history
     evaluated = inputs.policies

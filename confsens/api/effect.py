@@ -315,6 +315,7 @@ def treatment_effect(
     bootstrap: str = "auto",
     n_jobs: int = 1,
     progress: bool | None = None,
+    interval: str = "bootstrap",
 ) -> EffectResult:
     """Estimate and bound the effect of one action against another.
 
@@ -347,7 +348,7 @@ def treatment_effect(
         As in `policy_bounds`.
     sensitivity_model
         As in `policy_bounds`.
-    level, n_boot, bootstrap, n_jobs, progress
+    level, interval, n_boot, bootstrap, n_jobs, progress
         As in `policy_bounds`.
 
     Returns
@@ -377,7 +378,7 @@ def treatment_effect(
         penalty=penalty,
         normalize=normalize,
     )
-    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
     arms = parse_arms(treated, control)
     population = parse_target(model, arms, target, trim, subgroups, by)
     analysis = analyze(Plan(model, arms, methods, intervals, population, scale))

@@ -23,6 +23,7 @@ from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError
 from confsens.formula.frames import NewData, coerce_new_data
+from confsens.inference.bootstrap import DEFAULT_REPLICATES
 from confsens.inference.limits import BoundCurves
 from confsens.learning import training
 from confsens.learning.objective import Objective
@@ -32,14 +33,16 @@ from confsens.learning.training import Gain
 from confsens.policies.declarations import Observed
 from confsens.reporting import learning as reporting
 from confsens.reporting.summary import Block, KeyValueBlock, Summary, TextBlock
-from confsens.reporting.wording import describe_confounding, format_return_name
+from confsens.reporting.wording import (
+    describe_confounding,
+    describe_intervals,
+    format_return_name,
+)
 from confsens.sensitivity.tight import TightBound
 from confsens.validation import validate_flag, validate_integer, validate_step
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_SELECTION_REPLICATES = 999  # the default n_boot
 
 
 def learn_policy(
@@ -65,6 +68,7 @@ def learn_policy(
     bootstrap: str = "auto",
     n_jobs: int = 1,
     progress: bool | None = None,
+    interval: str = "bootstrap",
 ) -> LearnedPolicy:
     """Learn the policy with the best value, or the best worst case under confounding.
 
@@ -113,7 +117,7 @@ def learn_policy(
         As in `policy_bounds`.
     sensitivity_model
         As in `policy_bounds`.
-    level, n_boot, bootstrap, n_jobs, progress
+    level, interval, n_boot, bootstrap, n_jobs, progress
         As in `policy_bounds`, for the comparison with observed practice. With
         `n_boot=0` no limits are reported, and the test of the gain uses 999 replicates.
 
@@ -152,7 +156,7 @@ def learn_policy(
         gamma_power=gamma_power,
         penalty=penalty,
     )
-    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
     context, sign = model.context, 1.0 if model.higher_is_better else -1.0
     learner = training.parse_learner(method, depth, min_leaf, methods.solver, sign)
     if len(methods.gammas) > 1:
@@ -201,6 +205,12 @@ def learn_policy(
             *analysis.model_lines,
             *reporting.describe_learner(objective, learner, rules, return_name),
             *describe_confounding(context, methods.sensitivity, basis),
+            (
+                "Intervals",
+                describe_intervals(
+                    analysis.results[0].options if gain.has_limits else intervals
+                ),
+            ),
         ),
         _table=table,
         _comparison=report.build_blocks(rules._steps[0], shares),
@@ -225,14 +235,14 @@ def _estimate_gain(
     plan: Plan, rules: LearnedRules, objective: Objective
 ) -> tuple[Analysis, Gain]:
     """Run `plan` out of fold, and for any limits on the final rules in sample too."""
-    has_limits = plan.intervals.n_boot > 0
+    has_limits = plan.intervals.n_boot > 0 or plan.intervals.is_wald
     if objective.requires_gain and not has_limits:
         # n_boot=0 omits the reported limits, but must not change the returned policy.
-        intervals = replace(plan.intervals, n_boot=_SELECTION_REPLICATES, kind="auto")
+        intervals = replace(plan.intervals, n_boot=DEFAULT_REPLICATES, kind="auto")
         plan = replace(plan, intervals=intervals)
     analysis = analyze(plan, issues_warnings=False)
     analyses = [analysis]
-    if plan.intervals.n_boot:
+    if has_limits or objective.requires_gain:
         final = parse_contrasts(rules.drop_fold_rules(), Observed())
         inputs = prepare_inputs(replace(plan, policies=final))
         # Only errors matter here, and imbalance is never one.

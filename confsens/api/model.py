@@ -48,8 +48,7 @@ from confsens.models.folds import (
     FoldContext,
     FoldSet,
     RowSelection,
-    choose_fold_count,
-    choose_repeat_count,
+    choose_split_counts,
     make_splits,
 )
 from confsens.models.recalibration import recalibrate_models
@@ -132,8 +131,9 @@ class DecisionModel:
         outcome model. Only uncensored rows count, a cluster counts once, and a binary
         outcome counts by its rarer value.
     repeats : int, optional
-        Splits to average over: by default 5 up to 2,000 episodes, falling to 1 above
-        5,000.
+        Splits to average over: by default as many as make their noise a twentieth of a
+        standard error, up to 10 and to 30,000 / episodes. With a scikit-learn model,
+        5 up to 2,000 episodes, falling to 1 above 5,000.
     seed : int, default 0
         For folds and the bootstrap. Row order does not matter.
 
@@ -240,10 +240,9 @@ class DecisionModel:
         vars(self).update(_direction=direction, higher_is_better=direction is not False)
         returns_outcome = assemble_outcome(context)
         episodes = returns_outcome.data
-        repeats = repeats or choose_repeat_count(episodes.n_episodes)
-        folds = folds or choose_fold_count(
-            returns_outcome, _read_horizon(context, episodes)
-        )
+        horizon = _read_horizon(context, episodes)
+        default_folds, default_repeats = choose_split_counts(returns_outcome, horizon)
+        folds, repeats = folds or default_folds, repeats or default_repeats
         splits = make_splits(episodes, folds, repeats, seed)
         fits = replace(
             fit_nuisance_models(episodes, episodes.weights, splits, seed),

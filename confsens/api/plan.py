@@ -32,8 +32,8 @@ from confsens.estimators.outcome_based import (
 )
 from confsens.formula.parsing import Expression, Formula
 from confsens.inference.axes import Axis
+from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.estimate import DIFFERENCE, EFFECT_SCALES
-from confsens.inference.limits import BootstrapOptions
 from confsens.inference.target import Population
 from confsens.learning.policy import LearnedRules
 from confsens.parallel import ParallelConfig
@@ -222,6 +222,7 @@ def parse_intervals(
     bootstrap: str = "auto",
     n_jobs: int = 1,
     progress: bool | None = None,
+    interval: str = "bootstrap",
 ) -> BootstrapOptions:
     n_boot = validation.validate_integer("n_boot", n_boot, 0)
     if n_boot == 1:
@@ -242,7 +243,9 @@ def parse_intervals(
         )
     if progress is not None:
         progress = validation.validate_flag("progress", progress)
-    return BootstrapOptions(level, n_boot, kind, ParallelConfig(int(n_jobs), progress))
+    interval = validation.validate_choice("interval", interval, ("bootstrap", "wald"))
+    parallel = ParallelConfig(int(n_jobs), progress)
+    return BootstrapOptions(level, n_boot, kind, parallel, interval == "wald")
 
 
 def parse_methods(
@@ -589,6 +592,7 @@ def list_settings(plan: Plan) -> dict[str, Any]:
         ),
         "level": plan.intervals.level,
         "n_boot": plan.intervals.n_boot,
+        "interval": "wald" if plan.intervals.is_wald else "bootstrap",
     }
 
 

@@ -48,6 +48,7 @@ def policy_value(
     bootstrap: str = "auto",
     n_jobs: int = 1,
     progress: bool | None = None,
+    interval: str = "bootstrap",
 ) -> ValueResult:
     """Estimate each policy's mean return, assuming no hidden confounding.
 
@@ -64,7 +65,7 @@ def policy_value(
     target, trim, subgroups
         As in `treatment_effect`. Here "treated", "control", "overlap" and `trim` need
         first actions of 0 and 1. With `subgroups`, tables have a `subgroup` column.
-    level, n_boot, bootstrap, n_jobs, progress
+    level, interval, n_boot, bootstrap, n_jobs, progress
         As in `policy_bounds`.
 
     Returns
@@ -81,7 +82,7 @@ def policy_value(
     50.0
     """
     methods = replace(parse_methods(model), estimators=parse_estimators(estimator))
-    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
     named = parse_policies(policies)
     population = parse_target(model, named, target, trim, subgroups)
     analysis = analyze(Plan(model, named, methods, intervals, population))
@@ -115,6 +116,7 @@ def policy_bounds(
     bootstrap: str = "auto",
     n_jobs: int = 1,
     progress: bool | None = None,
+    interval: str = "bootstrap",
 ) -> BoundsResult:
     """Bound each policy's value, allowing for hidden confounding of strength Γ.
 
@@ -157,8 +159,13 @@ def policy_bounds(
     level : float, default 0.95
         The interval runs from the lower bound's lower limit to the upper bound's upper
         limit, each at (1 − level)/2.
+    interval : {"bootstrap", "wald"}
+        The bootstrap allows for skewness, rare events and heavy tails. "wald" is each
+        bound ∓ z times its standard error, on the log scale for ratios. It matches
+        other software, but is too narrow in those cases.
     n_boot : int, default 999
-        Bootstrap replicates; 0 gives no intervals, nor errors that need refits.
+        Replicates of the refit bootstrap; the score bootstrap needs none. 0 gives no
+        bootstrap intervals, nor errors that need refits.
     bootstrap : {"auto", "scores", "refit"}
         Reweight the scores, or refit every model. "auto" refits only where it must,
         and there "scores" is an error: it would ignore a scikit-learn model's error.
@@ -193,7 +200,7 @@ def policy_bounds(
         penalty=penalty,
         normalize=normalize,
     )
-    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
     named = parse_policies(policies)
     population = parse_target(model, named, target, trim, subgroups)
     analysis = analyze(Plan(model, named, methods, intervals, population))
@@ -230,6 +237,7 @@ def compare_policies(
     bootstrap: str = "auto",
     n_jobs: int = 1,
     progress: bool | None = None,
+    interval: str = "bootstrap",
 ) -> ComparisonResult:
     """Bound each policy's value minus a baseline's, on paired scores.
 
@@ -256,7 +264,7 @@ def compare_policies(
         As in `policy_bounds`.
     sensitivity_model
         As in `policy_bounds`.
-    level, n_boot, bootstrap, n_jobs, progress
+    level, interval, n_boot, bootstrap, n_jobs, progress
         As in `policy_bounds`.
 
     Returns
@@ -287,7 +295,7 @@ def compare_policies(
         penalty=penalty,
         normalize=normalize,
     )
-    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
     named = parse_contrasts(policies, baseline)
     population = parse_target(model, named, target, trim, subgroups)
     analysis = analyze(Plan(model, named, methods, intervals, population, scale))

@@ -277,6 +277,7 @@ def estimate_risk(
     bootstrap: str = "auto",
     n_jobs: int = 1,
     progress: bool | None = None,
+    interval: str = "bootstrap",
 ) -> RiskResult:
     """Estimate and bound the probability of the event by each time, under each policy.
 
@@ -304,7 +305,7 @@ def estimate_risk(
         curve. Only "dr" has bounds.
     competing_effect : {"total", "direct"}, optional
         By default, that of `model`.
-    level, n_boot, bootstrap, n_jobs, progress
+    level, interval, n_boot, bootstrap, n_jobs, progress
         As in `policy_bounds`.
 
     Returns
@@ -333,7 +334,7 @@ def estimate_risk(
         estimator=estimator,
         gamma_power=gamma_power,
     )
-    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
+    intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
     if model.fits.data.follow_up is None:
         raise ConfsensError(
             "estimate_risk() needs a time to an event. Write the outcome as "

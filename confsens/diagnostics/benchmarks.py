@@ -25,13 +25,13 @@ from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero, mak
 from confsens.data.covariates import DesignSplit, encode_distinct_rows
 from confsens.estimators.weights import compute_effective_size
 from confsens.formula.design import Design
-from confsens.inference.limits import (
+from confsens.inference.bootstrap import (
     BootstrapOptions,
     SamplingUnits,
-    compute_t_quantile,
     run_refit_bootstrap,
     run_score_bootstrap,
 )
+from confsens.inference.limits import compute_t_quantile
 from confsens.models.coefficients import (
     DIVERGENT_VARIANCE,
     LogisticModel,

@@ -73,6 +73,8 @@ class Estimator(ABC):
         Whether it reads the covariates of the outcome formula.
     is_range_preserving : bool
         Whether an estimate is clipped to the range of a binary return.
+    has_clipped_bounds : bool
+        Whether its bounds are clipped to the range of the observed rewards.
     is_normalized_by_step : bool
         Whether it divides each step's importance weights by their mean.
     supports_durations : bool
@@ -90,6 +92,7 @@ class Estimator(ABC):
     uses_propensities: ClassVar[bool] = True
     uses_outcome_model: ClassVar[bool] = True
     is_range_preserving: ClassVar[bool] = True
+    has_clipped_bounds: ClassVar[bool] = False
     is_normalized_by_step: ClassVar[bool] = False
     supports_durations: ClassVar[bool] = False
     default_bound: ClassVar[str | None] = None

@@ -3,6 +3,9 @@
 The pass runs once in every fold, and each fold scores its test episodes. For the
 influence, one in-sample pass at Γ = 1 is differentiated in reverse mode, which runs
 from the first step to the last.
+
+A formula's in-sample residuals understate the noise by their leverage, and out-of-fold
+ones overstate it by as much. So the influence values use the mean of both scores.
 """
 
 from collections import defaultdict
@@ -34,6 +37,7 @@ from confsens.estimators.weights import (
     compute_action_ratio,
     compute_importance_ratio,
     list_stage_weights,
+    select_taken,
 )
 from confsens.models.folds import FoldContext, FoldSet
 from confsens.models.pooled import PooledAdjoint
@@ -93,7 +97,8 @@ def cross_fit(
 ) -> list[Scores]:
     """Return each policy's out-of-fold scores."""
     # These come first, so that their arrays are freed before the scores fill memory.
-    corrections = list_pass_corrections(task, options)
+    share = _choose_in_sample_share(task, options)
+    corrections = list(list_pass_corrections(task, options, share))
     score_folds = partial(_score_folds, task, run_pass, options)
     results = task.parallel.map_jobs(
         score_folds, list_fold_batches(task), "cross-fitting"
@@ -114,7 +119,22 @@ def cross_fit(
             logs[scores.policy] += scores.log
     for total in totals.values() if len(task.folds.splits) > 1 else ():
         total /= len(task.folds.splits)
+    for index, total in totals.items():
+        if (correction := corrections[index]) is not None and share:
+            assert task.multipliers is not None
+            replaced = share * task.multipliers * total[0]
+            corrections[index] = correction - replaced[:, None]
     return list(map(Scores, totals.values(), logs, corrections, strict=True))
+
+
+def _choose_in_sample_share(task: ScoringTask, options: PassOptions) -> float:
+    """Return the weight of the in-sample score in the influence values.
+
+    It is 0 unless every fold fits each step's own formula to the same policy.
+    """
+    is_formula = not (task.fits.data.has_outcome_estimator or task.outcome.is_pooled)
+    is_cross_fitted = bool(task.folds.splits) and task.folds.training_folds is None
+    return 0.5 * (is_formula and is_cross_fitted and not options.use_fitted_values)
 
 
 def list_fold_batches(task: ScoringTask) -> list[slice]:
@@ -212,15 +232,17 @@ def _score_bounds(
 
 
 def list_pass_corrections(
-    task: ScoringTask, options: PassOptions
+    task: ScoringTask, options: PassOptions, share: float = 0.0
 ) -> Sequence[FloatArray | None]:
-    """Return each policy's `Scores.nuisance_correction`."""
+    """Return each policy's nuisance correction, plus `share` of its in-sample score."""
     if task.multipliers is None:
         return [None] * len(task.policies)
     options, corrections = _choose_hinges(task, options), []
     for index, policy in enumerate(task.policies):
-        compute = partial(_sum_corrections, task, task.multipliers, policy, options)
-        key = compute_digest(policy, task.outcome, options)
+        compute = partial(
+            _sum_corrections, task, task.multipliers, policy, options, share
+        )
+        key = compute_digest(policy, task.outcome, options, share)
         corrections.append(task.corrections.get_or_compute(key, compute)[:, None])
         if not shares_actions(policy, task.policies[index + 1 :]):
             task.folds.in_sample.folds[0].trim_cache(len(task.folds.folds))
@@ -233,6 +255,7 @@ def _sum_corrections(
     multipliers: FloatArray,
     policy: EvaluatedPolicy,
     options: PassOptions,
+    share: float,
 ) -> FloatArray:
     """Use one in-sample pass, unless each fold evaluates a rule of its own."""
     folds, outcome = task.folds, task.outcome
@@ -243,7 +266,7 @@ def _sum_corrections(
 
     def compute_correction(fold: FoldContext, multipliers: FloatArray) -> FloatArray:
         backward_pass = BackwardPass([fold], policy, outcome, options)
-        correction, gradient = _differentiate_pass(backward_pass, multipliers)
+        correction, gradient = _differentiate_pass(backward_pass, multipliers, share)
         # The propensities' term lowers the variance: too much, with a worse stand-in.
         if not (options.use_fitted_values or has_estimator):
             split = folds.splits[0] if folds.splits else None
@@ -262,9 +285,12 @@ def _sum_corrections(
 
 
 def _differentiate_pass(
-    backward_pass: BackwardPass, multipliers: FloatArray
+    backward_pass: BackwardPass, multipliers: FloatArray, share: float
 ) -> tuple[FloatArray, PropensityGradient]:
-    """Return the outcome models' influence, and the gradient in the propensities."""
+    """Return the outcome models' influence, and the gradient in the propensities.
+
+    The influence includes `share` of the pass's own scores.
+    """
     (fold,), policy = backward_pass.folds, backward_pass.policy
     fits, outcome = fold.fits, backward_pass.outcome
     # The derivatives of the estimates in the step's fitted value v and score g.
@@ -278,6 +304,9 @@ def _differentiate_pass(
     for (inputs,) in backward_pass.record_inputs():
         t, step = inputs.step, policy[inputs.step]
         rows, actions = fits.steps[t].rows, fits.steps[t].actions
+        if share and not t:
+            scores = inputs.merge_update(inputs.apply_policy()).dr_score[0]
+            correction += share * multipliers * scores
         value, score = take_rows(value_adjoint, rows), take_rows(score_adjoint, rows)
         if step.action_probabilities:
             weighted = score * compute_action_ratio(fits, policy, t)
@@ -285,8 +314,12 @@ def _differentiate_pass(
                 action: (value + score) * probability - weighted * (actions == action)
                 for action, probability in step.action_probabilities.items()
             }
+            taken = score * select_taken(fits, t, step.action_probabilities)
             target_adjoint, influence, predicted = _backpropagate_regression(
-                inputs.regression, adjoints, pooled
+                inputs.regression,
+                adjoints,
+                pooled,
+                (taken, weighted) if share else None,
             )
             correction[:, rows] += influence
             gradient.taken[t] = weighted * (predicted - inputs.incoming.dr_score[0])
@@ -302,7 +335,10 @@ def _differentiate_pass(
                 for a in fits.observed_actions[t]
             }
             value, influence, predicted = _backpropagate_regression(
-                update.regression, adjoints, pooled
+                update.regression,
+                adjoints,
+                pooled,
+                (score, weighted) if share else None,
             )
             value += adjoint * ~is_reached
             correction[:, rows] += influence
@@ -320,8 +356,13 @@ def _backpropagate_regression(
     regression: OutcomeRegression,
     adjoints: Mapping[int, FloatArray],
     pooled: PooledAdjoint | None,
+    score_weights: tuple[FloatArray, FloatArray] | None,
 ) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """Return the target's adjoint, the influence, and the fit for the action taken."""
+    """Return the target's adjoint, the influence, and the fit for the action taken.
+
+    A cross-fitted score has `score_weights` on that fit and on its residual. An exactly
+    fitted row has no residual in sample, so its influence gets a typical one.
+    """
     rows = regression.fold.get_all_rows(regression.step)
     predicted = np.zeros(len(rows.actions))
     for action in adjoints:
@@ -331,8 +372,14 @@ def _backpropagate_regression(
         zeros = np.zeros((len(pooled.influence), len(predicted)))
         return zeros, zeros.copy(), predicted
     assert isinstance(regression, FormulaRegression)
-    target_adjoint, residuals = regression.backpropagate_adjoints(adjoints)
-    return target_adjoint, target_adjoint * residuals, predicted
+    held_out = None if score_weights is None else np.subtract(*score_weights)
+    target_adjoint, residuals, is_exact = regression.backpropagate_adjoints(
+        adjoints, held_out=held_out
+    )
+    influence = target_adjoint * residuals
+    if score_weights is not None:
+        influence[:, is_exact] += score_weights[1][:, is_exact] * residuals[is_exact]
+    return target_adjoint, influence, predicted
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

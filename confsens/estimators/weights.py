@@ -632,7 +632,7 @@ def widen_for_absent_weight(
     if not (has_rows and policy[0].has_absent_weight):
         return scores
     totals = np.zeros((2, fits.n_episodes))
-    extremes = _list_extreme_returns(outcome)
+    extremes = list_extreme_returns(outcome)
     for weights in Weights(fits, policy, outcome).iterate_steps():
         (rewards,) = outcome.rewards[weights.step]
         observed = rewards * outcome.horizon_weights * weights.after[: len(rewards)]
@@ -648,7 +648,7 @@ def widen_for_absent_weight(
     return replace(scores, values=values, nuisance_correction=correction)
 
 
-def _list_extreme_returns(outcome: Outcome) -> list[FloatArray]:
+def list_extreme_returns(outcome: Outcome) -> list[FloatArray]:
     """Return by step the (2, 1) lowest and highest return to go of any trajectory.
 
     An absent trajectory can join rewards that no episode had together.

@@ -10,13 +10,9 @@ import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, make_chunks
 from confsens.estimators.scores import BoundGrid
+from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.estimate import DIFFERENCE, Estimate, select_rows
-from confsens.inference.limits import (
-    BootstrapDistribution,
-    BootstrapDraws,
-    BoundCurves,
-    Limits,
-)
+from confsens.inference.limits import BoundCurves, Limits, SamplingDistribution
 
 _MAX_NODES = 4
 _ROOT_ITERATIONS = 6
@@ -242,7 +238,7 @@ class CriticalSearch:
     """The search for where each term's bound and two limits reach `threshold`."""
 
     curves: BoundCurves
-    draws: BootstrapDraws
+    options: BootstrapOptions
     threshold: float
     scale: str
 
@@ -272,7 +268,7 @@ class CriticalSearch:
         grid: BoundGrid,
     ) -> FloatArray:
         """Return the (3, terms) log Γ at which the curves cross."""
-        options, limits = self.draws.options, self.curves.raw_limits
+        options, limits = self.options, self.curves.raw_limits
         pairs = [(estimate.value, estimate.value)]
         if not options.n_boot:
             distances = self._measure_rows(pairs, grid, is_above)
@@ -323,11 +319,11 @@ class CriticalSearch:
     ) -> FloatArray:
         """Return the distances of the bounds, and of the pointwise and joint limits."""
         estimate = select_rows(estimate, _find_rows(grid, is_above))
-        distribution = BootstrapDistribution(estimate, self.draws)
+        distribution = SamplingDistribution(estimate, self.options)
         # Between the table's values of Γ, its joint level is interpolated.
         gammas = grid.row_gammas[grid.lower_rows]
         joint = np.interp(gammas, self.curves.gammas, self.curves.joint_levels)
-        limits = map(distribution.compute_limits, (self.draws.options.level, joint))
+        limits = map(distribution.compute_limits, (self.options.level, joint))
         pairs = [(estimate.value, estimate.value), *limits]
         return self._measure_distances(pairs, is_above)
 

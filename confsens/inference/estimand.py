@@ -8,7 +8,7 @@ from itertools import chain, product
 import numpy as np
 
 from confsens.arrays import ALL_ROWS, BoolArray, FloatArray
-from confsens.cache import Cache
+from confsens.cache import Cache, compute_digest
 from confsens.data.episodes import (
     EvaluatedPolicy,
     Outcome,
@@ -28,14 +28,19 @@ from confsens.estimators.weights import (
     Weights,
     has_pooled_table,
     has_ratio_deficit,
+    list_extreme_returns,
     mark_unsupported,
     measure_weight_deficit,
     truncate_weights,
     widen_for_absent_weight,
 )
+from confsens.inference.bootstrap import SamplingUnits
 from confsens.inference.estimate import DIFFERENCE, clip_means, divide_means
-from confsens.inference.limits import SamplingUnits
-from confsens.inference.tails import EventModel, find_event_range
+from confsens.inference.tails import (
+    EventModel,
+    find_event_range,
+    measure_tail_heaviness,
+)
 from confsens.inference.target import Group, Target, build_reference
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldSet
@@ -135,6 +140,13 @@ class Estimand:
             minimum, maximum = self.outcome.binary_range or (-np.inf, np.inf)
         return self.convert_range(minimum, maximum)
 
+    @property
+    def bound_range(self) -> tuple[float, float]:
+        """The range of the returns that the observed rewards can add up to."""
+        if not self.estimator.has_clipped_bounds:
+            return -np.inf, np.inf
+        return self.convert_range(*list_extreme_returns(self.outcome)[0][:, 0].tolist())
+
     def convert_range(self, minimum: float, maximum: float) -> tuple[float, float]:
         """Return the estimand's range, given that of the returns."""
         if self.has_baseline:
@@ -158,6 +170,23 @@ class Estimand:
         if event_range is None:
             return None
         return EventModel(self.folds, self.sensitivity, grid, event_range, self.outcome)
+
+    def measure_tail_heaviness(self) -> float:
+        """Return the share of the allowance for a heavy tail that the limits get."""
+        if find_event_range(self.outcome) is not None:
+            return 1.0
+        step_count = len(self.outcome.data.steps)
+        inputs = (
+            self.outcome,
+            self.policies if self.estimator.uses_propensities else [],
+            [g.population_weights for g in self.target.groups if g.population],
+            sorted({0, *(t for t in self.confounded_steps[-1:] if t < step_count)}),
+            self.estimator.is_weighting,
+        )
+        return self.folds.cache.get_or_compute(
+            ("tail", compute_digest(*inputs)),
+            partial(measure_tail_heaviness, self.fits, *inputs),
+        )
 
     def replace_outcome(self, outcome: Outcome) -> Estimand:
         """Return the same contrasts for another outcome, which may end earlier."""

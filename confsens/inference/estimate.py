@@ -1,9 +1,7 @@
 """An estimate with its influence values, its ratio scales, and Rubin's rules.
 
-Ratios and odds ratios of a contrast's two arms.
-
-Limits come from those of the arms and of their difference, so they inherit the
-allowances for rare events and tails, and exist where an arm has no event.
+A ratio's limits come from those of its arms and of their difference, so they inherit
+the allowances for rare events and tails, and exist where an arm has no event.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,10 +11,9 @@ from typing import Any
 import numpy as np
 import scipy
 
-from confsens.arrays import FloatArray, IntArray, RowIndex
+from confsens.arrays import FloatArray, IntArray, RowIndex, divide_or_zero
 from confsens.data.episodes import Outcome
 from confsens.errors import DataError
-from confsens.randomness import Stream, make_generator
 
 DIFFERENCE = "difference"
 
@@ -37,6 +34,11 @@ class Estimate:
         It is 0 for a term that the data cannot estimate.
     feasible_range : (terms, 2) array
         The lowest and highest value possible, which may be infinite.
+    bound_range : (terms, 2) array
+        The range to which the bounds are clipped, but not the limits.
+    is_binomial : bool
+        Whether the units are episodes with a return of two values. The variance then
+        follows from the mean, so Student's distribution does not apply.
     components : tuple of Estimate
         Estimates that sum to this one. The sums of their limits are limits too.
     arms : tuple of Estimate
@@ -57,11 +59,28 @@ class Estimate:
     tail_excess: FloatArray
     degrees_of_freedom: FloatArray
     feasible_range: FloatArray
+    bound_range: FloatArray
+    is_binomial: bool = False
     components: tuple[Estimate, ...] = ()
     arms: tuple[Estimate, ...] = ()
     effect_scale: str = DIFFERENCE
     difference: Estimate | None = None
     imputations: tuple[Estimate, ...] = ()
+
+    def compute_loadings(self) -> FloatArray:
+        """Return (terms, rows, any) values whose inner products are the covariances.
+
+        On a ratio scale, they are those of the logarithms.
+        """
+        if parts := self.imputations:
+            within = [each.compute_loadings() / np.sqrt(len(parts)) for each in parts]
+            between = np.moveaxis(_scale_deviations(parts), 0, -1)
+            return np.concatenate([*within, between], axis=-1)
+        errors = self.refit_errors if self.refit_errors.size else self.influence
+        errors = errors - errors.mean(axis=-1, keepdims=True)
+        norms = np.linalg.norm(errors, axis=-1)
+        scales = np.where(np.isfinite(self.std_error), self.std_error, norms)
+        return errors * divide_or_zero(scales, norms)[..., None]
 
     def map_field(
         self, name: str, function: Callable[[FloatArray], FloatArray]
@@ -87,7 +106,7 @@ def select_rows(estimate: Estimate, rows: IntArray) -> Estimate:
     terms = np.arange(len(rows))[:, None]
 
     def select_array(name: str, arrays: Sequence[FloatArray]) -> FloatArray:
-        has_rows = name not in ("degrees_of_freedom", "feasible_range")
+        has_rows = name not in ("degrees_of_freedom", "feasible_range", "bound_range")
         return arrays[0][terms, rows] if has_rows else arrays[0]
 
     return _combine_arrays([estimate], select_array)
@@ -185,6 +204,8 @@ def convert_to_ratio(difference: Estimate, scale: str, tolerance: float) -> Esti
         - 2 * slopes[0] * slopes[1] * _compute_covariance(difference)
     )
 
+    extremes = divide_means(first.bound_range, second.bound_range[:, ::-1], scale)
+
     def linearize_errors(left: FloatArray, right: FloatArray) -> FloatArray:
         return slopes[0, ..., None] * left - slopes[1, ..., None] * right
 
@@ -196,6 +217,7 @@ def convert_to_ratio(difference: Estimate, scale: str, tolerance: float) -> Esti
         np.zeros_like(difference.tail_excess),
         difference.degrees_of_freedom,
         np.tile([0.0, np.inf], (len(difference.value), 1)),
+        np.where(np.isnan(extremes), [0.0, np.inf], extremes),
         effect_scale=scale,
         difference=difference,
     )
@@ -204,7 +226,7 @@ def convert_to_ratio(difference: Estimate, scale: str, tolerance: float) -> Esti
 def list_ratio_sources(ratio: Estimate) -> list[Estimate]:
     """Return the estimates whose limits `compute_ratio_limits` takes."""
     assert ratio.difference is not None
-    return [*ratio.difference.arms, replace(ratio.difference, components=())]
+    return [*ratio.difference.arms, ratio.difference]
 
 
 def compute_ratio_limits(
@@ -213,7 +235,8 @@ def compute_ratio_limits(
     """Return the extreme ratios on an ellipse that touches each arm's limits.
 
     For a ratio of means that is Fieller's interval with the variances recovered from
-    the limits (MOVER). `source_limits` has shape (3, 2, terms, rows).
+    the limits (MOVER). The ellipse reaches the difference's limit and is cut off there,
+    so both scales agree about the null. `source_limits` has shape (3, 2, terms, rows).
     """
     assert ratio.difference is not None
     scale, (first, second) = ratio.effect_scale, ratio.difference.arms
@@ -254,16 +277,26 @@ def _find_lowest_ratio(
     below = np.maximum(means[0] - numerator_lower, 0)
     above = np.maximum(denominator_upper - means[1], 0)
     margin = np.maximum(means[0] - means[1] - difference_lower, 0)
-    # The ellipse must reach the difference's limit too. That limit allows for a rare
-    # event among the few episodes on which two similar policies differ.
+    # The difference's limit allows for a rare event among the few episodes on which
+    # two similar policies differ, so it can need a lower correlation.
+    below = np.maximum(below, margin - above)
     implied = (below**2 + above**2 - margin**2) / (2 * below * above)
     phase = np.arccos(np.nan_to_num(np.fmin(correlation, implied)).clip(-1, 1))
-    ratios = divide_means(
-        means[0, ..., None] - below[..., None] * np.cos(_ANGLES),
-        means[1, ..., None] - above[..., None] * np.cos(_ANGLES - phase[..., None]),
-        scale,
+    # At this angle the difference is lowest.
+    tangent = np.arctan2(-above * np.sin(phase), below - above * np.cos(phase))
+    angles = tangent[..., None] + _ANGLES
+    denominators = means[1, ..., None] - above[..., None] * np.cos(
+        angles - phase[..., None]
     )
-    lowest = np.minimum(ratios.min(axis=-1), divide_means(means[0], means[1], scale))
+    denominators = clip_means(denominators, scale)
+    numerators = np.maximum(
+        means[0, ..., None] - below[..., None] * np.cos(angles),
+        denominators + difference_lower[..., None],
+    )
+    ratios = divide_means(numerators, denominators, scale)
+    # Equal means of 0 or 1 have any ratio, unless the difference excludes them.
+    undefined = np.where(difference_lower > 0, np.inf, 0.0)[..., None]
+    lowest = np.where(np.isnan(ratios), undefined, ratios).min(axis=-1)
     return np.where(np.isfinite(lowest), lowest, 0.0)
 
 
@@ -277,7 +310,6 @@ def pool_estimates(estimates: Sequence[Estimate]) -> Estimate:
         return first
     within = np.mean([e.std_error**2 for e in estimates], axis=0)
     between = _compute_between_variance(estimates)
-    ranges = np.array([e.feasible_range for e in estimates])
     differences = [e.difference for e in estimates if e.difference is not None]
     arms = zip(*(e.arms for e in estimates), strict=True)
     return replace(
@@ -290,7 +322,8 @@ def pool_estimates(estimates: Sequence[Estimate]) -> Estimate:
         degrees_of_freedom=_compute_degrees_of_freedom(estimates, within, between)[
             :, 0
         ],
-        feasible_range=np.c_[ranges[..., 0].min(axis=0), ranges[..., 1].max(axis=0)],
+        feasible_range=_join_ranges([e.feasible_range for e in estimates]),
+        bound_range=_join_ranges([e.bound_range for e in estimates]),
         components=(),
         arms=tuple(map(pool_estimates, arms)),
         difference=pool_estimates(differences) if differences else None,
@@ -340,16 +373,8 @@ def pool_limits(
     )
 
 
-def pool_errors(
-    pooled: Estimate, errors: Sequence[FloatArray], seed: int
-) -> FloatArray:
-    """Return replicates with Rubin's total covariance, from each imputation's."""
-    count, replicate_count = len(errors), errors[0].shape[-1]
-    mixed = np.empty_like(errors[0])
-    for index, part in enumerate(errors):
-        mixed[..., index::count] = part[..., index::count]
-    draws = make_generator(seed, Stream.POOLING).normal(size=(count, replicate_count))
-    return mixed + np.tensordot(_scale_deviations(pooled.imputations), draws, (0, 0))
+def _join_ranges(ranges: Sequence[FloatArray]) -> FloatArray:
+    return np.c_[np.min(ranges, axis=0)[:, 0], np.max(ranges, axis=0)[:, 1]]
 
 
 @np.errstate(invalid="ignore")

@@ -12,6 +12,12 @@ from confsens.cache import Cache
 from confsens.errors import ConfsensError, LimitError, OverlapError
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.inference.axes import Axis
+from confsens.inference.bootstrap import (
+    DEFAULT_REPLICATES,
+    BootstrapOptions,
+    merge_blocks,
+    run_refit_bootstrap,
+)
 from confsens.inference.critical import CriticalGamma, CriticalSearch
 from confsens.inference.estimand import Estimand, ScoreRequest
 from confsens.inference.estimate import (
@@ -24,15 +30,7 @@ from confsens.inference.estimate import (
     require_scale_defined,
     select_terms,
 )
-from confsens.inference.limits import (
-    MANY_STATISTICS,
-    BootstrapDraws,
-    BootstrapOptions,
-    BoundCurves,
-    build_bound_curves,
-    merge_blocks,
-    run_refit_bootstrap,
-)
+from confsens.inference.limits import BoundCurves, build_bound_curves, find_joint_levels
 from confsens.inference.sampling_error import (
     ConditionalEffect,
     count_units,
@@ -40,6 +38,7 @@ from confsens.inference.sampling_error import (
 )
 
 MAX_STATISTICS = 50_000
+_MANY_STATISTICS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,11 +103,13 @@ class Estimation:
         is_clipped = axis.is_clipped or (
             estimand.estimator.is_range_preserving and not estimand.target.has_design
         )
-        curves = build_bound_curves(estimate, self.grid, self.build_draws(), is_clipped)
+        levels = find_joint_levels(
+            estimate, self.grid, self.options, estimand.fits.seed
+        )
+        curves = build_bound_curves(
+            estimate, self.grid, self.options, is_clipped, levels
+        )
         return axis.adjust_curves(estimand, curves, self.scale)
-
-    def build_draws(self) -> BootstrapDraws:
-        return BootstrapDraws(self.options, self.estimand.fits.seed)
 
     def replace_scale(self, scale: str) -> Estimation:
         """Return the contrasts on `scale`. In a ratio, nothing may have cancelled."""
@@ -138,8 +139,7 @@ class Estimation:
         estimate = pool_estimates(
             [sample.conditionals[cell].estimate_at(points) for sample in self.samples]
         )
-        draws = self.build_draws()
-        return build_bound_curves(estimate, self.grid, draws, False, is_joint=False)
+        return build_bound_curves(estimate, self.grid, self.options, False)
 
     def get_critical_gammas(self, threshold: float) -> list[CriticalGamma]:
         """Return each term's critical Γ. It searches once for each `threshold`."""
@@ -161,7 +161,7 @@ class Estimation:
         )
 
     def _search_cells(self, threshold: float) -> list[CriticalGamma]:
-        search = CriticalSearch(self.curves, self.build_draws(), threshold, self.scale)
+        search = CriticalSearch(self.curves, self.options, threshold, self.scale)
         size, results = self.estimand.target.groups[0].term_count, []
         for cell, terms in enumerate(make_chunks(len(self.curves.estimate), size)):
             side = 1.0 if self.curves.estimate[terms][0] > threshold else -1.0
@@ -230,9 +230,11 @@ def resolve_bootstrap(
             f" in {estimand.estimator.name!r}, so its intervals would be wrong. Use"
             " bootstrap='auto' or 'refit'."
         )
-    if options.kind != "auto":
-        return options
-    return replace(options, kind="scores" if has_scores else "refit")
+    if options.kind == "auto":
+        options = replace(options, kind="scores" if has_scores else "refit")
+    if options.is_wald and options.kind == "scores" and has_scores:
+        return replace(options, n_boot=DEFAULT_REPLICATES)  # n_boot=0 saves nothing
+    return options
 
 
 def run_estimation(
@@ -303,8 +305,8 @@ def estimate_sample(
         last = _summarize_scores(selected, grid, scores, replicates, terms)
         estimates.append(last.estimate)
     estimate = concatenate_estimates(estimates)
-    if axis.name is not None and estimate.value.size > MANY_STATISTICS:
-        # A long curve's bootstrap would dominate its time.
+    if axis.name is not None and estimate.value.size > _MANY_STATISTICS:
+        # A long curve's joint limits would dominate its time.
         merge = partial(merge_blocks, seed=estimand.fits.seed)
         estimate = estimate.map_field("influence", merge)
     if not options.n_boot and (options.kind == "refit" or not has_scores):

@@ -1,43 +1,29 @@
-"""Bootstrap replicates, and the confidence limits that they give."""
+"""Confidence limits, pointwise and joint, and the curves that are reported."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import scipy
 
-from confsens.arrays import (
-    BoolArray,
-    FloatArray,
-    IntArray,
-    divide_or_zero,
-    make_chunks,
-    sum_by_group,
-)
-from confsens.cache import Cache
+from confsens.arrays import BoolArray, FloatArray, divide_or_zero
 from confsens.estimators.scores import BoundGrid
+from confsens.inference.bootstrap import (
+    DEFAULT_REPLICATES,
+    BootstrapOptions,
+    ErrorDistribution,
+)
 from confsens.inference.estimate import (
     Estimate,
     compute_ratio_limits,
+    convert_from_additive,
+    convert_to_additive,
     list_ratio_sources,
-    pool_errors,
     pool_limits,
 )
-from confsens.parallel import ParallelConfig
 from confsens.randomness import Stream, make_generator
-
-MAX_BLOCKS = 1_000
-MANY_STATISTICS = 256
-_MERGED_BLOCKS = 250
-_REPLICATES_PER_JOB = 10
-_MAX_KEPT_BATCHES = 16  # those of the default n_boot
-_REPLICATES_PER_BATCH = 64  # the multipliers of a batch fit the CPU cache
-# An exponential multiplier has twice the skewness of a resampling count. With this
-# power of it in the variance, the pivot has the resampling bootstrap's skewness.
-_VARIANCE_POWER = 1.25
 
 _VALUE_FIELDS = (
     "estimate",
@@ -53,288 +39,63 @@ _ERROR_FIELDS = ("std_error_lower", "std_error_upper")
 type Limits = tuple[FloatArray, FloatArray]
 
 
-@dataclass(frozen=True)
-class BootstrapOptions:
-    """The arguments for intervals. `kind` is "auto", "scores" or "refit"."""
+class SamplingDistribution:
+    """The sampling error of an estimate, from which limits at any level follow."""
 
-    level: float = 0.95
-    n_boot: int = 999
-    kind: str = "auto"
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
-
-
-@dataclass(frozen=True, eq=False)
-class SamplingUnits:
-    """The independent units: episodes, or their clusters."""
-
-    clusters: IntArray | None
-    n_episodes: int
-    seed: int
-
-    @cached_property
-    def count(self) -> int:
-        return (
-            self.n_episodes if self.clusters is None else int(self.clusters.max()) + 1
-        )
-
-    @cached_property
-    def blocks(self) -> IntArray:
-        """Each unit's random block. Block sums keep a sum's variance and skewness."""
-        if self.count <= MAX_BLOCKS:
-            return np.arange(self.count)
-        return (
-            make_generator(self.seed, Stream.REPLICATE_BLOCKS).permutation(self.count)
-            % MAX_BLOCKS
-        )
-
-    def sum_by_unit(self, values: FloatArray) -> FloatArray:
-        """Sum (rows, episodes) `values` within units."""
-        return values if self.clusters is None else sum_by_group(values, self.clusters)
-
-    def sum_by_block(self, values: FloatArray) -> FloatArray:
-        """Sum (rows, units) `values` within at most `MAX_BLOCKS` blocks."""
-        return values if self.count <= MAX_BLOCKS else sum_by_group(values, self.blocks)
-
-    def sum_episodes_by_block(
-        self, values: FloatArray, unit_blocks: FloatArray
-    ) -> FloatArray:
-        """Sum `values` by blocks of episodes. Unclustered, that is `unit_blocks`."""
-        if self.clusters is None:
-            return unit_blocks
-        return SamplingUnits(None, self.n_episodes, self.seed).sum_by_block(values)
-
-    def draw_multipliers(self, replicate: int) -> FloatArray:
-        """Return each episode's multiplier, which depends only on `replicate`."""
-        rng = make_generator(self.seed, Stream.REFIT_WEIGHTS, replicate)
-        multipliers = rng.exponential(size=self.count)
-        return multipliers if self.clusters is None else multipliers[self.clusters]
-
-
-@dataclass(frozen=True, eq=False)
-class BootstrapDraws:
-    """The multipliers of the score bootstrap, which related estimates share."""
-
-    options: BootstrapOptions
-    seed: int
-    _batches: Cache = field(default_factory=Cache, init=False)
-
-    def iterate_batches(self, n_blocks: int) -> Iterator[FloatArray]:
-        """Yield (2, replicates, blocks) multipliers, then their `_VARIANCE_POWER`."""
-        for batch in range(math.ceil(self.options.n_boot / _REPLICATES_PER_BATCH)):
-            draw = partial(_draw_with_powers, self.seed, batch, n_blocks)
-            is_kept = batch < _MAX_KEPT_BATCHES
-            draws = (
-                self._batches.get_or_compute((batch, n_blocks), draw)
-                if is_kept
-                else draw()
-            )
-            yield draws[:, : self.options.n_boot - batch * _REPLICATES_PER_BATCH]
-
-
-def run_score_bootstrap(
-    statistic: Callable[[FloatArray], FloatArray], n_blocks: int, n_boot: int, seed: int
-) -> FloatArray:
-    """Evaluate `statistic` on (replicates, blocks) multipliers with a row mean of 1.
-
-    `statistic` returns an array with replicates on its last axis, and so does this.
-    """
-    batches = BootstrapDraws(BootstrapOptions(n_boot=n_boot), seed).iterate_batches(
-        n_blocks
-    )
-    return np.concatenate([statistic(draws[0]) for draws in batches], axis=-1)
-
-
-def _draw_with_powers(seed: int, batch: int, n_blocks: int) -> FloatArray:
-    multipliers, powers = draws = np.empty((2, _REPLICATES_PER_BATCH, n_blocks))
-    make_generator(seed, Stream.MULTIPLIERS, batch).standard_exponential(
-        out=multipliers
-    )
-    multipliers /= multipliers.mean(axis=1, keepdims=True)
-    np.sqrt(np.sqrt(multipliers, out=powers), out=powers)
-    powers *= multipliers
-    return draws
-
-
-def draw_errors_and_pivots(
-    influence: FloatArray, min_std_errors: FloatArray, draws: BootstrapDraws
-) -> tuple[FloatArray, FloatArray]:
-    """Return each replicate's error, and that error over its own standard error.
-
-    `influence` has shape (statistics, blocks). `min_std_errors` keeps the pivot finite
-    in a replicate that gives almost no weight to the only influential block.
-    """
-    # For many statistics the products dominate, and single precision halves their time.
-    dtype = np.float32 if len(influence) > MANY_STATISTICS else np.float64
-    n_blocks = influence.shape[1]
-    scale = np.abs(influence).max(axis=1, keepdims=True)
-    scale[scale == 0] = 1
-    centered = influence / scale
-    centered -= centered.mean(axis=1, keepdims=True)
-    floor = np.maximum(min_std_errors[:, None] / scale, 1e-6)
-    centered[np.abs(centered) < 1e-12] = 0  # subnormal squares would be slow
-    centered, floor = centered.astype(dtype), np.minimum(floor, 1e12).astype(dtype)
-    count = len(centered)
-    moments = np.vstack([centered, centered**2, np.ones((1, n_blocks), dtype)])
-    parts = []
-    for batch in draws.iterate_batches(n_blocks):
-        multipliers, powers = batch.astype(dtype, copy=False)
-        parts.append(np.vstack([centered @ multipliers.T, moments @ powers.T]))
-    errors, sums, squares, totals = np.split(
-        np.hstack(parts), [count, 2 * count, 3 * count]
-    )
-    mean = errors / n_blocks
-    variances = (squares + mean * (mean * totals - 2 * sums)) / math.gamma(
-        1 + _VARIANCE_POWER
-    )
-    return errors * scale, errors / np.maximum(np.sqrt(np.abs(variances)), floor)
-
-
-def merge_blocks(influence: FloatArray, seed: int) -> FloatArray:
-    """Sum the blocks at random into `_MERGED_BLOCKS`, and restore each row's norm."""
-    if (n_blocks := influence.shape[-1]) <= _MERGED_BLOCKS:
-        return influence
-    order = make_generator(seed, Stream.BLOCK_ORDER).permutation(n_blocks)
-    merged = sum_by_group(influence.reshape(-1, n_blocks), order % _MERGED_BLOCKS)
-    merged = merged.reshape(*influence.shape[:-1], -1)
-    norms = [np.linalg.norm(x, axis=-1, keepdims=True) for x in (influence, merged)]
-    return merged * divide_or_zero(*norms)
-
-
-def run_refit_bootstrap(
-    statistic: Callable[[FloatArray], FloatArray],
-    units: SamplingUnits,
-    n_boot: int,
-    parallel: ParallelConfig,
-) -> FloatArray:
-    """Evaluate `statistic` on each replicate's episode multipliers, on a last axis."""
-    jobs = [range(n_boot)[chunk] for chunk in make_chunks(n_boot, _REPLICATES_PER_JOB)]
-    results = parallel.map_jobs(
-        partial(_run_replicates, statistic, units), jobs, "bootstrap"
-    )
-    return np.concatenate(list(results), axis=-1)
-
-
-def _run_replicates(
-    statistic: Callable[[FloatArray], FloatArray],
-    units: SamplingUnits,
-    replicates: range,
-) -> FloatArray:
-    return np.stack([statistic(units.draw_multipliers(i)) for i in replicates], axis=-1)
-
-
-class BootstrapDistribution:
-    """The replicates of an estimate, from which limits at any level follow."""
-
-    def __init__(self, estimate: Estimate, draws: BootstrapDraws) -> None:
-        self._estimate, self._errors = estimate, estimate.refit_errors
-        self._pivots, n_boot = None, draws.options.n_boot
-        sources = estimate.imputations or (
-            estimate.components
-            if estimate.difference is None
-            else list_ratio_sources(estimate)
-        )
-        self._components = [BootstrapDistribution(c, draws) for c in sources]
-        if estimate.imputations:
-            replicates = [c._errors for c in self._components]
-            self._errors = pool_errors(estimate, replicates, draws.seed)
-        elif n_boot and not self._errors.size:
-            shape = (*estimate.value.shape, n_boot)
-            errors, pivots = draw_errors_and_pivots(
-                estimate.influence.reshape(estimate.value.size, -1),
-                estimate.tail_excess.max(axis=2).ravel(),
-                draws,
-            )
-            pivots.sort(axis=-1)
-            self._errors, self._pivots = errors.reshape(shape), pivots.reshape(shape)
-
-    @cached_property
-    def _sorted_margins(self) -> FloatArray:
-        return _sort_margins(self._errors, self._estimate.tail_excess)
+    def __init__(self, estimate: Estimate, options: BootstrapOptions) -> None:
+        self._estimate, self._options = estimate, options
 
     def compute_limits(self, level: FloatArray | float) -> Limits:
         """Return the lower and upper limits at `level`, which may differ by row.
 
-        Each is the furthest of Student's limit, the percentile limit with one extra
-        episode and, for the score bootstrap, the studentised limit. Without replicates,
-        they are NaN.
+        With `n_boot=0`, they are NaN.
         """
         estimate, value = self._estimate, self._estimate.value
-        if not self._errors.size:
+        if not self._options.n_boot:
             return np.full_like(value, np.nan), np.full_like(value, np.nan)
-        if estimate.imputations or estimate.difference is not None:
-            limits = np.array([c.compute_limits(level) for c in self._components])
-            if estimate.imputations:
-                return pool_limits(estimate, limits, level)
-            return compute_ratio_limits(estimate, limits)
-        degrees_of_freedom = estimate.degrees_of_freedom[:, None]
-        if self._pivots is None:
-            # A standard error from few refits has sampling error of its own.
-            replicate_count = self._errors.shape[-1] - 1
-            effective = degrees_of_freedom / (1 + degrees_of_freedom / replicate_count)
-            multiples = compute_t_quantile(level, effective)
-        else:
-            multiples = compute_t_quantile(level, degrees_of_freedom)
-            quantiles = [
-                _read_upper_quantile(self._pivots, level),
-                -_read_upper_quantile(self._pivots[..., ::-1], level),
-            ]
-            multiples = np.maximum(multiples, quantiles)
-        margins = _read_upper_quantile(self._sorted_margins, level)
-        margins = np.maximum(multiples * estimate.std_error, margins)
-        below, above = np.where(degrees_of_freedom > 0, margins, np.inf)
+        if self._options.is_wald:
+            return _compute_wald_limits(estimate, level)
+        parts = np.array([each.compute_limits(level) for each in self._sources])
+        if estimate.difference is not None:
+            return compute_ratio_limits(estimate, parts)
+        if estimate.imputations:
+            return pool_limits(estimate, parts, level)
+        below, above = self._compute_margins(level)
         lower, upper = value - below, value + above
-        if self._components:
-            totals = np.sum([c.compute_limits(level) for c in self._components], axis=0)
+        if estimate.components:
+            totals = parts.sum(axis=0)
             lower, upper = np.maximum(lower, totals[0]), np.minimum(upper, totals[1])
         minimum, maximum = estimate.feasible_range.T[:, :, None]
         return lower.clip(minimum, maximum), upper.clip(minimum, maximum)
 
-    def find_joint_levels(self, grid: BoundGrid, level: float) -> FloatArray:
-        """Return, by Γ, the pointwise level at which all terms' limits hold together.
+    @cached_property
+    def _sources(self) -> list[SamplingDistribution]:
+        estimate = self._estimate
+        sources = estimate.imputations or estimate.components
+        if estimate.difference is not None:
+            sources = list_ratio_sources(estimate)
+        return [SamplingDistribution(each, self._options) for each in sources]
 
-        It comes from the quantile of the largest standardised error (max-t), and lies
-        between `level` and Bonferroni's level.
-        """
-        std_error = self._estimate.std_error
-        if self._errors.size and np.isinf(std_error).any():  # a ratio of 0 or infinity
-            std_error = np.where(np.isinf(std_error), self._errors.std(2), std_error)
-        is_random = (std_error > 0).any(axis=1)
-        if not self._errors.size or is_random.sum() < 2:
-            return np.full(len(grid.lower_rows), level)
-        scales = np.where(std_error > 0, std_error, np.inf)[is_random, :, None]
-        pivots = self._errors[is_random] / scales
-        largest = np.maximum(
-            pivots[:, grid.lower_rows], -pivots[:, grid.upper_rows]
-        ).max(axis=0)
-        levels = (
-            2
-            * scipy.special.ndtr(np.quantile(largest, level, axis=1, method="weibull"))
-            - 1
+    @cached_property
+    def _errors(self) -> ErrorDistribution:
+        estimate = self._estimate
+        return ErrorDistribution.from_influence(
+            estimate.influence, estimate.std_error, estimate.tail_excess
         )
-        return levels.clip(level, 1 - (1 - level) / is_random.sum())
 
-
-def compute_percentile_margins(
-    errors: FloatArray, tail_excess: FloatArray, level: FloatArray | float
-) -> FloatArray:
-    """Return the distances to the lower and upper percentile limits, on a first axis.
-
-    Each side has one more unit, whose influence is that entry of `tail_excess`. For a
-    proportion, these are the Clopper–Pearson limits.
-    """
-    return _read_upper_quantile(_sort_margins(errors, tail_excess), level)
-
-
-def _sort_margins(errors: FloatArray, tail_excess: FloatArray) -> FloatArray:
-    n_boot = errors.shape[-1]
-    # Replicates are in random order, so that unit's multipliers can be exact quantiles.
-    multipliers = -np.log(np.arange(1, n_boot + 1) / (n_boot + 1))
-    excess = np.moveaxis(tail_excess, -1, 0)[..., None]
-    margins = np.multiply(excess, multipliers, order="C")
-    margins[0] -= errors
-    margins[1] += errors
-    margins.sort(axis=-1)
-    return margins
+    def _compute_margins(self, level: FloatArray | float) -> FloatArray:
+        """Return Student's margins, plus what the bootstrap adds to the normal ones."""
+        estimate, deviate = self._estimate, scipy.special.ndtri((1 + level) / 2)
+        degrees_of_freedom = estimate.degrees_of_freedom[:, None]
+        margins = self._errors.compute_quantiles(deviate)
+        refit_count = estimate.refit_errors.shape[-1]
+        if refit_count or not estimate.is_binomial:
+            effective = degrees_of_freedom
+            if refit_count:  # a standard error from few refits has an error of its own
+                effective = effective / (1 + effective / (refit_count - 1))
+            margins = np.maximum(margins - deviate * estimate.std_error, 0)
+            margins += compute_t_quantile(level, effective) * estimate.std_error
+        return np.where(degrees_of_freedom > 0, margins, np.inf)
 
 
 def compute_t_quantile(
@@ -343,15 +104,73 @@ def compute_t_quantile(
     return scipy.special.stdtrit(np.maximum(degrees_of_freedom, 1.0), (1 + level) / 2)
 
 
-def _read_upper_quantile(draws: FloatArray, level: FloatArray | float) -> FloatArray:
-    """Return Weibull's quantile of the sorted last axis. `level` may be an array."""
-    n_draws = draws.shape[-1]
-    position = np.clip((1 + level) / 2 * (n_draws + 1) - 1, 0, n_draws - 1)
-    index = np.broadcast_to(
-        np.minimum(position, n_draws - 2).astype(int), draws.shape[:-1]
+@np.errstate(invalid="ignore")
+def _compute_wald_limits(estimate: Estimate, level: FloatArray | float) -> Limits:
+    """Imputations need Student's quantile, since few of them estimate a variance."""
+    scale, degrees_of_freedom = estimate.effect_scale, estimate.degrees_of_freedom
+    counts = degrees_of_freedom[:, None] if estimate.imputations else np.inf
+    margins = compute_t_quantile(level, counts) * estimate.std_error
+    center = convert_to_additive(estimate.value, scale)
+    lower, upper = (
+        convert_from_additive(
+            np.where(np.isfinite(margins), center + sign * margins, sign * np.inf),
+            scale,
+        )
+        for sign in (-1, 1)
     )
-    pairs = np.take_along_axis(draws, index[..., None] + [0, 1], axis=-1)
-    return pairs[..., 0] + (position - index) * (pairs[..., 1] - pairs[..., 0])
+    return lower, upper
+
+
+def find_joint_levels(
+    estimate: Estimate, grid: BoundGrid, options: BootstrapOptions, seed: int
+) -> FloatArray:
+    """Return, by Γ, the pointwise level at which all terms' limits hold together.
+
+    It is that of the largest standardised error (max-t), for normal errors.
+    """
+    levels = np.full(len(grid.lower_rows), options.level)
+    if not options.n_boot or len(estimate.value) < 2:
+        return levels
+    loadings = estimate.compute_loadings()
+    loadings = divide_or_zero(loadings, np.linalg.norm(loadings, axis=2, keepdims=True))
+    loadings = loadings[loadings.any(axis=(1, 2)) & (estimate.degrees_of_freedom > 0)]
+    if len(loadings) < 2:
+        return levels
+    rng, count = make_generator(seed, Stream.JOINT_LEVEL), DEFAULT_REPLICATES
+    size = min(2 * len(loadings), loadings.shape[2])
+    normals, uniforms = rng.normal(size=(size, count)), 1 - rng.random(count)
+    for index, rows in enumerate(zip(grid.lower_rows, grid.upper_rows, strict=True)):
+        errors = np.vstack([loadings[:, rows[0]], -loadings[:, rows[1]]])
+        if len(errors := errors[errors.any(axis=1)]):
+            root = np.linalg.qr(errors.T, mode="r").T
+            rate = _find_error_rate(
+                root, normals[: root.shape[1]], uniforms, 1 - options.level
+            )
+            levels[index] = max(1 - 2 * rate, options.level)
+    return levels
+
+
+def _find_error_rate(
+    root: FloatArray, normals: FloatArray, uniforms: FloatArray, joint_rate: float
+) -> float:
+    """Return the rate of each error beyond its limit, if any is at `joint_rate`.
+
+    The errors are `root` times standard normals. Each draw is conditioned on one error
+    being beyond its limit, and counts by the reciprocal of the number that are (Owen,
+    Maximov and Chertkov, 2019). That has far less noise than a count of rare draws.
+    """
+    count = len(uniforms)
+    chosen = (np.arange(count) * len(root) + len(root) // 2) // count
+    directions = root[chosen].T
+    # Each error's correlation with the chosen one, and its part independent of that.
+    correlations = root @ directions
+    rest = root @ (normals - directions * np.vecdot(normals, directions, axis=0))
+    rate = joint_rate / len(root)
+    for _ in range(2):  # the limit hardly changes the mean
+        draws = rest + correlations * -scipy.special.ndtri(uniforms * rate)
+        counts = (draws >= -scipy.special.ndtri(rate) - 1e-9).sum(axis=0)
+        rate = min(joint_rate / len(root) / np.mean(1 / np.maximum(counts, 1)), 0.5)
+    return float(rate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -399,21 +218,19 @@ class BoundCurves:
 def build_bound_curves(
     estimate: Estimate,
     grid: BoundGrid,
-    draws: BootstrapDraws,
+    options: BootstrapOptions,
     clip_values: bool,
-    is_joint: bool = True,
+    joint_levels: FloatArray | None = None,
 ) -> BoundCurves:
     """Compute the limits, and take running extremes from Γ = 1, which only widens.
 
-    Limits are always within the feasible range. `clip_values` puts the estimate and
-    the bounds there too.
+    Bootstrap limits are within the feasible range, unless a bound is outside it.
+    `clip_values` puts the estimate and the bounds there too.
     """
     value, lower_rows, upper_rows = estimate.value, grid.lower_rows, grid.upper_rows
-    distribution, level = BootstrapDistribution(estimate, draws), draws.options.level
+    distribution, level = SamplingDistribution(estimate, options), options.level
     pointwise = joint = distribution.compute_limits(level)
-    levels = np.full(len(lower_rows), level)
-    if is_joint:
-        levels = distribution.find_joint_levels(grid, level)
+    levels = np.full(len(lower_rows), level) if joint_levels is None else joint_levels
     if (levels > level).any():
         joint = distribution.compute_limits(
             np.interp(grid.row_gammas, grid.row_gammas[lower_rows], levels)
@@ -434,13 +251,18 @@ def build_bound_curves(
     was_nested = bool((raw[:, :2] > nested[:, :2] + tolerance).any())
     lower, ci_lower, joint_lower = nested[0]
     upper, ci_upper, joint_upper = -nested[1]
-    point = value[:, :1]
+    point, (floor, ceiling) = value[:, :1], estimate.bound_range.T[:, :, None]
+    lower = np.maximum(lower, np.minimum(floor, lower[:, :1]))
+    upper = np.minimum(upper, np.maximum(ceiling, upper[:, :1]))
     if clip_values:
         point, lower, upper = (
             array.clip(minimum, maximum) for array in (point, lower, upper)
         )
+    ci_lower, ci_upper = np.minimum(ci_lower, lower), np.maximum(ci_upper, upper)
+    joint_lower = np.minimum(joint_lower, ci_lower)
+    joint_upper = np.maximum(joint_upper, ci_upper)
     is_estimable = (estimate.degrees_of_freedom > 0) & ~np.isnan(value[:, 0])
-    is_at_boundary = (ci_lower <= minimum) | (ci_upper >= maximum)
+    is_at_boundary = (ci_lower == minimum) | (ci_upper == maximum)
     is_moved = ~np.isclose([lower, -upper], nested[:, 0], rtol=0, atol=tolerance)
     return BoundCurves(
         gammas=grid.row_gammas[lower_rows],

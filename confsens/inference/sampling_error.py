@@ -35,10 +35,10 @@ from confsens.estimators.weights import (
     compute_importance_ratio,
 )
 from confsens.formula.design import compute_whitener
+from confsens.inference.bootstrap import SamplingUnits
 from confsens.inference.estimand import Contrast, Estimand
 from confsens.inference.estimate import Estimate, select_rows
-from confsens.inference.limits import SamplingUnits
-from confsens.inference.tails import EventModel, combine_excess
+from confsens.inference.tails import EventModel, combine_excess, has_binomial_units
 from confsens.inference.target import Group
 from confsens.models.fits import NuisanceFits
 
@@ -326,9 +326,18 @@ def _estimate_part(
         np.where(degrees_of_freedom[:, None] > 0, std_error, np.nan),
         blocks,
         refit_errors,
-        combine_excess(estimand.outcome, excess, episode_blocks, blocks, sizes),
+        combine_excess(
+            estimand.outcome,
+            estimand.measure_tail_heaviness(),
+            excess,
+            episode_blocks,
+            blocks,
+            sizes,
+        ),
         degrees_of_freedom,
         np.tile(estimand.feasible_range, (len(values), 1)),
+        np.tile(estimand.bound_range, (len(values), 1)),
+        has_binomial_units(estimand.outcome),
     )
 
 
@@ -636,6 +645,7 @@ class ConditionalEffect:
             errors,
             combine_excess(
                 self._estimand.outcome,
+                self._estimand.measure_tail_heaviness(),
                 event_excess,
                 episode_influence,
                 influence,
@@ -643,6 +653,7 @@ class ConditionalEffect:
             ),
             degrees_of_freedom,
             np.outer(spans, self._estimand.feasible_range),
+            np.tile([-np.inf, np.inf], (len(value), 1)),
         )
 
     def _estimate_event_excess(self, directions: FloatArray) -> FloatArray | None:

@@ -7,6 +7,7 @@ import scipy
 
 from confsens.arrays import FloatArray, IntArray
 from confsens.estimators.scores import BoundGrid
+from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.estimate import (
     DIFFERENCE,
     RATIO,
@@ -15,7 +16,7 @@ from confsens.inference.estimate import (
     is_scale_defined,
 )
 from confsens.inference.estimation import Estimation, run_estimation
-from confsens.inference.limits import BootstrapDistribution, BootstrapDraws, BoundCurves
+from confsens.inference.limits import BoundCurves, SamplingDistribution
 from confsens.inference.sampling_error import count_units, has_events
 
 _MIN_P_VALUE = 1e-15
@@ -42,7 +43,7 @@ def tabulate_contrasts(result: Estimation) -> dict[str, FloatArray]:
             columns[f"{scale}_ci_lower"] = curves.ci_lower[:, 0]
             columns[f"{scale}_ci_upper"] = curves.ci_upper[:, 0]
     difference = result.replace_scale(DIFFERENCE).estimate
-    p_values = compute_p_values(difference, result.grid, result.build_draws())
+    p_values = compute_p_values(difference, result.grid, result.options)
     return columns | {"p_value": p_values}
 
 
@@ -69,12 +70,12 @@ def estimate_e_values(result: Estimation) -> FloatArray:
 
 
 def compute_p_values(
-    difference: Estimate, grid: BoundGrid, draws: BootstrapDraws
+    difference: Estimate, grid: BoundGrid, options: BootstrapOptions
 ) -> FloatArray:
     """Return, by term, the smallest 1 − level at which the interval excludes 0."""
-    if not draws.options.n_boot:
+    if not options.n_boot:
         return np.full(len(difference.value), np.nan)
-    distribution = BootstrapDistribution(difference, draws)
+    distribution = SamplingDistribution(difference, options)
     high = np.zeros(len(difference.value))
     low = high + np.log(_MIN_P_VALUE)
     for _ in range(_BISECTION_STEPS):
@@ -107,7 +108,8 @@ def compute_heterogeneity(
         return count, np.nan, np.nan
     contrasts = np.diff(np.eye(count), axis=0)
     differences = contrasts @ values[terms]
-    covariance = contrasts @ _compute_covariance(estimate, terms) @ contrasts.T
+    loadings = contrasts @ estimate.compute_loadings()[terms, 0]
+    covariance = loadings @ loadings.T
     statistic = differences @ np.linalg.pinv(covariance, hermitian=True) @ differences
     shares = std_errors[terms] ** -2 / np.sum(std_errors[terms] ** -2)
     excess = np.sum((1 - shares) ** 2 / estimate.degrees_of_freedom[terms])
@@ -115,7 +117,8 @@ def compute_heterogeneity(
     f_statistic = statistic / (count - 1) / (1 + 2 * (count - 2) * excess)
     welch = scipy.special.fdtrc(count - 1, 1 / (3 * excess), f_statistic)
     # Blocks of units, or refits, may be fewer than the units.
-    draw_count = _get_errors((estimate.imputations or [estimate])[0]).shape[-1]
+    sample = (estimate.imputations or [estimate])[0]
+    draw_count = sample.refit_errors.shape[-1] or sample.influence.shape[-1]
     size = min(unit_count, draw_count)
     residual = size - count + 1
     if residual < 1:
@@ -142,21 +145,3 @@ def _build_curves(result: Estimation, scale: str) -> BoundCurves:
             # Unsupported decisions that cancel in a difference still affect a ratio.
             return run_estimation(whole, result.axis, (), result.options, scale).curves
     return result.replace_scale(scale).curves
-
-
-def _get_errors(estimate: Estimate) -> FloatArray:
-    return estimate.refit_errors if estimate.refit_errors.size else estimate.influence
-
-
-def _compute_covariance(estimate: Estimate, terms: IntArray) -> FloatArray:
-    """Return the covariance of the estimates of `terms`, on the additive scale."""
-    if estimate.imputations:
-        parts, scale = estimate.imputations, estimate.effect_scale
-        values = [convert_to_additive(e.value[terms, 0], scale) for e in parts]
-        within = np.mean([_compute_covariance(e, terms) for e in parts], axis=0)
-        return within + (1 + 1 / len(parts)) * np.cov(values, rowvar=False)
-    errors = _get_errors(estimate)[terms, 0]
-    errors = errors - errors.mean(axis=1, keepdims=True)
-    norms = np.linalg.norm(errors, axis=1)
-    errors *= (estimate.std_error[terms, 0] / np.where(norms > 0, norms, 1))[:, None]
-    return errors @ errors.T

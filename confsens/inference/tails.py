@@ -1,22 +1,20 @@
-"""How far an event or an extreme return that the sample lacks could move an estimate.
-
-The effect of an event that the sample lacks, on bounds and on confidence limits.
-
-Confounding multiplies the odds of an event, so a rate of 0 would stay 0 at every Γ.
-
-How far one episode that the sample lacks could move an estimate.
+"""How far one episode that the sample lacks could move an estimate.
 
 A bootstrap only reweights the observed episodes. If a rare event or a heavy tail
 determines the mean, a sample without it has both a low estimate and a small standard
 error. Each limit therefore allows for one more episode, as exact binomial limits do.
+
+Confounding multiplies the odds of an event, so a rate of 0 would stay 0 at every Γ. The
+bounds therefore allow for an absent event too.
 """
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.data.episodes import EvaluatedPolicy, Outcome
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.weights import (
@@ -25,10 +23,21 @@ from confsens.estimators.weights import (
     compute_tilted_ratio,
 )
 from confsens.models.fits import NuisanceFits
-from confsens.models.folds import FoldSet
+from confsens.models.folds import FoldContext, FoldSet, RowSelection
+from confsens.models.regressions import FormulaRegression
 from confsens.sensitivity.model import Sensitivity
 
 _MIN_BOUNDARY_FRACTION = 0.8
+_MAX_ORDER_STATISTICS = 30
+_MAX_TAIL_FRACTION = 0.1
+# Hill's index is noisy, and at 1 the tail would have no mean.
+_MAX_TAIL_INDEX = 2 / 3
+# Between these values of Hill's index, the allowance grows from none to all of it. The
+# largest tenth of absolute residuals has 0.21 if normal, and 0.5 if exponential.
+_LIGHT_INDEX, _HEAVY_INDEX = 0.3, 0.45
+_MIN_TAIL_WEIGHTS = 10  # or half of them, since followers can be few
+_MIN_PART_SIZE = 100  # an arm or a subgroup of this size has its own tail measured
+_MAX_TAIL_EPISODES = 20_000
 
 
 def find_event_range(outcome: Outcome) -> tuple[float, float] | None:
@@ -43,6 +52,11 @@ def find_event_range(outcome: Outcome) -> tuple[float, float] | None:
     fraction = max(float(np.mean(returns == end)) for end in (minimum, maximum))
     is_event = minimum < maximum and fraction > _MIN_BOUNDARY_FRACTION
     return (minimum, maximum) if is_event else None
+
+
+def has_binomial_units(outcome: Outcome) -> bool:
+    """Return whether each sampling unit has one of two returns."""
+    return outcome.binary_range is not None and outcome.data.clusters is None
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,14 +175,75 @@ class EventModel:
         return risks
 
 
-_MAX_ORDER_STATISTICS = 30
-_MAX_TAIL_FRACTION = 0.1
-# Hill's index is noisy, and at 1 the tail would have no mean.
-_MAX_TAIL_INDEX = 2 / 3
+def measure_tail_heaviness(
+    fits: NuisanceFits,
+    outcome: Outcome,
+    policies: Sequence[EvaluatedPolicy],
+    populations: Sequence[FloatArray],
+    steps: Collection[int],
+    is_weighting: bool,
+) -> float:
+    """Return 0 if all tails are as light as normal ones, rising to 1 for a heavy one.
+
+    A score is a weight times a residual, plus a fitted value. Each is judged apart,
+    since a product of light-tailed factors already looks heavy in a sample. Unless the
+    estimator `is_weighting`, a weight multiplies a centred residual and skews the score
+    far less, so only its square root is judged.
+    """
+    is_used = np.zeros(fits.n_episodes, dtype=bool)
+    is_used[:: 1 + (fits.n_episodes - 1) // _MAX_TAIL_EPISODES] = True
+    is_known = is_used & outcome.data.is_complete
+    returns = outcome.returns[is_known]
+    samples = [returns - returns.mean()] if len(returns) else []
+    for t in steps:
+        step = fits.steps[t]
+        rows = np.flatnonzero(is_known[step.rows])
+        residuals = _compute_residuals(FoldContext(fits, is_known), outcome, t, rows)
+        parts = [step.actions[rows] == a for a in fits.observed_actions[t]]
+        parts += [weights[step.rows][rows] > 0 for weights in populations]
+        samples.append(residuals)
+        samples += [residuals[part] for part in parts if part.sum() >= _MIN_PART_SIZE]
+    indices = [_estimate_tail_index(np.abs(each), 1) for each in samples]
+    for policy in policies:
+        weights = (Weights(fits, policy).final * fits.weights)[is_used]
+        weights = weights[weights > 0] ** (1 if is_weighting else 0.5)
+        count = min(_MIN_TAIL_WEIGHTS, len(weights) // 2)
+        indices.append(_estimate_tail_index(weights, count))
+    return float(np.interp(max(indices), [_LIGHT_INDEX, _HEAVY_INDEX], [0, 1]))
+
+
+def _compute_residuals(
+    fold: FoldContext, outcome: Outcome, step: int, rows: IntArray
+) -> FloatArray:
+    """Return the return to go minus its linear fit on the outcome formula's terms."""
+    linear = replace(outcome, is_binomial=False, is_auxiliary=True)
+    target, actions = (
+        linear.get_return_to_go(step).values,
+        fold.fits.steps[step].actions,
+    )
+    regression = FormulaRegression(fold, step, linear, target)
+    residuals = target[0, rows]
+    for action in np.unique(actions[rows]).tolist():
+        is_taken = actions[rows] == action
+        selection = RowSelection(rows[is_taken], actions[rows[is_taken]])
+        residuals[is_taken] -= regression.predict(action, selection)[0]
+    rounding = 1e-9 * linear.get_return_to_go(step).scale.item()
+    return residuals * (np.abs(residuals) > rounding)
+
+
+def _estimate_tail_index(values: FloatArray, min_count: int) -> float:
+    """Return Hill's index of the largest tenth of `values`, or of `min_count`."""
+    count = max(int(len(values) * _MAX_TAIL_FRACTION), min_count, 1)
+    if len(values) <= count:
+        return np.inf
+    tail = np.partition(values, -count - 1)[-count - 1 :]
+    logs = np.log(np.maximum(tail, 1e-9 * tail.max() or 1))
+    return float(np.mean(logs[1:] - logs[0]))
 
 
 def combine_excess(
     outcome: Outcome,
+    heaviness: float,
     event_excess: FloatArray | None,
     episode_influence: FloatArray,
     unit_influence: FloatArray,
@@ -176,8 +251,8 @@ def combine_excess(
 ) -> FloatArray:
     """Return the (terms, rows, 2) change from one more episode, down and up."""
     if event_excess is None:
-        return estimate_tail_excess(episode_influence, sizes)
-    if outcome.is_binary and outcome.data.clusters is None:
+        return heaviness * estimate_tail_excess(episode_influence, sizes)
+    if has_binomial_units(outcome):
         return event_excess
     # Events may affect a whole cluster, or exceed every observed one.
     return np.maximum(event_excess, estimate_tail_excess(unit_influence, sizes))

@@ -1,5 +1,6 @@
 """Cross-fitting folds: their number, their episodes, and each one's rows and bases."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -22,6 +23,9 @@ DEFAULT_FOLDS, LARGE_SAMPLE_FOLDS = 5, 2
 # With this many training rows per coefficient, an estimate from two folds differs from
 # that from five by about 0.1 of a standard error or less.
 _MIN_ROWS_PER_COEFFICIENT = 500
+# One split's variance is about half the mean leverage times the sampling variance.
+# Splits are added until their noise is this many standard errors, within a cost limit.
+_SPLIT_NOISE, _MAX_REPEATS, _MAX_SPLIT_EPISODES = 0.05, 10, 30_000
 # The most hinge terms that join a formula's own coefficients.
 MAX_HINGES = 4
 # The most array entries that all folds of one analysis keep between passes (80 MB).
@@ -30,18 +34,32 @@ _MAX_CACHED_ENTRIES = 10_000_000
 _MAX_INFLUENCE_EPISODES = 500_000
 
 
-def choose_fold_count(outcome: Outcome, horizon: float | None) -> int:
-    """Return the default `folds`: 2 if half of the data would fit every formula well.
+def choose_split_counts(outcome: Outcome, horizon: float | None) -> tuple[int, int]:
+    """Return the default `folds` and `repeats`.
 
-    That is judged by the rarest action of any step. The error of a scikit-learn
-    estimator is not known from its size, so it always gets 5.
+    Two folds serve if half of the data would fit every formula well, also for the
+    rarest action. The error of a scikit-learn estimator is not known from its size, so
+    it gets 5 folds, and splits by the number of episodes.
     """
     data = outcome.data
     probability_models = (*data.propensity_designs, *data.censoring_designs)
     if data.has_outcome_estimator or any(
         model.estimator is not None for model in probability_models
     ):
-        return DEFAULT_FOLDS
+        return DEFAULT_FOLDS, int(np.clip(10_000 // data.n_episodes, 1, 5))
+    rows, coefficients = np.array(list(_iterate_fit_sizes(outcome, horizon))).T
+    is_large = (rows / 2 >= _MIN_ROWS_PER_COEFFICIENT * coefficients).all()
+    leverage = np.minimum(coefficients, rows).sum() / rows.sum() if rows.any() else 1
+    affordable = np.clip(_MAX_SPLIT_EPISODES // data.n_episodes, 1, _MAX_REPEATS)
+    repeats = min(np.ceil(leverage / 2 / _SPLIT_NOISE**2), affordable)
+    return LARGE_SAMPLE_FOLDS if is_large else DEFAULT_FOLDS, int(repeats)
+
+
+def _iterate_fit_sizes(
+    outcome: Outcome, horizon: float | None
+) -> Iterator[tuple[float, int]]:
+    """Yield the informative rows and the coefficients of each action at each step."""
+    data = outcome.data
     for t, step in enumerate(data.steps):
         design, values = step.regressors.design, outcome.get_return_to_go(t).values[0]
         is_known = data.is_complete[step.rows]
@@ -52,10 +70,10 @@ def choose_fold_count(outcome: Outcome, horizon: float | None) -> int:
         for action in np.flatnonzero(np.bincount(step.actions)):
             is_used = is_known & (step.actions == action)
             episodes = np.arange(data.n_episodes)[step.rows][is_used]
-            row_count = _count_informative_rows(data, episodes, values[is_used])
-            if row_count / 2 < _MIN_ROWS_PER_COEFFICIENT * coefficient_count:
-                return DEFAULT_FOLDS
-    return LARGE_SAMPLE_FOLDS
+            yield (
+                _count_informative_rows(data, episodes, values[is_used]),
+                coefficient_count,
+            )
 
 
 def _count_informative_rows(
@@ -72,11 +90,6 @@ def _count_informative_rows(
     if data.clusters is not None:
         weights = np.bincount(data.clusters[episodes], weights)
     return float(weights.sum() ** 2 / (weights @ weights or 1))
-
-
-def choose_repeat_count(n_episodes: int) -> int:
-    """Return the default `repeats`: more than 1 where the split affects the result."""
-    return int(np.clip(10_000 // n_episodes, 1, 5))
 
 
 def make_splits(

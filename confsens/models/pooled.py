@@ -365,7 +365,7 @@ class PooledAdjoint:
             if source.offset is not None:
                 earlier = replace(q, sources=(replace(source, offset=None),))
                 regressions.append(_build_offset_regression(fold, outcome, earlier))
-            parts = [r.backpropagate_adjoints(adjoints, rows) for r in regressions]
+            parts = [r.backpropagate_adjoints(adjoints, rows)[:2] for r in regressions]
             weights += sum(part_weights for part_weights, _ in parts)
             residuals += parts[0][1]
             for total, *products in zip(

@@ -31,6 +31,10 @@ from confsens.solvers.basis import OrthonormalBasis
 from confsens.solvers.logistic import HessianSolver, sample_preconditioner_rows
 
 _SOLVER_TOLERANCE = 1e-6  # relative, and far below a standard error's own noise
+# In full, the projection absorbs an episode's own residual, and without it the noise of
+# the gradient inflates the variance. With a right outcome model, where the term should
+# change nothing, the two balanced at this share for one step and for three.
+_OWN_FOLD_SHARE = 0.75
 _CHUNK_ENTRIES, _MIN_CHUNK_ROWS = 2**19, 512
 
 
@@ -63,9 +67,7 @@ class PropensityInfluence:
     ) -> FloatArray:
         """Return the (batch, episodes) term to add to the influence values.
 
-        With a `split`, each fold's episodes get the gradient of the other folds. In
-        sample, the projection would absorb each episode's own residual, and so shrink
-        the standard error of a model with many coefficients.
+        With a `split`, the gradient of an episode's own fold counts less than in full.
         """
         fits, by_action = self._fits, dict(gradient.by_action)
         if fits.unconditional is not None and 0 in gradient.taken:
@@ -145,7 +147,8 @@ class _ModelInfluence:
         if split is not None:
             folds = np.concatenate([split[episodes] for episodes in self._episodes])
             count = int(split.max()) + 1
-            shares = (1 - np.eye(count)) * count / (count - 1)
+            other_share = (count - _OWN_FOLD_SHARE) / (count - 1)
+            shares = np.where(np.eye(count), _OWN_FOLD_SHARE, other_share)
         values = self._projection.project_gradient(observed, by_class, folds, shares)
         parts = np.hsplit(values, np.cumsum(self._sizes)[:-1])
         for episodes, part in zip(self._episodes, parts, strict=True):

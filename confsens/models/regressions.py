@@ -14,6 +14,7 @@ import numpy as np
 import scipy
 
 from confsens.arrays import (
+    BoolArray,
     FloatArray,
     IntArray,
     RowIndex,
@@ -38,6 +39,8 @@ _MAX_QUANTILE_ROWS = 20_000
 MIN_FITTED_PROBABILITY = 1e-4
 # A fit on fewer rows extrapolates erratically, so its predictions are clipped.
 _MIN_ROWS_PER_COEFFICIENT = 5
+# A row of higher leverage is nearly alone in its level, so few others predict it.
+_MAX_HELD_OUT_LEVERAGE = 0.5
 # Small fits are batched if there are this many, each with at most so many entries.
 MIN_MEMBERS = 4
 _MAX_MEMBER_ENTRIES = 20_000
@@ -313,11 +316,13 @@ class FormulaRegression(OutcomeRegression):
         self,
         adjoints: Mapping[int, FloatArray],
         rows: Mapping[int, IntArray] | None = None,
-    ) -> tuple[FloatArray, FloatArray]:
-        """Return the derivative in the target, and leverage-corrected residuals.
+        held_out: FloatArray | None = None,
+    ) -> tuple[FloatArray, FloatArray, BoolArray]:
+        """Return the target's derivative, HC2 residuals, and the exactly fitted rows.
 
         `adjoints` holds the (batch, rows) derivatives in each action's predictions:
-        on all rows, or on the action's `rows`.
+        on all rows, or on the action's `rows`. `held_out` is their part, at the action
+        taken, that belongs to predictions from a fit without the row itself.
         """
         regressors, extra = self.regressors, self._extra_regressors
         by_fit: dict[int | None, list[int]] = {}
@@ -327,12 +332,14 @@ class FormulaRegression(OutcomeRegression):
             (len(next(iter(adjoints.values()))), self.target.shape[1])
         )
         residuals = np.zeros(self.target.shape[1])
+        is_exact = np.zeros(len(residuals), dtype=bool)
         for actions in by_fit.values():
             model, basis = (
                 self.get_linear_model(actions[0]),
                 self.get_extended_basis(actions[0]),
             )
             moments: FloatArray = np.zeros((len(target_adjoint), basis.size))
+            leverages = basis.compute_leverages()
             for action in actions:
                 design = regressors.get_design(action)
                 design = design if rows is None else design.take_rows(rows[action])
@@ -348,15 +355,25 @@ class FormulaRegression(OutcomeRegression):
                 fitted = model.predict(
                     training, None if extra is None else take_rows(extra, basis.rows)
                 )
+            slopes = model.compute_link_slopes(training) if model.is_logistic else 1.0
+            if held_out is not None:
+                # Leaving a row out changes its prediction by h/(1 − h) of its residual.
+                capped = np.minimum(leverages, _MAX_HELD_OUT_LEVERAGE)
+                shifts = take_rows(held_out, basis.rows) * (capped / (1 - capped))
+                moments += basis.compute_moments(shifts * slopes)
+                target_adjoint[:, basis.rows] -= shifts
             if model.is_logistic:
-                curvature = basis.weights * model.compute_link_slopes(training)
+                # A nearly separated level has almost no curvature, which would make one
+                # row's influence unbounded. Each row adds that of a prior, as Firth's.
+                curvature = basis.weights * (slopes + leverages / 4)
                 moments = basis.compute_gram(curvature[None]).solve_system(moments)
             target_adjoint[:, basis.rows] += basis.weights * basis.compute_fitted(
                 moments
             )
-            raw = target[0] - fitted[0]
-            residuals[basis.rows] = _correct_for_leverage(raw, basis, self.target[0])
-        return target_adjoint, residuals
+            residuals[basis.rows], is_exact[basis.rows] = _correct_for_leverage(
+                target[0] - fitted[0], leverages, self.target[0]
+            )
+        return target_adjoint, residuals, is_exact
 
     @property
     def _variant(self) -> object:
@@ -424,16 +441,16 @@ class FormulaRegression(OutcomeRegression):
 
 
 def _correct_for_leverage(
-    residuals: FloatArray, basis: OrthonormalBasis, target: FloatArray
-) -> FloatArray:
-    """Return HC2 residuals. A row that is fitted exactly gets a typical one."""
-    remaining = 1 - basis.compute_leverages()
+    residuals: FloatArray, leverages: FloatArray, target: FloatArray
+) -> tuple[FloatArray, BoolArray]:
+    """Return HC2 residuals, and the exactly fitted rows, which get a typical one."""
+    remaining = 1 - leverages
     is_exact = remaining < 1e-6
     corrected = residuals / np.sqrt(np.where(is_exact, 1.0, remaining))
     if is_exact.any():
         typical = target.std() if is_exact.all() else corrected[~is_exact].std()
         corrected[is_exact] = typical * (-1.0) ** np.arange(is_exact.sum())
-    return corrected
+    return corrected, is_exact
 
 
 @dataclass(frozen=True, eq=False)

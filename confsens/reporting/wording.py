@@ -17,10 +17,11 @@ from confsens.diagnostics.checks import Finding
 from confsens.formula.frames import has_common_time, read_time_values
 from confsens.formula.parsing import Formula, format_term
 from confsens.inference.axes import Times
+from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.critical import SEARCH_LIMIT, CriticalGamma
 from confsens.inference.estimate import DIFFERENCE, ODDS_RATIO
 from confsens.inference.estimation import Estimation
-from confsens.inference.limits import BootstrapOptions, BoundCurves
+from confsens.inference.limits import BoundCurves
 from confsens.models.fits import NuisanceFits
 from confsens.reporting.summary import (
     Block,
@@ -185,10 +186,10 @@ def describe_methods(
         if isinstance(estimand.estimator, Bound) and estimand.estimator.normalize:
             text += " (normalised)"
         methods.append(text)
-        by_kind.setdefault(_format_bootstrap(result.options), []).append(result.method)
+        by_kind.setdefault(_format_method(result.options), []).append(result.method)
     kinds = [f"{kind} for {', '.join(names)}" for kind, names in by_kind.items()]
-    bootstrap = " and ".join(kinds) if len(kinds) > 1 else None
-    intervals = describe_intervals(results[0].options, bootstrap)
+    method = " and ".join(kinds) if len(kinds) > 1 else None
+    intervals = describe_intervals(results[0].options, method)
     if results[0].options.n_boot and len(results[0].estimate.value) > 1:
         intervals += "; pointwise in the table, simultaneous in the conclusions"
     return [
@@ -226,11 +227,10 @@ def describe_folds(fits: NuisanceFits) -> str:
     return f"{fits.splits[0].max() + 1} folds{repeats}, seed {fits.seed}"
 
 
-def describe_intervals(options: BootstrapOptions, bootstrap: str | None = None) -> str:
+def describe_intervals(options: BootstrapOptions, method: str | None = None) -> str:
     if not options.n_boot:
         return "none (n_boot=0)"
-    bootstrap = bootstrap or _format_bootstrap(options)
-    return f"{100 * options.level:g}%, {bootstrap}, {options.n_boot:,} replicates"
+    return f"{100 * options.level:g}%, {method or _format_method(options)}"
 
 
 def describe_by_step(label: str, texts: Sequence[str | None]) -> KeyValuePairs:
@@ -274,8 +274,11 @@ def get_time_label(context: FormulaContext) -> str | None:
     return duration.text if duration else None
 
 
-def _format_bootstrap(options: BootstrapOptions) -> str:
-    return "refit bootstrap" if options.kind == "refit" else "score bootstrap"
+def _format_method(options: BootstrapOptions) -> str:
+    if options.kind == "refit":
+        prefix = "Wald, with standard errors from a " * options.is_wald
+        return f"{prefix}refit bootstrap, {options.n_boot:,} replicates"
+    return "Wald" if options.is_wald else "score bootstrap (saddlepoint)"
 
 
 def format_step_time(context: FormulaContext, steps: list[int]) -> str:

@@ -69,6 +69,8 @@ class TightBound(Bound, DoublyRobust):
 
     name: str = "tight"
 
+    has_clipped_bounds = True
+
     def run_pass(self, request: PassRequest) -> list[PassState]:
         sensitivity, policy = self.sensitivity, request.policy
         steps = [

@@ -35,7 +35,8 @@ def assert_diagnostics(model, expected_weights, is_treated=None, population=None
     assert not findings
     assert [step.mean_weight for step in steps] == pytest.approx([1, 1])
     assert steps[-1].followers == np.count_nonzero(expected_weights > 1e-9)
-    assert steps[-1].max_weight == pytest.approx(expected_weights.max())
+    share = 1 if population is None else population.mean()
+    assert steps[-1].max_weight == pytest.approx(expected_weights.max() * share)
     assert steps[-1].ess == pytest.approx(
         expected_weights.sum() ** 2 / (expected_weights @ expected_weights)
     )

@@ -2,62 +2,77 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from confsens.inference.limits import (
-    BootstrapDraws,
-    BootstrapOptions,
+from confsens.inference.bootstrap import (
+    ErrorDistribution,
     SamplingUnits,
-    compute_percentile_margins,
-    draw_errors_and_pivots,
     merge_blocks,
     run_refit_bootstrap,
 )
 from confsens.inference.tails import estimate_tail_excess
 from confsens.parallel import ParallelConfig
 
-
-def draw_replicates(blocks, n_boot):
-    draws = BootstrapDraws(BootstrapOptions(n_boot=n_boot), seed=0)
-    return draw_errors_and_pivots(blocks, np.zeros(len(blocks)), draws)
+DEVIATE = stats.norm.ppf(0.975)
 
 
 def compute_influence(sample):
-    return ((sample - sample.mean()) / len(sample))[None]
+    return (sample - sample.mean()) / len(sample)
 
 
-def test_replicates_have_the_variance_of_a_mean():
-    sample = np.random.default_rng(0).exponential(size=400)
-    errors, _ = draw_replicates(compute_influence(sample), 20_000)
-    assert errors.std() == pytest.approx(stats.sem(sample), rel=0.02)
+def compute_margins(influence, excess=(0.0, 0.0), deviate=DEVIATE):
+    std_error = np.linalg.norm(influence)
+    distribution = ErrorDistribution.from_influence(
+        influence, std_error, np.array(excess)
+    )
+    return distribution.compute_quantiles(deviate)
 
 
-def test_studentised_quantiles_match_those_of_resampled_rows():
+@pytest.mark.parametrize("count", [20, 200])
+@pytest.mark.parametrize(
+    "law", [stats.norm(), stats.expon(), stats.lognorm(1), stats.t(3)]
+)
+def test_quantiles_match_those_of_simulated_multipliers(law, count):
+    rng = np.random.default_rng(0)
+    influence = compute_influence(law.rvs(count, random_state=rng))
+    extra = np.abs(influence).max()
+    errors = rng.exponential(size=(40_000, count)) @ influence
+    extras = extra * rng.exponential(size=len(errors))
+    expected = np.quantile([extras - errors, extras + errors], 0.975, axis=1)
+    assert compute_margins(influence, (extra, extra)) == pytest.approx(expected, 0.03)
+
+
+def test_the_long_side_has_the_skewness_of_the_studentised_bootstrap():
     rng = np.random.default_rng(0)
     sample = rng.exponential(size=200)
     resampled = rng.choice(sample, size=(40_000, len(sample)))
-    expected = (resampled.mean(axis=1) - sample.mean()) / stats.sem(resampled, axis=1)
-    _, pivots = draw_replicates(compute_influence(sample), 40_000)
-    quantiles = np.quantile(pivots, [0.025, 0.975])
-    assert quantiles == pytest.approx(np.quantile(expected, [0.025, 0.975]), abs=0.06)
-    assert quantiles.sum() < -0.2  # the skew is far more than the tolerance
+    pivots = (resampled.mean(axis=1) - sample.mean()) / stats.sem(resampled, axis=1)
+    expected = -np.quantile(pivots, 0.025)
+    _, above = compute_margins(compute_influence(sample))
+    assert above / stats.sem(sample) == pytest.approx(expected, abs=0.06)
+    assert expected > DEVIATE + 0.15  # the skew is far more than the tolerance
 
 
-def test_replicates_are_independent_of_batch():
-    blocks = np.random.default_rng(0).normal(size=(3, 50))
-    batched = np.array(draw_replicates(blocks, 99))
-    single = np.array(draw_replicates(blocks[2:], 99))
-    assert batched[:, 2:] == pytest.approx(single)
-
-
-@pytest.mark.parametrize("events", [0, 1, 4, 30])
+@pytest.mark.parametrize("events", [0, 1, 4, 30, 500])
 def test_one_unobserved_event_gives_the_clopper_pearson_limit(events):
     n = 1000
-    sample = (np.arange(n) < events).astype(float)
-    errors, _ = draw_replicates(compute_influence(sample), 19_999)
-    rate = events / n
-    margins = compute_percentile_margins(errors, np.array([[rate, 1 - rate]]) / n, 0.95)
+    rate, influence = events / n, compute_influence(1.0 * (np.arange(n) < events))
+    below, above = compute_margins(influence, (rate / n, (1 - rate) / n))
     exact = stats.binomtest(events, n).proportion_ci(0.95, method="exact")
-    assert rate + margins[1, 0] == pytest.approx(exact.high, rel=0.02)
-    assert rate - margins[0, 0] == pytest.approx(exact.low, abs=2e-4)
+    assert rate + above == pytest.approx(exact.high, rel=0.01)
+    assert rate - below == pytest.approx(exact.low, abs=1e-4)
+
+
+def test_quantiles_increase_with_the_level_and_scale_with_the_influence():
+    rng = np.random.default_rng(0)
+    influence = rng.lognormal(size=(300, 30)) ** rng.uniform(0.1, 3, (300, 1))
+    std_error = influence.std(axis=1) * np.sqrt(30)
+    excess = std_error[:, None] * rng.exponential(size=(300, 2)) ** 3
+    small, large = (
+        ErrorDistribution.from_influence(k * influence, k * std_error, k * excess)
+        for k in (1e-100, 1e100)
+    )
+    quantiles = np.array([small.compute_quantiles(z) for z in np.linspace(1, 8, 30)])
+    assert (np.diff(quantiles, axis=0) > 0).all()
+    np.testing.assert_allclose(large.compute_quantiles(1.0), 1e200 * quantiles[0])
 
 
 def test_a_pareto_tail_is_extended_by_its_mean_excess():
@@ -95,9 +110,9 @@ def test_refits_weight_whole_clusters_and_ignore_the_number_of_workers():
 def test_many_statistics_keep_their_variance_and_correlation():
     influence = np.random.default_rng(0).normal(size=(300, 1000)).cumsum(axis=0)
     influence -= influence.mean(axis=1, keepdims=True)
-    errors, pivots = draw_replicates(merge_blocks(influence, 0), 4000)
+    merged = merge_blocks(influence, 0)
+    assert merged.shape[1] < influence.shape[1]
     np.testing.assert_allclose(
-        errors.std(axis=1), np.linalg.norm(influence, axis=1), rtol=0.04
+        *(np.linalg.norm(x, axis=1) for x in (merged, influence))
     )
-    np.testing.assert_allclose(pivots.std(axis=1), 1, rtol=0.05)
-    assert np.corrcoef(errors[74], errors[299])[0, 1] == pytest.approx(0.5, abs=0.1)
+    assert np.corrcoef(merged[74], merged[299])[0, 1] == pytest.approx(0.5, abs=0.1)

@@ -128,7 +128,7 @@ def test_weighting_with_estimator_propensity_requires_refits():
 
 
 @pytest.mark.parametrize("terms", ["x", "1", "x + C(site)"])
-def test_each_fold_gets_the_propensity_gradient_of_the_other_folds(terms):
+def test_a_folds_own_propensity_gradient_counts_less(terms):
     rng = np.random.default_rng(0)
     data = pd.DataFrame(rng.normal(size=(3000, 2)), columns=["x", "y"])
     data["a"], data["site"] = rng.integers(3, size=3000), rng.integers(20, size=3000)
@@ -141,5 +141,7 @@ def test_each_fold_gets_the_propensity_gradient_of_the_other_folds(terms):
 
     actual = influence.compute_influence(build_gradient(1), 2, split)
     for fold in range(3):
-        expected = influence.compute_influence(build_gradient(1.5 * (split != fold)), 2)
+        expected = influence.compute_influence(
+            build_gradient(np.where(split == fold, 0.75, 1.125)), 2
+        )
         assert actual[:, split == fold] == pytest.approx(expected[:, split == fold])

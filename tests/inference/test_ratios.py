@@ -8,7 +8,7 @@ from scipy import special, stats
 import confsens as cs
 from confsens.inference.estimand import ScoreRequest
 from confsens.inference.estimate import concatenate_estimates
-from confsens.inference.limits import build_bound_curves
+from confsens.inference.limits import build_bound_curves, find_joint_levels
 from tests.expected_warnings import allow_warnings
 
 pytestmark = [allow_warnings("heavy_tail", "few_tail_episodes")]
@@ -78,16 +78,21 @@ def test_concatenated_terms_without_events_have_valid_limits():
         values = result.estimand.compute_values(ScoreRequest(result.grid), "ratio")
         np.testing.assert_allclose(values, result.estimate.value)
         estimates.append(result.estimate)
+    estimate = concatenate_estimates(estimates)
     curves = build_bound_curves(
-        concatenate_estimates(estimates), result.grid, result.build_draws(), True
+        estimate,
+        result.grid,
+        result.options,
+        True,
+        find_joint_levels(estimate, result.grid, result.options, 0),
     )
     np.testing.assert_allclose(curves.estimate, [np.nan, np.inf, 0, 1.5])
     assert (curves.ci_lower[[0, 2]] == 0).all()
     assert np.isinf(curves.ci_upper[:2]).all()
-    # Given 12 events, all in one arm: the exact conditional limit, and its mid-p form.
-    exact, mid_p = 1 / (1 / stats.beta.ppf([0.025, 0.05], 12, 1) - 1)
-    for limit in (curves.ci_lower[1, 0], 1 / curves.ci_upper[2, 0]):
-        assert exact < limit < mid_p
+    # The exact conditional limit, given 12 events that are all in one arm.
+    exact = 1 / (1 / stats.beta.ppf(0.025, 12, 1) - 1)
+    limits = [curves.ci_lower[1, 0], 1 / curves.ci_upper[2, 0]]
+    assert limits == pytest.approx([exact, exact], rel=0.05)
     assert (curves.joint_ci_lower <= curves.ci_lower).all()
     assert (curves.joint_ci_upper >= curves.ci_upper).all()
     assert (curves.lower <= curves.upper).all()
