@@ -143,7 +143,7 @@ class Estimand:
     @property
     def bound_range(self) -> tuple[float, float]:
         """The range of the returns that the observed rewards can add up to."""
-        if not self.estimator.has_clipped_bounds:
+        if not self.estimator.has_clipped_bounds or self.fits.extrapolate:
             return -np.inf, np.inf
         return self.convert_range(*list_extreme_returns(self.outcome)[0][:, 0].tolist())
 

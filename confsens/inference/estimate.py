@@ -373,6 +373,30 @@ def pool_limits(
     )
 
 
+def reconcile_limits(
+    ratio: Estimate, limits: Sequence[FloatArray], differences: Sequence[FloatArray]
+) -> tuple[FloatArray, FloatArray]:
+    """Replace a pooled ratio's limit where the difference's disagrees on the null.
+
+    They are pooled on different scales, so that can happen near it.
+    """
+    assert ratio.difference is not None
+    baseline = ratio.difference.arms[1].value
+    lower, upper = (
+        np.where(
+            (np.sign(limit - 1) == sign) == (np.sign(difference) == sign),
+            limit,
+            np.nan_to_num(
+                divide_means(baseline + difference, baseline, ratio.effect_scale),
+                nan=1.0,
+                posinf=np.inf,
+            ),
+        )
+        for sign, limit, difference in zip((1, -1), limits, differences, strict=True)
+    )
+    return lower, upper
+
+
 def _join_ranges(ranges: Sequence[FloatArray]) -> FloatArray:
     return np.c_[np.min(ranges, axis=0)[:, 0], np.max(ranges, axis=0)[:, 1]]
 

@@ -22,6 +22,7 @@ from confsens.inference.estimate import (
     convert_to_additive,
     list_ratio_sources,
     pool_limits,
+    reconcile_limits,
 )
 from confsens.randomness import Stream, make_generator
 
@@ -56,10 +57,14 @@ class SamplingDistribution:
         if self._options.is_wald:
             return _compute_wald_limits(estimate, level)
         parts = np.array([each.compute_limits(level) for each in self._sources])
+        if estimate.imputations:
+            limits = pool_limits(estimate, parts, level)
+            if estimate.difference is None:
+                return limits
+            difference = SamplingDistribution(estimate.difference, self._options)
+            return reconcile_limits(estimate, limits, difference.compute_limits(level))
         if estimate.difference is not None:
             return compute_ratio_limits(estimate, parts)
-        if estimate.imputations:
-            return pool_limits(estimate, parts, level)
         below, above = self._compute_margins(level)
         lower, upper = value - below, value + above
         if estimate.components:
@@ -72,7 +77,7 @@ class SamplingDistribution:
     def _sources(self) -> list[SamplingDistribution]:
         estimate = self._estimate
         sources = estimate.imputations or estimate.components
-        if estimate.difference is not None:
+        if estimate.difference is not None and not estimate.imputations:
             sources = list_ratio_sources(estimate)
         return [SamplingDistribution(each, self._options) for each in sources]
 

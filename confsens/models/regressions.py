@@ -364,8 +364,8 @@ class FormulaRegression(OutcomeRegression):
                 target_adjoint[:, basis.rows] -= shifts
             if model.is_logistic:
                 # A nearly separated level has almost no curvature, which would make one
-                # row's influence unbounded. Each row adds that of a prior, as Firth's.
-                curvature = basis.weights * (slopes + leverages / 4)
+                # row's influence unbounded. The floor is that of a quarter of an event.
+                curvature = basis.weights * np.maximum(slopes, leverages / 4)
                 moments = basis.compute_gram(curvature[None]).solve_system(moments)
             target_adjoint[:, basis.rows] += basis.weights * basis.compute_fitted(
                 moments
