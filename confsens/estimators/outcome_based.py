@@ -50,6 +50,9 @@ _MAX_PASS_ENTRIES = 6_000_000
 _MAX_BATCH_ENTRIES = 1_000_000
 # Without bounds, folds share a pass only for the batched fits of small samples.
 _MAX_SMALL_EPISODES = 10_000
+# A row of high leverage has almost no residual in sample, so between these leverages
+# the in-sample score's share falls from a half to 0.
+_AVERAGED_LEVERAGES = (0.3, 0.5)
 
 _FITTED_VALUES = PassOptions(use_fitted_values=True)
 
@@ -97,8 +100,7 @@ def cross_fit(
 ) -> list[Scores]:
     """Return each policy's out-of-fold scores."""
     # These come first, so that their arrays are freed before the scores fill memory.
-    share = _choose_in_sample_share(task, options)
-    corrections = list(list_pass_corrections(task, options, share))
+    corrections = list_pass_corrections(task, options, _is_averaged(task, options))
     score_folds = partial(_score_folds, task, run_pass, options)
     results = task.parallel.map_jobs(
         score_folds, list_fold_batches(task), "cross-fitting"
@@ -119,22 +121,23 @@ def cross_fit(
             logs[scores.policy] += scores.log
     for total in totals.values() if len(task.folds.splits) > 1 else ():
         total /= len(task.folds.splits)
-    for index, total in totals.items():
-        if (correction := corrections[index]) is not None and share:
-            assert task.multipliers is not None
-            replaced = share * task.multipliers * total[0]
-            corrections[index] = correction - replaced[:, None]
-    return list(map(Scores, totals.values(), logs, corrections, strict=True))
+    return [
+        Scores(
+            total,
+            log,
+            None if correction is None else correction.apply_to(task, total[0]),
+        )
+        for total, log, correction in zip(
+            totals.values(), logs, corrections, strict=True
+        )
+    ]
 
 
-def _choose_in_sample_share(task: ScoringTask, options: PassOptions) -> float:
-    """Return the weight of the in-sample score in the influence values.
-
-    It is 0 unless every fold fits each step's own formula to the same policy.
-    """
+def _is_averaged(task: ScoringTask, options: PassOptions) -> bool:
+    """Return whether every fold fits each step's own formula to the same policy."""
     is_formula = not (task.fits.data.has_outcome_estimator or task.outcome.is_pooled)
     is_cross_fitted = bool(task.folds.splits) and task.folds.training_folds is None
-    return 0.5 * (is_formula and is_cross_fitted and not options.use_fitted_values)
+    return is_formula and is_cross_fitted and not options.use_fitted_values
 
 
 def list_fold_batches(task: ScoringTask) -> list[slice]:
@@ -231,19 +234,33 @@ def _score_bounds(
     return list(zip(rows, logs, strict=True))
 
 
+@dataclass(frozen=True, eq=False)
+class _Correction:
+    """The fits' (terms, episodes) influence, plus `shares` of the in-sample scores."""
+
+    values: FloatArray
+    shares: FloatArray | None = None
+
+    def apply_to(self, task: ScoringTask, scores: FloatArray) -> FloatArray:
+        """Return the `Scores.nuisance_correction` of the out-of-fold `scores`."""
+        if self.shares is None or task.multipliers is None:
+            return self.values[:, None]
+        return (self.values - task.multipliers * (self.shares * scores))[:, None]
+
+
 def list_pass_corrections(
-    task: ScoringTask, options: PassOptions, share: float = 0.0
-) -> Sequence[FloatArray | None]:
-    """Return each policy's nuisance correction, plus `share` of its in-sample score."""
+    task: ScoringTask, options: PassOptions, is_averaged: bool = False
+) -> Sequence[_Correction | None]:
+    """Return each policy's correction. `is_averaged` brings in the in-sample scores."""
     if task.multipliers is None:
         return [None] * len(task.policies)
     options, corrections = _choose_hinges(task, options), []
     for index, policy in enumerate(task.policies):
         compute = partial(
-            _sum_corrections, task, task.multipliers, policy, options, share
+            _sum_corrections, task, task.multipliers, policy, options, is_averaged
         )
-        key = compute_digest(policy, task.outcome, options, share)
-        corrections.append(task.corrections.get_or_compute(key, compute)[:, None])
+        key = compute_digest(policy, task.outcome, options, is_averaged)
+        corrections.append(task.corrections.get_or_compute(key, compute))
         if not shares_actions(policy, task.policies[index + 1 :]):
             task.folds.in_sample.folds[0].trim_cache(len(task.folds.folds))
     task.folds.trim_influence()
@@ -255,8 +272,8 @@ def _sum_corrections(
     multipliers: FloatArray,
     policy: EvaluatedPolicy,
     options: PassOptions,
-    share: float,
-) -> FloatArray:
+    is_averaged: bool,
+) -> _Correction:
     """Use one in-sample pass, unless each fold evaluates a rule of its own."""
     folds, outcome = task.folds, task.outcome
     has_estimator = task.fits.data.has_outcome_estimator
@@ -264,14 +281,18 @@ def _sum_corrections(
         # It has no estimating equation, so the formula's linear fit stands in for it.
         outcome = replace(outcome, is_auxiliary=True)
 
-    def compute_correction(fold: FoldContext, multipliers: FloatArray) -> FloatArray:
+    def compute_correction(fold: FoldContext, multipliers: FloatArray) -> _Correction:
         backward_pass = BackwardPass([fold], policy, outcome, options)
-        correction, gradient = _differentiate_pass(backward_pass, multipliers, share)
+        correction, gradient = _differentiate_pass(
+            backward_pass, multipliers, is_averaged
+        )
         # The propensities' term lowers the variance: too much, with a worse stand-in.
         if not (options.use_fitted_values or has_estimator):
             split = folds.splits[0] if folds.splits else None
             influence = folds.propensity_influence
-            correction += influence.compute_influence(gradient, len(correction), split)
+            values = influence.compute_influence(gradient, len(multipliers), split)
+            values += correction.values
+            return replace(correction, values=values)
         return correction
 
     if folds.training_folds is None:
@@ -280,17 +301,14 @@ def _sum_corrections(
     for fold in folds.folds:
         masked = np.zeros(multipliers.shape)
         masked[:, fold.test_episodes] = multipliers[:, fold.test_episodes]
-        total += compute_correction(fold, masked)
-    return total
+        total += compute_correction(fold, masked).values
+    return _Correction(total)
 
 
 def _differentiate_pass(
-    backward_pass: BackwardPass, multipliers: FloatArray, share: float
-) -> tuple[FloatArray, PropensityGradient]:
-    """Return the outcome models' influence, and the gradient in the propensities.
-
-    The influence includes `share` of the pass's own scores.
-    """
+    backward_pass: BackwardPass, multipliers: FloatArray, is_averaged: bool
+) -> tuple[_Correction, PropensityGradient]:
+    """Return the outcome models' influence, and the gradient in the propensities."""
     (fold,), policy = backward_pass.folds, backward_pass.policy
     fits, outcome = fold.fits, backward_pass.outcome
     # The derivatives of the estimates in the step's fitted value v and score g.
@@ -301,12 +319,12 @@ def _differentiate_pass(
     pooled = None
     if outcome.is_pooled:
         pooled = PooledAdjoint(fold, outcome, policy, len(multipliers))
+    scores, leverages = np.zeros((2, fits.n_episodes))
     for (inputs,) in backward_pass.record_inputs():
         t, step = inputs.step, policy[inputs.step]
         rows, actions = fits.steps[t].rows, fits.steps[t].actions
-        if share and not t:
+        if is_averaged and not t:
             scores = inputs.merge_update(inputs.apply_policy()).dr_score[0]
-            correction += share * multipliers * scores
         value, score = take_rows(value_adjoint, rows), take_rows(score_adjoint, rows)
         if step.action_probabilities:
             weighted = score * compute_action_ratio(fits, policy, t)
@@ -314,13 +332,15 @@ def _differentiate_pass(
                 action: (value + score) * probability - weighted * (actions == action)
                 for action, probability in step.action_probabilities.items()
             }
-            taken = score * select_taken(fits, t, step.action_probabilities)
-            target_adjoint, influence, predicted = _backpropagate_regression(
-                inputs.regression,
-                adjoints,
-                pooled,
-                (taken, weighted) if share else None,
+            held_out = None
+            if is_averaged:
+                held_out = (
+                    score * select_taken(fits, t, step.action_probabilities) - weighted
+                )
+            target_adjoint, influence, predicted, by_row = _backpropagate_regression(
+                inputs.regression, adjoints, pooled, held_out
             )
+            leverages[rows] = np.maximum(leverages[rows], by_row * weighted.any(axis=0))
             correction[:, rows] += influence
             gradient.taken[t] = weighted * (predicted - inputs.incoming.dr_score[0])
             value = target_adjoint + step.observed_probability * value
@@ -334,12 +354,13 @@ def _differentiate_pass(
                 a: adjoint * ((actions == a) & is_reached)
                 for a in fits.observed_actions[t]
             }
-            value, influence, predicted = _backpropagate_regression(
+            value, influence, predicted, by_row = _backpropagate_regression(
                 update.regression,
                 adjoints,
                 pooled,
-                (score, weighted) if share else None,
+                score - weighted if is_averaged else None,
             )
+            leverages[rows] = np.maximum(leverages[rows], by_row * weighted.any(axis=0))
             value += adjoint * ~is_reached
             correction[:, rows] += influence
             gradient.censoring[t, stage] = score * (predicted - update.dr_score[0])
@@ -349,20 +370,23 @@ def _differentiate_pass(
             pooled.advance_step()
     if pooled is not None:
         correction += pooled.influence
-    return correction, gradient
+    if not is_averaged:
+        return _Correction(correction), gradient
+    shares = np.interp(leverages, _AVERAGED_LEVERAGES, [0.5, 0.0])
+    # A row that is alone in its level also sets the level's predictions in the other
+    # folds, which about doubles the weight of its out-of-fold residual.
+    shares[leverages > 1 - 1e-6] = -1
+    correction += multipliers * (shares * scores)
+    return _Correction(correction, shares), gradient
 
 
 def _backpropagate_regression(
     regression: OutcomeRegression,
     adjoints: Mapping[int, FloatArray],
     pooled: PooledAdjoint | None,
-    score_weights: tuple[FloatArray, FloatArray] | None,
-) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """Return the target's adjoint, the influence, and the fit for the action taken.
-
-    A cross-fitted score has `score_weights` on that fit and on its residual. An exactly
-    fitted row has no residual in sample, so its influence gets a typical one.
-    """
+    held_out: FloatArray | None,
+) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
+    """Return the target's adjoint, the influence, and each row's fit and leverage."""
     rows = regression.fold.get_all_rows(regression.step)
     predicted = np.zeros(len(rows.actions))
     for action in adjoints:
@@ -370,16 +394,12 @@ def _backpropagate_regression(
     if pooled is not None:  # its targets are those of all steps
         pooled.add_adjoints(adjoints)
         zeros = np.zeros((len(pooled.influence), len(predicted)))
-        return zeros, zeros.copy(), predicted
+        return zeros, zeros.copy(), predicted, np.zeros(len(predicted))
     assert isinstance(regression, FormulaRegression)
-    held_out = None if score_weights is None else np.subtract(*score_weights)
-    target_adjoint, residuals, is_exact = regression.backpropagate_adjoints(
+    target_adjoint, residuals, leverages = regression.backpropagate_adjoints(
         adjoints, held_out=held_out
     )
-    influence = target_adjoint * residuals
-    if score_weights is not None:
-        influence[:, is_exact] += score_weights[1][:, is_exact] * residuals[is_exact]
-    return target_adjoint, influence, predicted
+    return target_adjoint, target_adjoint * residuals, predicted, leverages
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -551,9 +571,9 @@ def _score_normalized(task: ScoringTask, policy: EvaluatedPolicy) -> Scores:
     if task.multipliers is None:
         return scores
     normalized_task = replace(task, policies=[_normalize_ratios(task, policy)])
-    return scores.add_correction(
-        *list_pass_corrections(normalized_task, DEFAULT_OPTIONS)
-    )
+    (correction,) = list_pass_corrections(normalized_task, DEFAULT_OPTIONS)
+    assert correction is not None
+    return scores.add_correction(correction.values[:, None])
 
 
 def _cross_fit_residuals(

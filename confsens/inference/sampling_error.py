@@ -38,7 +38,12 @@ from confsens.formula.design import compute_whitener
 from confsens.inference.bootstrap import SamplingUnits
 from confsens.inference.estimand import Contrast, Estimand
 from confsens.inference.estimate import Estimate, select_rows
-from confsens.inference.tails import EventModel, combine_excess, has_binomial_units
+from confsens.inference.tails import (
+    EventModel,
+    combine_excess,
+    find_scale_range,
+    has_binomial_units,
+)
 from confsens.inference.target import Group
 from confsens.models.fits import NuisanceFits
 
@@ -309,6 +314,11 @@ def _estimate_part(
 ) -> Estimate:
     """Return the means `values` of `scores`, with jackknife standard errors."""
     events, sums, event_excess = estimand.build_event_model(grid), [], []
+    heaviness = estimand.measure_tail_heaviness()
+    if events is None and (ends := find_scale_range(estimand.outcome)):
+        events = EventModel(
+            estimand.folds, estimand.sensitivity, grid, ends, estimand.outcome
+        )
     for (contrast, group), cell, means in zip(
         estimand.cells, scores, values, strict=True
     ):
@@ -316,7 +326,11 @@ def _estimate_part(
         sums.append(_sum_influence(estimand, group, cell, means, multipliers))
         if events:
             weights = compute_event_weights(estimand, events, contrast, group)
-            event_excess.append(events.estimate_excess(weights * multipliers))
+            weights = weights * multipliers
+            share = (
+                1.0 if heaviness == 1 or events.has_arm_at_end(weights) else heaviness
+            )
+            event_excess.append(share * events.estimate_excess(weights))
     std_errors, blocks, episode_blocks = map(np.array, zip(*sums, strict=True))
     degrees_of_freedom, sizes = _count_degrees_of_freedom(estimand)
     std_error = refit_errors.std(axis=2, ddof=1) if refit_errors.size else std_errors
@@ -328,7 +342,7 @@ def _estimate_part(
         refit_errors,
         combine_excess(
             estimand.outcome,
-            estimand.measure_tail_heaviness(),
+            heaviness,
             excess,
             episode_blocks,
             blocks,

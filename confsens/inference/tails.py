@@ -54,6 +54,17 @@ def find_event_range(outcome: Outcome) -> tuple[float, float] | None:
     return (minimum, maximum) if is_event else None
 
 
+def find_scale_range(outcome: Outcome) -> tuple[float, float] | None:
+    """Return the range of a return with ties at an end, such as a count or a score.
+
+    Such an end belongs to the scale, so any arm can reach it.
+    """
+    returns = outcome.uncensored_returns
+    minimum, maximum = float(returns.min()), float(returns.max())
+    count = max(np.count_nonzero(returns == end) for end in (minimum, maximum))
+    return (minimum, maximum) if minimum < maximum and count > 1 else None
+
+
 def has_binomial_units(outcome: Outcome) -> bool:
     """Return whether each sampling unit has one of two returns."""
     return outcome.binary_range is not None and outcome.data.clusters is None
@@ -142,6 +153,13 @@ class EventModel:
                 )
                 excess = np.maximum(excess, total * self.add_episode(rate, size, arm))
         return excess
+
+    def has_arm_at_end(self, weights: FloatArray) -> bool:
+        """Return whether either sign of `weights` is mostly on one end of the range."""
+        arms = np.maximum([weights[0], -weights[0]], 0)
+        ends = self.outcome.returns[:, None] == np.array(self.event_range)
+        limits = _MIN_BOUNDARY_FRACTION * arms.sum(axis=1, keepdims=True)
+        return bool((arms @ ends > limits).any())
 
     def add_episode(
         self, rate: FloatArray, size: FloatArray, weights: FloatArray
@@ -250,12 +268,13 @@ def combine_excess(
     sizes: FloatArray | None = None,
 ) -> FloatArray:
     """Return the (terms, rows, 2) change from one more episode, down and up."""
-    if event_excess is None:
-        return heaviness * estimate_tail_excess(episode_influence, sizes)
-    if has_binomial_units(outcome):
+    if event_excess is not None and has_binomial_units(outcome):
         return event_excess
     # Events may affect a whole cluster, or exceed every observed one.
-    return np.maximum(event_excess, estimate_tail_excess(unit_influence, sizes))
+    is_event = find_event_range(outcome) is not None
+    influence = unit_influence if is_event else episode_influence
+    excess = heaviness * estimate_tail_excess(influence, sizes)
+    return excess if event_excess is None else np.maximum(event_excess, excess)
 
 
 def estimate_tail_excess(

@@ -14,7 +14,6 @@ import numpy as np
 import scipy
 
 from confsens.arrays import (
-    BoolArray,
     FloatArray,
     IntArray,
     RowIndex,
@@ -317,8 +316,8 @@ class FormulaRegression(OutcomeRegression):
         adjoints: Mapping[int, FloatArray],
         rows: Mapping[int, IntArray] | None = None,
         held_out: FloatArray | None = None,
-    ) -> tuple[FloatArray, FloatArray, BoolArray]:
-        """Return the target's derivative, HC2 residuals, and the exactly fitted rows.
+    ) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """Return the derivative in the target, HC2 residuals, and the leverages.
 
         `adjoints` holds the (batch, rows) derivatives in each action's predictions:
         on all rows, or on the action's `rows`. `held_out` is their part, at the action
@@ -331,8 +330,7 @@ class FormulaRegression(OutcomeRegression):
         target_adjoint = np.zeros(
             (len(next(iter(adjoints.values()))), self.target.shape[1])
         )
-        residuals = np.zeros(self.target.shape[1])
-        is_exact = np.zeros(len(residuals), dtype=bool)
+        residuals, all_leverages = np.zeros((2, self.target.shape[1]))
         for actions in by_fit.values():
             model, basis = (
                 self.get_linear_model(actions[0]),
@@ -370,10 +368,11 @@ class FormulaRegression(OutcomeRegression):
             target_adjoint[:, basis.rows] += basis.weights * basis.compute_fitted(
                 moments
             )
-            residuals[basis.rows], is_exact[basis.rows] = _correct_for_leverage(
+            all_leverages[basis.rows] = leverages
+            residuals[basis.rows] = _correct_for_leverage(
                 target[0] - fitted[0], leverages, self.target[0]
             )
-        return target_adjoint, residuals, is_exact
+        return target_adjoint, residuals, all_leverages
 
     @property
     def _variant(self) -> object:
@@ -442,15 +441,15 @@ class FormulaRegression(OutcomeRegression):
 
 def _correct_for_leverage(
     residuals: FloatArray, leverages: FloatArray, target: FloatArray
-) -> tuple[FloatArray, BoolArray]:
-    """Return HC2 residuals, and the exactly fitted rows, which get a typical one."""
+) -> FloatArray:
+    """Return HC2 residuals. A row that is fitted exactly gets a typical one."""
     remaining = 1 - leverages
     is_exact = remaining < 1e-6
     corrected = residuals / np.sqrt(np.where(is_exact, 1.0, remaining))
     if is_exact.any():
         typical = target.std() if is_exact.all() else corrected[~is_exact].std()
         corrected[is_exact] = typical * (-1.0) ** np.arange(is_exact.sum())
-    return corrected, is_exact
+    return corrected
 
 
 @dataclass(frozen=True, eq=False)

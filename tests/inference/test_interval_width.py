@@ -213,3 +213,25 @@ def test_every_analysis_takes_wald_intervals():
     assert "Wald" in str(cs.learn_policy(model, "~ 1", **options).summary())
     with pytest.raises(cs.ConfsensError, match="interval"):
         cs.policy_value(model, cs.always(1), interval="normal")
+
+
+@pytest.mark.parametrize("options", [{}, {"subgroups": "group"}])
+def test_an_arm_with_no_count_gets_the_limit_of_one_with_no_event(options):
+    data = pd.DataFrame({"a": np.repeat([1, 0], [100, 300]), "y": 0})
+    data["group"] = data.index % 2
+    data.loc[300:, "y"] = [1] * 99 + [2]
+    model = cs.DecisionModel(data, "a ~ 1", "y ~ 1")
+    table = cs.policy_value(model, cs.always(1), **options).tidy()
+    exact = stats.binomtest(0, 100 // len(table)).proportion_ci().high
+    assert table.ci_upper.between(exact, 2.2 * exact).all()
+    ratio = cs.treatment_effect(model, 1, 0, scale="ratio").tidy().iloc[0]
+    assert 0 < ratio.ci_upper < 0.5
+
+
+def test_a_rare_end_of_the_scale_that_only_the_other_arm_shows_is_allowed_for():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"a": np.repeat([1, 0], [60, 240])})
+    data["y"] = np.where(data.index < 292, rng.uniform(0.7, 0.9, 300), 0)
+    model = cs.DecisionModel(data, "a ~ 1", "y ~ 1")
+    row = cs.policy_value(model, cs.always(1)).tidy().iloc[0]
+    assert row.ci_lower < 0.8 * (1 - 8 / 240)
