@@ -658,10 +658,19 @@ def list_extreme_returns(outcome: Outcome) -> list[FloatArray]:
         return [outcome.get_extreme_returns(t, signs) for t in steps]
     extremes, later, later_count = [], np.zeros((2, 1)), 0
     for (rewards,) in reversed(outcome.rewards):
-        totals = rewards + later * (np.arange(len(rewards)) < later_count)
+        is_running = np.arange(len(rewards)) < later_count
         is_known = outcome.data.is_complete[: len(rewards)]
-        lowest, highest = totals[:, is_known] if is_known.any() else totals
-        later, later_count = np.array([[lowest.min()], [highest.max()]]), len(rewards)
+        used = is_known if is_known.any() else ~is_known
+        parts = [
+            (rewards[rows], addend)
+            for rows, addend in ((used & is_running, later), (used & ~is_running, 0))
+            if rows.any()
+        ]
+        totals = np.hstack([np.array([[r.min()], [r.max()]]) + x for r, x in parts])
+        later, later_count = (
+            np.array([[totals[0].min()], [totals[1].max()]]),
+            len(rewards),
+        )
         extremes.append(later)
     return extremes[::-1]
 

@@ -8,7 +8,7 @@ from itertools import chain, product
 import numpy as np
 
 from confsens.arrays import ALL_ROWS, BoolArray, FloatArray
-from confsens.cache import Cache, compute_digest
+from confsens.cache import Cache
 from confsens.data.episodes import (
     EvaluatedPolicy,
     Outcome,
@@ -176,16 +176,13 @@ class Estimand:
         if find_event_range(self.outcome) is not None:
             return 1.0
         step_count = len(self.outcome.data.steps)
-        inputs = (
+        return measure_tail_heaviness(
+            self.folds,
             self.outcome,
             self.policies if self.estimator.uses_propensities else [],
             [g.population_weights for g in self.target.groups if g.population],
             sorted({0, *(t for t in self.confounded_steps[-1:] if t < step_count)}),
             self.estimator.is_weighting,
-        )
-        return self.folds.cache.get_or_compute(
-            ("tail", compute_digest(*inputs)),
-            partial(measure_tail_heaviness, self.fits, *inputs),
         )
 
     def replace_outcome(self, outcome: Outcome) -> Estimand:

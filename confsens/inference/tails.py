@@ -15,6 +15,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.cache import compute_digest
 from confsens.data.episodes import EvaluatedPolicy, Outcome
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.weights import (
@@ -194,7 +195,7 @@ class EventModel:
 
 
 def measure_tail_heaviness(
-    fits: NuisanceFits,
+    folds: FoldSet,
     outcome: Outcome,
     policies: Sequence[EvaluatedPolicy],
     populations: Sequence[FloatArray],
@@ -208,9 +209,28 @@ def measure_tail_heaviness(
     estimator `is_weighting`, a weight multiplies a centred residual and skews the score
     far less, so only its square root is judged.
     """
-    is_used = np.zeros(fits.n_episodes, dtype=bool)
-    is_used[:: 1 + (fits.n_episodes - 1) // _MAX_TAIL_EPISODES] = True
-    is_known = is_used & outcome.data.is_complete
+    fits, inputs = folds.fits, (outcome, populations, steps)
+    rows = slice(None, None, 1 + (fits.n_episodes - 1) // _MAX_TAIL_EPISODES)
+    estimate = partial(_estimate_return_index, fits, rows, *inputs)
+    indices = [folds.cache.get_or_compute(("tail", compute_digest(*inputs)), estimate)]
+    for policy in policies:
+        weights = Weights(fits, policy).final[rows] * fits.weights[rows]
+        weights = weights[weights > 0] ** (1 if is_weighting else 0.5)
+        count = min(_MIN_TAIL_WEIGHTS, len(weights) // 2)
+        indices.append(_estimate_tail_index(weights, count))
+    return float(np.interp(max(indices), [_LIGHT_INDEX, _HEAVY_INDEX], [0, 1]))
+
+
+def _estimate_return_index(
+    fits: NuisanceFits,
+    episodes: slice,
+    outcome: Outcome,
+    populations: Sequence[FloatArray],
+    steps: Collection[int],
+) -> float:
+    """Return the largest tail index of the returns and their residuals at `steps`."""
+    is_known = np.zeros(fits.n_episodes, dtype=bool)
+    is_known[episodes] = outcome.data.is_complete[episodes]
     returns = outcome.returns[is_known]
     samples = [returns - returns.mean()] if len(returns) else []
     for t in steps:
@@ -221,13 +241,7 @@ def measure_tail_heaviness(
         parts += [weights[step.rows][rows] > 0 for weights in populations]
         samples.append(residuals)
         samples += [residuals[part] for part in parts if part.sum() >= _MIN_PART_SIZE]
-    indices = [_estimate_tail_index(np.abs(each), 1) for each in samples]
-    for policy in policies:
-        weights = (Weights(fits, policy).final * fits.weights)[is_used]
-        weights = weights[weights > 0] ** (1 if is_weighting else 0.5)
-        count = min(_MIN_TAIL_WEIGHTS, len(weights) // 2)
-        indices.append(_estimate_tail_index(weights, count))
-    return float(np.interp(max(indices), [_LIGHT_INDEX, _HEAVY_INDEX], [0, 1]))
+    return max(_estimate_tail_index(np.abs(each), 1) for each in samples)
 
 
 def _compute_residuals(
