@@ -132,8 +132,7 @@ class DecisionModel:
         outcome counts by its rarer value.
     repeats : int, optional
         Splits to average over: by default as many as make their noise a twentieth of a
-        standard error, up to 10 and to 30,000 / episodes. With a scikit-learn model,
-        5 up to 2,000 episodes, falling to 1 above 5,000.
+        standard error, and at most 10. Large data and scikit-learn models get fewer.
     seed : int, default 0
         For folds and the bootstrap. Row order does not matter.
 

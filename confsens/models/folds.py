@@ -25,7 +25,7 @@ DEFAULT_FOLDS, LARGE_SAMPLE_FOLDS = 5, 2
 _MIN_ROWS_PER_COEFFICIENT = 500
 # One split's variance is about half the mean leverage times the sampling variance.
 # Splits are added until their noise is this many standard errors, within a cost limit.
-_SPLIT_NOISE, _MAX_REPEATS, _MAX_SPLIT_EPISODES = 0.05, 10, 30_000
+_SPLIT_NOISE, _MAX_REPEATS, _MAX_SPLIT_DECISIONS = 0.05, 10, 30_000
 # The most hinge terms that join a formula's own coefficients.
 MAX_HINGES = 4
 # The most array entries that all folds of one analysis keep between passes (80 MB).
@@ -43,14 +43,17 @@ def choose_split_counts(outcome: Outcome, horizon: float | None) -> tuple[int, i
     """
     data = outcome.data
     probability_models = (*data.propensity_designs, *data.censoring_designs)
+    by_episodes = int(np.clip(10_000 // data.n_episodes, 1, 5))
     if data.has_outcome_estimator or any(
         model.estimator is not None for model in probability_models
     ):
-        return DEFAULT_FOLDS, int(np.clip(10_000 // data.n_episodes, 1, 5))
+        return DEFAULT_FOLDS, by_episodes
     rows, coefficients = np.array(list(_iterate_fit_sizes(outcome, horizon))).T
     is_large = (rows / 2 >= _MIN_ROWS_PER_COEFFICIENT * coefficients).all()
     leverage = np.minimum(coefficients, rows).sum() / rows.sum() if rows.any() else 1
-    affordable = np.clip(_MAX_SPLIT_EPISODES // data.n_episodes, 1, _MAX_REPEATS)
+    affordable = np.clip(
+        _MAX_SPLIT_DECISIONS // data.n_decisions, by_episodes, _MAX_REPEATS
+    )
     repeats = min(np.ceil(leverage / 2 / _SPLIT_NOISE**2), affordable)
     return LARGE_SAMPLE_FOLDS if is_large else DEFAULT_FOLDS, int(repeats)
 
