@@ -315,7 +315,7 @@ def _estimate_part(
     """Return the means `values` of `scores`, with jackknife standard errors."""
     events, sums, event_excess = estimand.build_event_model(grid), [], []
     heaviness = estimand.measure_tail_heaviness()
-    if events is None and (ends := find_scale_range(estimand.outcome)):
+    if ends := None if events else find_scale_range(estimand.outcome):
         events = EventModel(
             estimand.folds, estimand.sensitivity, grid, ends, estimand.outcome
         )
@@ -327,10 +327,8 @@ def _estimate_part(
         if events:
             weights = compute_event_weights(estimand, events, contrast, group)
             weights = weights * multipliers
-            share = (
-                1.0 if heaviness == 1 or events.has_arm_at_end(weights) else heaviness
-            )
-            event_excess.append(share * events.estimate_excess(weights))
+            shares = events.choose_end_shares(weights, heaviness) if ends else 1.0
+            event_excess.append(shares * events.estimate_excess(weights))
     std_errors, blocks, episode_blocks = map(np.array, zip(*sums, strict=True))
     degrees_of_freedom, sizes = _count_degrees_of_freedom(estimand)
     std_error = refit_errors.std(axis=2, ddof=1) if refit_errors.size else std_errors

@@ -155,12 +155,23 @@ class EventModel:
                 excess = np.maximum(excess, total * self.add_episode(rate, size, arm))
         return excess
 
-    def has_arm_at_end(self, weights: FloatArray) -> bool:
-        """Return whether either sign of `weights` is mostly on one end of the range."""
-        arms = np.maximum([weights[0], -weights[0]], 0)
-        ends = self.outcome.returns[:, None] == np.array(self.event_range)
-        limits = _MIN_BOUNDARY_FRACTION * arms.sum(axis=1, keepdims=True)
-        return bool((arms @ ends > limits).any())
+    def choose_end_shares(self, weights: FloatArray, heaviness: float) -> FloatArray:
+        """Return the share of `estimate_excess` that a scale's ends get, down and up.
+
+        An arm that is mostly at one end has an event, and gets all of it. Otherwise a
+        heavy tail gets the part of the range that lies beyond the arm's own returns.
+        """
+        shares, returns = np.zeros(2), self.outcome.returns
+        for sign in (1, -1):
+            if not (is_member := sign * weights[0] > 0).any():
+                continue
+            arm, own = sign * weights[0, is_member], returns[is_member]
+            totals = [arm @ (own == end) for end in self.event_range]
+            if max(totals) > _MIN_BOUNDARY_FRACTION * arm.sum():
+                return np.ones(2)
+            gaps = np.abs(np.subtract(self.event_range, [own.min(), own.max()]))
+            shares = np.maximum(shares, heaviness * gaps[::sign] / self.width)
+        return shares
 
     def add_episode(
         self, rate: FloatArray, size: FloatArray, weights: FloatArray
