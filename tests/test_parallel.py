@@ -52,6 +52,7 @@ def test_results_are_independent_of_n_jobs(run_analyses, serial):
     pd.testing.assert_frame_equal(serial, run_analyses(2), check_exact=True)
 
 
+@pytest.mark.slow
 def test_dask_backend_uses_all_workers_and_matches_serial(run_analyses, serial):
     with (
         LocalCluster(

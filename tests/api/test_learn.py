@@ -253,6 +253,7 @@ def test_leaf_sizes_are_at_least_min_leaf():
     assert len(sizes) > 2 and min(sizes) >= 70 and sum(sizes) == len(data)
 
 
+@pytest.mark.slow
 def test_policy_is_invariant_to_row_order_and_n_jobs():
     data = simulate_trial(noise=3)
     first = cs.learn_policy(build_trial_model(data), "~ age + z", gamma=2)

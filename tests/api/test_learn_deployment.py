@@ -141,6 +141,7 @@ def test_stationary_rule_that_cures_the_treated_state_is_within_budget():
     assert policy.predict(pd.DataFrame({"sick": [0, 1]})).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_tree_is_near_the_optimum_over_twelve_steps():
     # Uncapped scores attain about half of it.
     assert compute_horizon_gain(0, "a cost now, a reward later", 12, n=2_000) > 0.8

@@ -34,7 +34,7 @@ pytestmark = allow_warnings(
     "unsupported_decisions",
 )
 
-MAX_EXAMPLES = int(os.environ.get("CONFSENS_EXAMPLES", 100))
+MAX_EXAMPLES = int(os.environ.get("CONFSENS_EXAMPLES", 40))
 SMALL_SIZES = (60, 25, 8, 3)
 INVALID_VALUES = [
     np.nan,

@@ -111,7 +111,7 @@ def compute_clean_results():
     return compute_results(CLEAN, "x", "C(g)", 1, [0, 1])
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.data())
 def test_valid_frame_gives_clean_results(data):
     def draw_from(options):

@@ -55,6 +55,7 @@ def sepsis_bounds(sepsis_gamma_2):
     return compute_bounds(model, selected, gamma=2, confounded=1, bound=methods)
 
 
+@pytest.mark.slow
 def test_sepsis_importance_sampling_is_biased_as_in_the_reference(sepsis_gamma_2):
     table = cs.policy_value(*sepsis_gamma_2, estimator="ipw", n_boot=0).tidy()
     estimates = table.set_index("policy").estimate[["with", "without", "optimal"]]

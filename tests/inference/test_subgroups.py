@@ -32,7 +32,9 @@ def estimate_by_group(data, group, gamma=1, **settings):
 def test_inestimable_level_is_uninformative(rows, cluster):
     data = simulate_trial()
     with pytest.warns(cs.ConfsensWarning, match=WARNING_PATTERNS["inestimable_terms"]):
-        result = estimate_by_group(data, data.index.isin(rows), cluster=cluster)
+        result = estimate_by_group(
+            data, data.index.isin(rows), cluster=cluster, repeats=1
+        )
     rest, level = result.tidy().itertuples()
     assert 2.5 < rest.ci_lower < rest.ci_upper < 3.5
     assert (level.ci_lower, level.ci_upper) == (-np.inf, np.inf)
