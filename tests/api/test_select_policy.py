@@ -86,7 +86,8 @@ def test_first_bound_decides():
 
 def test_policy_without_a_verdict_is_not_selected():
     data = simulate_study(1, n=200)
-    data.loc[:6, ["a", "y"]] = 2, 1000
+    data.loc[:6, "a"] = 2
+    data.loc[:6, "y"] += 1000  # ties would mark an end of the scale, for every arm
     result = run_comparison(data, {"rare": 2, "common": 1}, baseline=cs.always(0))
     assert result.tidy().set_index("policy").joint_ci_lower.idxmax() == "rare"
     assert "o conclusion is drawn about 'rare'" in get_summary_text(result)
