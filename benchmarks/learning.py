@@ -333,7 +333,12 @@ def _run_replications(function, n_datasets, jobs, *arguments, **options):
 def _print_null_table(n_datasets, jobs):
     print(f"\nPure noise: 95% intervals on {n_datasets} data sets of 400 episodes.")
     print_header(
-        "learner", "value covered", "gain covered", "mean estimate", "its std. error"
+        "learner",
+        "value covered",
+        "gain covered",
+        "widths",
+        "mean estimate",
+        "its std. error",
     )
     for name, options in NULL_CASES.items():
         intervals = _run_replications(
@@ -345,6 +350,7 @@ def _print_null_table(n_datasets, jobs):
             name,
             f"{value_coverage:.1%}",
             f"{gain_coverage:.1%}",
+            ", ".join(f"{width:.2f}" for width in np.mean(upper - lower, axis=1)),
             f"{estimates[0].mean():.4f}",
             f"{estimates[0].std() / np.sqrt(n_datasets):.4f}",
         )
@@ -360,6 +366,7 @@ def _print_clinic_table(n_datasets, jobs):
         "returned",
         "returned is worse",
         "gain covered",
+        "width",
         "selected by point bound",
         "that is worse",
     )
@@ -376,6 +383,7 @@ def _print_clinic_table(n_datasets, jobs):
             f"{rows.robust.mean():.3f}",
             f"{(rows.robust < 0).mean():.1%}",
             f"{rows.robust.between(rows.ci_lower, rows.ci_upper).mean():.1%}",
+            f"{(rows.ci_upper - rows.ci_lower).mean():.2f}",
             f"{by_point_bound.mean():.3f}",
             f"{(by_point_bound < 0).mean():.1%}",
         )

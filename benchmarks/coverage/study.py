@@ -25,6 +25,8 @@ class Scenario:
     compute_targets: Callable[[], Targets]
     datasets: int = 400
     is_joint: bool = False  # all rows have one target, which their joint limits cover
+    # A control variate for each seed, with mean 0 and variance 1.
+    compute_control: Callable[[int], float] | None = None
 
 
 def estimate_coverage(
@@ -66,14 +68,28 @@ def _run_replication(scenario: Scenario, seed: int) -> pd.DataFrame:
         table = table.head(1).assign(
             ci_lower=table.joint_ci_lower.max(), ci_upper=table.joint_ci_upper.min()
         )
+    if scenario.compute_control:
+        table["control"] = scenario.compute_control(seed)
     return table.assign(flagged=bool(result.diagnostics.warnings))
 
 
+def _estimate_spread(rows: pd.DataFrame, side: str) -> float:
+    """Return a bound's standard deviation, using the control's known variance."""
+    bounds = rows[side].to_numpy()
+    if "control" not in rows:
+        return bounds.std(ddof=1)
+    control = rows.control.to_numpy()
+    slope, _ = np.polyfit(control, bounds, 1)
+    return np.hypot(slope, (bounds - slope * control).std(ddof=2))
+
+
+@np.errstate(invalid="ignore")  # a ratio's bounds can be infinite
 def _summarise_replications(
     rows: pd.DataFrame, target: float | FloatArray
 ) -> dict[str, float]:
     low, high = np.broadcast_to(target, 2)
     covered = (rows.ci_lower <= low) & (rows.ci_upper >= high)
+    lower_spread, upper_spread = (_estimate_spread(rows, s) for s in ("lower", "upper"))
     return {
         "datasets": len(rows),
         "low": low,
@@ -82,9 +98,9 @@ def _summarise_replications(
         "too_high": (rows.ci_lower > low).mean(),
         "too_low": (rows.ci_upper < high).mean(),
         "flagged": rows.flagged.mean(),
-        "se_lower": rows.std_error_lower.mean() / rows.lower.std(),
-        "se_upper": rows.std_error_upper.mean() / rows.upper.std(),
+        "se_lower": rows.std_error_lower.mean() / lower_spread,
+        "se_upper": rows.std_error_upper.mean() / upper_spread,
         "width": (rows.ci_upper - rows.ci_lower).median(),
-        "margin_lower": (rows.lower - rows.ci_lower).mean() / 1.96 / rows.lower.std(),
-        "margin_upper": (rows.ci_upper - rows.upper).mean() / 1.96 / rows.upper.std(),
+        "margin_lower": (rows.lower - rows.ci_lower).mean() / 1.96 / lower_spread,
+        "margin_upper": (rows.ci_upper - rows.upper).mean() / 1.96 / upper_spread,
     }

@@ -5,7 +5,8 @@ a/2 plus standard normal noise. The outcome's index is 0.7 x₁ + 0.3 z + 0.45 a
 last step. The other covariates are noise, and only the first step is confounded.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -74,6 +75,42 @@ class Design:
             for g in GAMMAS
         }
 
+    def compute_control(self, seed: int) -> float:
+        """Return the standardised error of the estimate that knows the true models."""
+        data = self.simulate_data(np.random.default_rng(seed))
+        error = self._compute_oracle_scores(data).mean() - self._true_effect
+        return error * np.sqrt(self.n) / self._oracle_spread
+
+    @cached_property
+    def _true_effect(self) -> float:
+        return self.compute_targets()["Gamma = 1"][0]
+
+    @cached_property
+    def _oracle_spread(self) -> float:
+        population = replace(self, covariate_count=2, n=1_000_000)
+        data = population.simulate_data(np.random.default_rng([0, 1]))
+        return self._compute_oracle_scores(data).std()
+
+    def _compute_oracle_scores(self, data: pd.DataFrame) -> FloatArray:
+        """Return each episode's efficient score for the effect at Γ = 1."""
+        link = special.expit if self.outcome == "0/1" else np.asarray
+        x, scores = data.x1.to_numpy(), []
+        for a in (1, 0):
+            weights = [np.ones(len(x))]
+            for t in range(1, self.steps + 1):
+                treated = compute_propensity(x, data[f"z{t}"].to_numpy())
+                is_follower = data[f"a{t}"].to_numpy() == a
+                weights.append(weights[-1] * is_follower / abs(1 - a - treated))
+            mean = link(compute_index(x, data[f"z{self.steps}"].to_numpy(), a))
+            # The last z depends on the history only through the action before it.
+            prior_mean = link(compute_index(x[:, None], a / 2 + _NODES, a)) @ _WEIGHTS
+            scores.append(
+                prior_mean
+                + weights[-2] * (mean - prior_mean)
+                + weights[-1] * (data.y.to_numpy() - mean)
+            )
+        return scores[0] - scores[1]
+
     def _compute_bounds(self, a: int, gamma: float) -> FloatArray:
         """Return the sharp bounds on the value of always taking `a`."""
         x, z, later_z = np.meshgrid(_NODES, _NODES, a / 2 + _NODES, indexing="ij")
@@ -97,6 +134,7 @@ SCENARIOS = [
         f" n = {design.n:,}",
         design.run_analysis,
         design.compute_targets,
+        compute_control=design.compute_control,
     )
     for design in (
         Design(*values)

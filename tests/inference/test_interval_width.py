@@ -25,7 +25,7 @@ def test_many_covariates_do_not_widen_the_interval():
     for seed in range(40):
         model = design.build_model(seed, repeats=2)
         rows.append(cs.treatment_effect(model, 1, 0).tidy().iloc[0])
-    table, spread = pd.DataFrame(rows), 0.16  # of the estimate, in 2,000 data sets
+    table, spread = pd.DataFrame(rows), 0.16  # of the estimate, in 400 data sets
     assert table.std_error_lower.mean() == pytest.approx(spread, rel=0.08)
     assert (table.ci_upper - table.ci_lower).mean() < 1.15 * 3.92 * spread
 
