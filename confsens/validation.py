@@ -89,17 +89,17 @@ def validate_step(name: str, value: Any, n_steps: int) -> int:
     return int(value) - 1
 
 
-def validate_gamma_grid(value: Any) -> tuple[float, ...]:
+def validate_gamma_grid(value: Any, name: str = "gamma") -> tuple[float, ...]:
     """Return one or more values of Γ as a sorted tuple without duplicates."""
-    grid = {validate_number("gamma", item, 1) for item in coerce_list("gamma", value)}
+    grid = {validate_number(name, item, 1) for item in coerce_list(name, value)}
     if max(grid) > MAX_GAMMA:
         raise LimitError(
-            f"gamma={max(grid):g} exceeds the limit of {MAX_GAMMA:,.0f}. Use a smaller "
-            "value."
+            f"{name}={max(grid):g} exceeds the limit of {MAX_GAMMA:,.0f}. Use a "
+            "smaller value."
         )
     if len(grid) > MAX_GAMMAS:
         raise LimitError(
-            f"gamma has {len(grid):,} values, and the limit is {MAX_GAMMAS:,}. Use a "
+            f"{name} has {len(grid):,} values, and the limit is {MAX_GAMMAS:,}. Use a "
             "smaller grid."
         )
     return tuple(sorted(grid))

@@ -2,7 +2,15 @@
 
 import argparse
 
-from benchmarks.coverage import effects, events, horizons, irregular, scenarios, widths
+from benchmarks.coverage import (
+    effects,
+    events,
+    horizons,
+    irregular,
+    scenarios,
+    widths,
+    worst_cases,
+)
 from benchmarks.coverage.study import estimate_coverage
 from benchmarks.tables import print_row
 
@@ -13,6 +21,7 @@ TABLES = {
     "effects": effects.SCENARIOS,
     "events": events.SCENARIOS,
     "horizons": horizons.SCENARIOS,
+    "worst_cases": worst_cases.SCENARIOS,
 }
 
 # Column heading -> format string for a row of `estimate_coverage`.

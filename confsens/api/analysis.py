@@ -45,6 +45,7 @@ from confsens.diagnostics.checks import (
     measure_variance_shares,
     run_basis_checks,
 )
+from confsens.diagnostics.memory import check_memory
 from confsens.diagnostics.overlap import MIN_ESS_FOR_VERDICT, diagnose_policy
 from confsens.errors import (
     ConfsensError,
@@ -166,7 +167,7 @@ class Analysis:
     @property
     def verdict_result(self) -> Estimation:
         """The first method that has bounds, or else the first method."""
-        return max(self.results, key=lambda each: bool(each.estimand.confounded_steps))
+        return max(self.results, key=lambda each: each.estimand.is_confounded)
 
     @cached_property
     def terms(self) -> list[Cell]:
@@ -259,6 +260,7 @@ def analyze(plan: Plan, issues_warnings: bool = True) -> Analysis:
         names = [f"{c.name}{suffix}" if len(indices) > 1 else c.name for c in cells]
         diagnostics = _diagnose_results(diagnostics, names, checked, methods)
     diagnostics = diagnose_clipping(diagnostics, cells, [r.estimand for r in checked])
+    diagnostics = diagnostics.add_findings(_check_confounder_type(model, checked))
     fits, sizes = run.inputs.model.fits, _measure_cell_sizes(checked[0].estimand)
     diagnostics = replace(diagnostics, cell_ess=float(sizes.min()))
     analysis = Analysis(
@@ -272,7 +274,12 @@ def analyze(plan: Plan, issues_warnings: bool = True) -> Analysis:
         format_population(target.name, target.trim),
         tuple(describe_model(model.context, fits, run.inputs.model.outcome)),
         (
-            *describe_confounding(model.context, methods.sensitivity, methods.basis),
+            *describe_confounding(
+                model.context,
+                checked[0].estimand.outcome,
+                methods.sensitivity,
+                methods.basis,
+            ),
             *describe_methods(run.results, diagnostics.solver),
         ),
         build_episode_index(model.context),
@@ -421,6 +428,21 @@ def _diagnose_results(
     )
 
 
+def _check_confounder_type(
+    model: DecisionModel, results: Sequence[Estimation]
+) -> Iterator[Finding]:
+    """Test a memoryless assumption on the first method that relies on it."""
+    for estimand in (result.estimand for result in results):
+        sensitivity = estimand.sensitivity
+        if sensitivity and sensitivity.is_memoryless and sensitivity.powers:
+            if not sensitivity.uses_memoryless_pass(estimand.outcome):
+                yield build_finding("memoryless_unused")
+            elif len(estimand.outcome.rewards) > 1:
+                yield build_finding("memoryless_assumed")
+                yield from check_memory(model.context, estimand)
+            return
+
+
 def _measure_cell_sizes(estimand: Estimand) -> FloatArray:
     """Return each cell's effective size, where the overlap table overstates it.
 
@@ -526,7 +548,8 @@ class Inputs:
     ) -> Diagnostics:
         """Return the diagnostics of overlap for `estimators`, and of `balance`."""
         model, fits, policies = self.model, self.fits, self._list_relevant_steps()
-        findings, rows = list(check_data(model.context, fits)), []
+        sensitivity = self.plan.methods.sensitivity
+        findings, rows = list(check_data(model.context, fits, sensitivity)), []
         population = self.population_weights
         for name, policy in policies.items():
             steps, found = diagnose_policy(

@@ -9,10 +9,18 @@ import pandas as pd
 
 from confsens import validation
 from confsens.api.model import DecisionModel
-from confsens.api.plan import parse_intervals, require_model
+from confsens.api.plan import (
+    CENSORING,
+    SENSITIVITY_MODELS,
+    Columns,
+    parse_intervals,
+    require_censoring,
+    require_model,
+)
 from confsens.api.result import Diagnostics, Result
 from confsens.arrays import FloatArray
 from confsens.data.covariates import find_factors, split_design
+from confsens.data.episodes import Ending
 from confsens.data.preprocessing import (
     find_propensity_group,
     resolve_propensity_formula,
@@ -23,11 +31,13 @@ from confsens.diagnostics.benchmarks import (
     estimate_log_lambdas,
 )
 from confsens.diagnostics.checks import Finding, build_finding, check_clusters
+from confsens.diagnostics.negative_controls import estimate_control_strength
 from confsens.errors import ConfsensError, DataError, FormulaError
 from confsens.formula.parsing import Formula, format_term
-from confsens.inference.bootstrap import SamplingUnits
+from confsens.inference.bootstrap import BootstrapOptions, SamplingUnits
 from confsens.models.coefficients import (
     PropensityData,
+    build_drop_out_data,
     build_propensity_data,
     fit_logistic,
 )
@@ -45,8 +55,10 @@ from confsens.reporting.wording import (
     describe_data,
     describe_intervals,
     format_benchmark_conclusion,
+    format_control_conclusion,
 )
-from confsens.validation import MARGINAL, ROSENBAUM, Scale
+from confsens.sensitivity.model import SensitivityModel
+from confsens.validation import MARGINAL, Scale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -54,11 +66,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BenchmarkResult(Result):
-    """The odds ratios of recorded covariates on a decision, from `benchmark_gamma`."""
+    """Covariates and negative controls as strengths, from `benchmark_gamma`."""
 
     _level: float
     _measures: tuple[str, ...]
-    _decision: str
+    _conclusions: tuple[str, ...]
 
     def summary(self) -> Summary:
         """Return a report to print; it also has `as_html()` and `as_latex()`."""
@@ -67,10 +79,7 @@ class BenchmarkResult(Result):
             KeyValueBlock(self._header),
             build_benchmarks_table(self._table, self._measures, self._level, scale),
             *self.diagnostics.build_blocks(),
-            TextBlock(
-                [format_benchmark_conclusion(self._table, self._decision, scale)],
-                "Conclusion",
-            ),
+            TextBlock(self._conclusions, "Conclusion"),
         ]
         return Summary(f"Recorded covariates on the scale of {scale.parameter}", blocks)
 
@@ -113,9 +122,10 @@ def parse_benchmarks(benchmarks: object, scale: Scale) -> dict[Hashable, float]:
 
 def benchmark_gamma(
     model: DecisionModel,
-    covariates: Hashable | Iterable[Hashable | Iterable[Hashable]],
-    step: int = 1,
+    covariates: Hashable | Iterable[Hashable | Iterable[Hashable]] = None,
+    step: int | str = 1,
     *,
+    negative_controls: Columns = None,
     sensitivity_model: str = "rosenbaum",
     formula: str | None = None,
     level: float = 0.95,
@@ -138,13 +148,19 @@ def benchmark_gamma(
         Each refers to all the terms that read it, such as ``bs(age, df=4)`` and
         ``age:sex``. Name an earlier value as ``"lag(dose)"``. An entry that is itself
         a list is taken together.
-    step : int, default 1
+    step : int or "censoring", default 1
         The decision. A pooled fit is measured over all the steps that share it.
+        "censoring" measures the covariates on drop-out, over all steps or times.
+    negative_controls : column name, or list of them, optional
+        Outcomes that the action cannot cause, and that no formula reads. Each gets the
+        least Γ that explains its association with the decision. Only `ci_lower` is a
+        lower limit on Γ, and only for hidden factors that the control shares with the
+        outcome. A value of 1 does not show that nothing is hidden.
     sensitivity_model : {"rosenbaum", "marginal"}
         "marginal" gives the least such Λ, from the odds of an action in the full model
         against those in the model without the covariate.
     formula : str, optional
-        A right side to fit in place of the propensity formula's: needed for logged
+        A right side to fit in place of the model's own: needed for logged
         propensities, and for a covariate that the model leaves out. The fit is always
         logistic, also where the model uses a scikit-learn estimator.
     level, n_boot, bootstrap, n_jobs, progress
@@ -173,20 +189,84 @@ def benchmark_gamma(
     """
     require_model(model)
     options = parse_intervals(level, n_boot, bootstrap, n_jobs, progress)
-    scales = {each.name: each for each in (ROSENBAUM, MARGINAL)}
     name = validation.validate_choice(
-        "sensitivity_model", sensitivity_model, list(scales)
+        "sensitivity_model", sensitivity_model, list(SENSITIVITY_MODELS)
     )
-    is_marginal = scales[name] == MARGINAL
-    t = validation.validate_step("step", step, model.n_steps)
+    sensitivity, context, fits = SENSITIVITY_MODELS[name], model.context, model.fits
+    t = None
+    if not isinstance(step, str):
+        t = validation.validate_step("step", step, model.n_steps)
+    elif validation.validate_choice("step, if it is not a number,", step, [CENSORING]):
+        require_censoring(model, f"step={CENSORING!r}")
+    parts = []
+    if covariates is not None:
+        parts.append(
+            _measure_covariates(
+                model, covariates, t, formula, sensitivity.scale, options
+            )
+        )
+    if negative_controls is not None:
+        parts.append(
+            _measure_controls(model, negative_controls, t, sensitivity, options)
+        )
+    if not parts:
+        raise ConfsensError("Give covariates, negative_controls= or both.")
+    findings = (*check_clusters(fits), *(x for part in parts for x in part.findings))
+    diagnostics = Diagnostics(pd.DataFrame(), findings, scale=sensitivity.scale)
+    diagnostics.issue_warnings()
+    kind = "refit" if options.kind == "refit" else "score"
+    method = f"{kind} bootstrap, {options.n_boot:,} replicates"
+    header = (
+        ("Data", describe_data(context, fits)),
+        *(part.line for part in parts),
+        ("Intervals", describe_intervals(options, method)),
+    )
+    return BenchmarkResult(
+        pd.concat([part.table for part in parts], ignore_index=True),
+        header,
+        diagnostics,
+        options.level,
+        tuple(measure for part in parts for measure in part.measures),
+        tuple(part.conclusion for part in parts),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Benchmarks:
+    """Some rows of the table, with their line of the header and their conclusion."""
+
+    table: pd.DataFrame
+    measures: Sequence[str]
+    line: tuple[str, str]
+    conclusion: str
+    findings: Sequence[Finding] = ()
+
+
+def _measure_covariates(
+    model: DecisionModel,
+    covariates: object,
+    step: int | None,
+    formula: str | None,
+    scale: Scale,
+    options: BootstrapOptions,
+) -> _Benchmarks:
+    """Measure `covariates` on the decision at `step`, or without one on drop-out."""
+    context, fits, is_marginal = model.context, model.fits, scale == MARGINAL
     entries = [
         validation.coerce_list("An entry of covariates", entry)
         for entry in validation.coerce_list("covariates", covariates)
     ]
     groups = {" + ".join(map(str, names)): names for names in entries}
-    fitted_formula, steps = _resolve_formula(model, t, formula)
-    fits, location = model.fits, f"at {format_steps(steps)}"
-    data = build_propensity_data(model.context, fits, fitted_formula, steps)
+    if step is None:
+        fitted_formula, steps = _resolve_censoring_formula(model, formula)
+        data = build_drop_out_data(context, fits, fitted_formula, steps)
+        spec, location = context.specs[steps[0]].censoring, "for drop-out"
+        response = choice = "drop-out"
+    else:
+        fitted_formula, steps = _resolve_formula(model, step, formula)
+        data = build_propensity_data(context, fits, fitted_formula, steps)
+        spec, location = context.specs[step].propensity, f"at {format_steps(steps)}"
+        response, choice = spec.column, format_decisions(steps, model.n_steps)
     if len(data.classes) == 1:
         raise DataError(
             f"Only one action occurs {location}, so there are no odds to compare."
@@ -206,24 +286,84 @@ def benchmark_gamma(
     table = _build_table(
         list(groups), *estimate(measured, logistic_model, options, units)
     )
-    declared = model.context.specs[t].propensity.model
-    estimator = getattr(declared, "estimator", None) if formula is None else None
-    findings = (
-        *check_clusters(fits),
-        *_list_findings(table, measured, estimator, is_marginal),
+    estimator = spec.estimator if spec and formula is None else None
+    return _Benchmarks(
+        table,
+        [_describe_measure(each, is_marginal) for each in measured],
+        (
+            "Logistic fit",
+            describe_benchmark_fit(context, response, fitted_formula, steps),
+        ),
+        format_benchmark_conclusion(table, choice, scale),
+        list(_list_findings(table, measured, estimator, is_marginal)),
     )
-    diagnostics = Diagnostics(pd.DataFrame(), findings, scale=scales[name])
-    diagnostics.issue_warnings()
-    context, kind = model.context, "refit" if options.kind == "refit" else "score"
-    method = f"{kind} bootstrap, {options.n_boot:,} replicates"
-    rows = (
-        ("Data", describe_data(context, fits)),
-        ("Logistic fit", describe_benchmark_fit(context, fitted_formula, steps)),
-        ("Intervals", describe_intervals(options, method)),
+
+
+def _measure_controls(
+    model: DecisionModel,
+    controls: object,
+    step: int | None,
+    sensitivity: SensitivityModel,
+    options: BootstrapOptions,
+) -> _Benchmarks:
+    if step is None:
+        raise ConfsensError(
+            "negative_controls= measures the confounding of a decision, and not of "
+            "drop-out. Give step= a number."
+        )
+    names = validation.coerce_list("negative_controls", controls)
+    rows = [
+        (
+            str(name),
+            *estimate_control_strength(
+                model.context, model.fits, name, step, sensitivity, options
+            ),
+        )
+        for name in names
+    ]
+    table = pd.DataFrame(rows, columns=["covariate", "gamma", "ci_lower"])
+    # A control can be confounded far less than the outcome, so it gives no upper limit.
+    table["ci_upper"] = table.ci_lower * np.inf
+    decision = format_decisions([step], model.n_steps)
+    return _Benchmarks(
+        table,
+        ["(negative control)"] * len(names),
+        (
+            "Controls",
+            f"the critical {sensitivity.scale.parameter} of each one's association",
+        ),
+        format_control_conclusion(table, decision, sensitivity.scale),
     )
-    measures = tuple(_describe_measure(each, is_marginal) for each in measured)
-    decision = format_decisions(steps, model.n_steps)
-    return BenchmarkResult(table, rows, diagnostics, options.level, measures, decision)
+
+
+def _resolve_censoring_formula(
+    model: DecisionModel, declared: str | None
+) -> tuple[Formula, list[int]]:
+    """Return the formula whose steps have the most drop-out, and those steps."""
+    context, follow_up = model.context, model.fits.data.follow_up
+    formulas = [spec.censoring and spec.censoring.formula for spec in context.specs]
+    if declared is not None:
+        formulas = context.parse_right_sides("formula", declared)
+    counts = [
+        sum(c.is_censored.sum() for s, c in step.censoring.items() if s.is_drop_out)
+        for step in model.fits.steps
+    ]
+    omitted = ()
+    if follow_up is not None and model.fits.data.has_durations:
+        counts = [follow_up.is_lost.sum()]
+        omitted = () if declared else follow_up.omitted_terms.get(Ending.CENSORED, ())
+    groups: dict[str, tuple[Formula, list[int]]] = {}
+    for t in np.flatnonzero(counts).tolist():
+        if (formula := formulas[t]) is None:
+            raise ConfsensError(
+                "The probabilities of censoring are logged, so there is no formula to "
+                "measure covariates in. Give one, as in formula='~ age + severity'."
+            )
+        formula = context.restrict_formula(formula, t, True).remove_terms(omitted)
+        groups.setdefault(formula.right_side, (formula, []))[1].append(t)
+    if not groups:
+        raise DataError("No episode drops out, so there are no odds to compare.")
+    return max(groups.values(), key=lambda group: sum(counts[t] for t in group[1]))
 
 
 def _resolve_formula(
@@ -248,7 +388,7 @@ def _build_covariate(
 ) -> Covariate:
     encoding = data.encoding
     factors = find_factors(model.context, names, encoding.formula.factors, location)
-    split = split_design(encoding, data.view, factors)
+    split = split_design(encoding, data.view, factors).take_rows(data.rows)
     covariate = Covariate(split, data)
     if covariate.n_values == 1:
         raise DataError(

@@ -1,6 +1,6 @@
 """`treatment_effect`: average and conditional effects, with bounds over Γ."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import starmap
@@ -15,6 +15,7 @@ from confsens.api.plan import (
     ARM_NAMES,
     Columns,
     Plan,
+    Powers,
     Steps,
     parse_arms,
     parse_intervals,
@@ -307,7 +308,8 @@ def treatment_effect(
     subgroups: Columns = None,
     sensitivity_model: str | SensitivityModel = "rosenbaum",
     estimator: str | Sequence[str] | None = None,
-    gamma_power: Mapping[int, float] | None = None,
+    gamma_power: Powers = None,
+    confounder_type: str = "persistent",
     penalty: float = 0.0,
     normalize: bool = False,
     level: float = 0.95,
@@ -343,8 +345,11 @@ def treatment_effect(
         test for each column. The models are recalibrated within each level, as far
         as its size allows. With `by`, each level has its own coefficients.
     estimator : str or list of them, optional
-        At Γ = 1 only, as in `policy_value`; its name fills the `bound` column.
-    gamma, confounded, basis, bound, solver, gamma_power, penalty, normalize
+        As in `policy_value` at Γ = 1, and as in `policy_bounds` above it. Its name
+        fills the `bound` column.
+    gamma, confounded, confounder_type, gamma_power
+        As in `policy_bounds`.
+    basis, bound, solver, penalty, normalize
         As in `policy_bounds`.
     sensitivity_model
         As in `policy_bounds`.
@@ -375,6 +380,7 @@ def treatment_effect(
         sensitivity_model=sensitivity_model,
         estimator=estimator,
         gamma_power=gamma_power,
+        confounder_type=confounder_type,
         penalty=penalty,
         normalize=normalize,
     )

@@ -12,6 +12,8 @@ from confsens.api.analysis import Analysis, analyze, prepare_inputs, run_methods
 from confsens.api.model import DecisionModel
 from confsens.api.plan import (
     Plan,
+    Powers,
+    Steps,
     parse_contrasts,
     parse_intervals,
     parse_methods,
@@ -51,7 +53,7 @@ def learn_policy(
     method: str = "tree",
     depth: int | None = None,
     gamma: float = 1,
-    confounded: int | Sequence[int] | str | None = None,
+    confounded: Steps = None,
     defer: bool | None = None,
     cost: Mapping[Any, float | str | Sequence[float | str]] | None = None,
     *,
@@ -59,7 +61,8 @@ def learn_policy(
     stationary: bool = False,
     sensitivity_model: str = "rosenbaum",
     min_leaf: int | None = None,
-    gamma_power: Mapping[int, float] | None = None,
+    gamma_power: Powers = None,
+    confounder_type: str = "persistent",
     basis: str | Sequence[str] | None = None,
     penalty: float = 0.0,
     solver: str = "cvxpy",
@@ -89,7 +92,7 @@ def learn_policy(
         node. The other methods ignore it, with a warning.
     gamma : float, default 1
         Above 1, learn for the worst case under hidden confounding of this strength.
-    confounded : step, list of steps or "all", optional
+    confounded : step, "all", "censoring", or a list of them, optional
         As in `policy_bounds`.
     defer : bool, optional
         Let the rules leave decisions to usual practice, whose value is known whatever
@@ -115,7 +118,7 @@ def learn_policy(
         The fewest decisions in a leaf: by default 1% of the step's, and 50 at most.
     gamma_power, basis, penalty, solver
         As in `policy_bounds`.
-    sensitivity_model
+    sensitivity_model, confounder_type
         As in `policy_bounds`.
     level, interval, n_boot, bootstrap, n_jobs, progress
         As in `policy_bounds`, for the comparison with observed practice. With
@@ -154,6 +157,7 @@ def learn_policy(
         solver=solver,
         sensitivity_model=sensitivity_model,
         gamma_power=gamma_power,
+        confounder_type=confounder_type,
         penalty=penalty,
     )
     intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
@@ -204,7 +208,7 @@ def learn_policy(
         _header=(
             *analysis.model_lines,
             *reporting.describe_learner(objective, learner, rules, return_name),
-            *describe_confounding(context, methods.sensitivity, basis),
+            *describe_confounding(context, model.outcome, methods.sensitivity, basis),
             (
                 "Intervals",
                 describe_intervals(

@@ -24,16 +24,13 @@ from confsens.data.preprocessing import (
     preprocess_data,
 )
 from confsens.errors import ConfsensError, DataError, LimitError
-from confsens.estimators.backward_pass import (
-    PassOptions,
-)
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.horizons import (
     get_horizon_time,
     truncate_follow_up,
     validate_times,
 )
-from confsens.estimators.outcome_based import build_request
+from confsens.estimators.outcome_based import predict_action_values
 from confsens.estimators.weights import (
     Weights,
     continue_absorbing_actions,
@@ -47,7 +44,6 @@ from confsens.models.folds import (
     DEFAULT_FOLDS,
     FoldContext,
     FoldSet,
-    RowSelection,
     choose_split_counts,
     make_splits,
 )
@@ -106,6 +102,10 @@ class DecisionModel:
         event, a formula with no left side censors whoever ends early without one. With
         `Surv`, the default is the action plus the terms of the outcome and propensity
         formulas, except the propensity's terms that determine or overfit censoring.
+    administrative : column name or condition, or a list by step, optional
+        Marks the censoring that is planned, such as ``"reason == 'study end'"``. It has
+        a model of its own, with the censoring formula's terms and the action, and Γ
+        never applies to it. Censoring with a missing reason is drop-out.
     competing : column name or condition, or a list by step, optional
         An event that precludes the outcome, such as ``"status == 2"``.
     competing_effect : {"total", "direct"}, default "total"
@@ -170,6 +170,7 @@ class DecisionModel:
         cluster: Hashable | None = None,
         terminal: Hashable | None = None,
         censoring: Any = None,
+        administrative: Any = None,
         competing: Any = None,
         competing_effect: str = "total",
         horizon: float | None = None,
@@ -197,6 +198,7 @@ class DecisionModel:
             _validate_competing_effect(competing_effect, competing),
             horizon,
             validation.validate_flag("calendar_time", calendar_time),
+            administrative,
         )
         data = coerce_frame(data, "data (the first argument of DecisionModel)")
         _check_frame(data, settings)
@@ -528,26 +530,9 @@ def _predict_returns(task: ScoringTask, action_count: int) -> list[FloatArray]:
     fits, (policy,) = task.fits, task.policies
     if not fits.extrapolate:
         policy = mark_unsupported(fits, policy)
-    tables: list[FloatArray] = [
-        np.zeros((action_count, len(step.actions))) for step in fits.steps
-    ]
-    for position, fold in enumerate(task.folds.folds):
-        is_test = np.zeros(fits.n_episodes, dtype=bool)
-        is_test[fold.test_episodes] = True
-        request = build_request(
-            task, policy, PassOptions(), slice(position, position + 1)
-        )
-        for (inputs,) in request.record_inputs():
-            regression = inputs.regression
-            step, table = fits.steps[regression.step], tables[regression.step]
-            index = np.flatnonzero(is_test[step.rows])
-            rows = RowSelection(index, step.actions[index])
-            for action, column in enumerate(table):
-                column[index] += regression.predict(action, rows)[0]
-        fold.trim_cache(len(task.folds.folds))
+    tables = predict_action_values(task, policy, action_count)
     in_sample = FoldContext(fits)
     for t, table in enumerate(tables):
-        table /= len(fits.splits) or 1
         for action, column in enumerate(table):
             is_needed = policy[t].action_probabilities.get(action, 0.0) > 0
             is_known = in_sample.find_estimable_rows(t, action, Stage.BEFORE_OUTCOME)

@@ -49,7 +49,7 @@ from confsens.sensitivity.marginal import Marginal
 from confsens.sensitivity.model import Bound, Sensitivity, SensitivityModel
 from confsens.sensitivity.published import NaiveBound, NamkoongBound
 from confsens.sensitivity.rosenbaum import Rosenbaum
-from confsens.sensitivity.tight import TightBound
+from confsens.sensitivity.tight import RegressionBound, TightBound
 from confsens.solvers.expectile import SOLVERS
 from confsens.validation import Scale
 
@@ -74,7 +74,10 @@ SENSITIVITY_MODELS: dict[str, SensitivityModel] = {
 }
 BOUNDS: list[type[Bound]] = [TightBound, NamkoongBound, NaiveBound]
 
-type Steps = int | Sequence[int] | str | None
+CENSORING = "censoring"
+
+type Steps = int | str | Sequence[int | str] | None
+type Powers = Mapping[int | str, float] | None
 type Columns = Hashable | Sequence[Hashable] | None
 
 
@@ -258,7 +261,8 @@ def parse_methods(
     solver: str = "cvxpy",
     sensitivity_model: str | SensitivityModel = "rosenbaum",
     estimator: str | Sequence[str] | None = None,
-    gamma_power: Mapping[int, float] | None = None,
+    gamma_power: Powers = None,
+    confounder_type: str = "persistent",
     penalty: float = 0.0,
     normalize: bool = False,
 ) -> Methods:
@@ -267,19 +271,25 @@ def parse_methods(
     gammas = validation.validate_gamma_grid(gamma)
     solver = validation.validate_choice("solver", solver, list(SOLVERS))
     penalty = validation.validate_number("penalty", penalty, 0)
-    steps = _parse_confounded_steps(model, gammas, confounded)
-    powers = _parse_powers(steps, gamma_power, model.n_steps)
+    choices = _parse_confounded_choices(model, gammas, confounded)
+    powers = _parse_powers(choices, gamma_power, model.n_steps)
     if max(gammas) ** max(powers.values(), default=1) > validation.MAX_GAMMA:
         raise LimitError(
             f"gamma_power takes a step's Gamma past {validation.MAX_GAMMA:,.0f}."
             " Lower it."
         )
-    bases = _parse_bases(model, list(powers), basis, penalty)
+    kinds = ("persistent", "memoryless")
+    kind = validation.validate_choice("confounder_type", confounder_type, kinds)
     sensitivity = Sensitivity(
-        parse_sensitivity_model(sensitivity_model), powers, bases, penalty
+        parse_sensitivity_model(sensitivity_model),
+        {t: power for t, power in powers.items() if isinstance(t, int)},
+        penalty=penalty,
+        censoring_power=powers.get(CENSORING, 0.0),
+        is_memoryless=kind == "memoryless",
     )
+    sensitivity = replace(sensitivity, bases=_parse_bases(model, sensitivity, basis))
     bounds = _parse_bounds(model, sensitivity, bound, normalize)
-    estimators = _select_estimators(estimator, bounds, max(gammas) > 1)
+    estimators = _select_estimators(model, estimator, bounds, max(gammas) > 1)
     if basis is not None or penalty:
         _require_basis_use("penalty" if basis is None else "basis", model, estimators)
     return Methods(estimators, sensitivity, gammas, solver, basis)
@@ -402,20 +412,20 @@ def _parse_trim(trim: object) -> tuple[float, float] | None:
 
 
 def _parse_bases(
-    model: DecisionModel,
-    steps: Sequence[int],
-    basis: str | Sequence[str] | None,
-    penalty: float,
+    model: DecisionModel, sensitivity: Sensitivity, basis: str | Sequence[str] | None
 ) -> dict[int, Regressors]:
-    if basis is None and not penalty:
+    if basis is None and not sensitivity.penalty:
         return {}
     context = model.context
     formulas = [spec.outcome for spec in context.specs]
     if basis is not None:
         formulas = context.parse_right_sides("basis", basis)
     return {
-        t: context.build_regressors(formulas[t], [t], use_groups=not penalty)
-        for t in steps
+        t: context.build_regressors(
+            formulas[t], [t], use_groups=not sensitivity.penalty
+        )
+        for t, step in enumerate(model.fits.steps)
+        if any(sensitivity.covers_choice(t, stage) for stage in (None, *step.censoring))
     }
 
 
@@ -435,25 +445,33 @@ def _require_basis_use(
 
 
 def _select_estimators(
-    estimator: str | Sequence[str] | None, bounds: tuple[Bound, ...], is_bounded: bool
+    model: DecisionModel,
+    estimator: str | Sequence[str] | None,
+    bounds: tuple[Bound, ...],
+    is_bounded: bool,
 ) -> tuple[Estimator, ...]:
-    """Return the bounds, or at Γ = 1 the point estimators that `estimator` names."""
+    """Return the bounds, or the estimators that `estimator` names, with any bounds."""
     if estimator is None:
         return bounds
-    estimators = parse_estimators(estimator)
-    needs_bounds = is_bounded or [bound.name for bound in bounds] != ["tight"]
-    if needs_bounds and len(estimators) == 1 and estimators[0].default_bound:
+    estimators, sensitivity = parse_estimators(estimator), bounds[0].sensitivity
+    is_default = [bound.name for bound in bounds] == ["tight"]
+    if (is_bounded or not is_default) and [e.name for e in estimators] == ["dr"]:
         return bounds
-    if needs_bounds:
+    # A bound gives the same estimate, and also a critical Γ.
+    bounded: dict[str, Estimator] = {"dr": replace(bounds[0], name="dr")}
+    has_fitted_values = not model.fits.data.has_durations
+    if sensitivity.uses_memoryless_pass(model.outcome) and has_fitted_values:
+        bounded[Regression.name] = RegressionBound(sensitivity)
+    if not is_default or (
+        is_bounded and any(e.name not in bounded for e in estimators)
+    ):
         raise ConfsensError(
             "estimator= is for gamma=1, which assumes no hidden confounding. For"
-            " bounds, leave it out and choose with bound=."
+            " bounds, leave it out and choose with bound=. Only 'regression' has bounds"
+            " too: for confounded decisions with confounder_type='memoryless', without"
+            " Surv(), and with confounded drop-out only if the return has two values."
         )
-    # The bound gives the same estimate, and also a critical Γ.
-    return tuple(
-        replace(bounds[0], name=each.name) if each.default_bound else each
-        for each in estimators
-    )
+    return tuple(bounded.get(each.name, each) for each in estimators)
 
 
 def _parse_bounds(
@@ -476,6 +494,12 @@ def _parse_bounds(
             f"Under {model_name!r}, use {validation.format_items(available)}."
         )
     bounds = [available[name] for name in names]
+    limited = [bound.name for bound in bounds if not bound.supports_all_choices]
+    if limited and (sensitivity.covers_drop_out or sensitivity.is_memoryless):
+        raise ConfsensError(
+            f"bound={limited[0]!r} covers neither drop-out nor a memoryless confounder."
+            " Use the default bound."
+        )
     normalize = validation.validate_flag("normalize", normalize)
     if normalize and not any(bound.supports_normalize for bound in bounds):
         names = tuple(bound.name for bound in BOUNDS if bound.supports_normalize)
@@ -494,9 +518,18 @@ def _parse_bounds(
     )
 
 
-def _parse_confounded_steps(
+def require_censoring(model: DecisionModel, argument: str) -> None:
+    if not any(spec.censoring for spec in model.context.specs):
+        raise ConfsensError(
+            f"{argument} refers to drop-out, but the model declares none. Pass "
+            "censoring= to DecisionModel."
+        )
+
+
+def _parse_confounded_choices(
     model: DecisionModel, gammas: Sequence[float], confounded: Steps
-) -> list[int]:
+) -> list[int | str]:
+    """Return the zero-based steps, followed by `CENSORING` if it is named."""
     n_steps = model.fits.data.n_decision_steps
     if confounded is None:
         if n_steps == 1:
@@ -507,36 +540,44 @@ def _parse_confounded_steps(
                 "confounded: confounded=1, confounded=[1, 2] or confounded='all'."
             )
         return []
-    if isinstance(confounded, str):
-        name = "confounded, if it is not a step or a list of steps,"
-        validation.validate_choice(name, confounded, ["all"])
-        return list(range(n_steps))
-    steps = validation.coerce_list("confounded", confounded)
-    return sorted(
-        {validation.validate_step("confounded", step, n_steps) for step in steps}
-    )
+    entries = validation.coerce_list("confounded", confounded)
+    label = "confounded, if it is not a step or a list of steps,"
+    names = {
+        validation.validate_choice(label, entry, ["all", CENSORING])
+        for entry in entries
+        if isinstance(entry, str)
+    }
+    steps = {
+        validation.validate_step("confounded", entry, n_steps)
+        for entry in entries
+        if not isinstance(entry, str)
+    }
+    if CENSORING in names:
+        require_censoring(model, f"confounded={CENSORING!r}")
+    return [*(range(n_steps) if "all" in names else sorted(steps)), *names - {"all"}]
 
 
 def _parse_powers(
-    steps: list[int], gamma_power: object, n_steps: int
-) -> dict[int, float]:
+    choices: list[int | str], gamma_power: object, n_steps: int
+) -> dict[int | str, float]:
     if gamma_power is not None and not isinstance(gamma_power, Mapping):
         raise ConfsensError(
             "gamma_power must be a dict of step to power, such as {2: 0.5}."
         )
-    powers = dict.fromkeys(steps, 1.0)
-    for step, power in (gamma_power or {}).items():
-        t = validation.validate_step("gamma_power", step, n_steps)
-        if t not in powers:
-            raise ConfsensError(
-                f"gamma_power names step {step}. Add it to confounded= too."
-            )
-        powers[t] = validation.validate_number("gamma_power", power, 0, 20)
-    if steps and not any(powers.values()):
+    powers = dict.fromkeys(choices, 1.0)
+    for key, power in (gamma_power or {}).items():
+        choice, name = key, repr(key)
+        if key != CENSORING:
+            choice = validation.validate_step("gamma_power", key, n_steps)
+            name = f"step {key}"
+        if choice not in powers:
+            raise ConfsensError(f"gamma_power names {name}. Add it to confounded= too.")
+        powers[choice] = validation.validate_number("gamma_power", power, 0, 20)
+    if choices and not any(powers.values()):
         raise ConfsensError(
             "gamma_power leaves no step confounded. Use gamma=1 for that."
         )
-    return {t: power for t, power in powers.items() if power > 0}
+    return {choice: power for choice, power in powers.items() if power > 0}
 
 
 @runtime_checkable
@@ -585,6 +626,10 @@ def list_settings(plan: Plan) -> dict[str, Any]:
         "confounded or gamma_power": {
             step + 1: power for step, power in methods.sensitivity.powers.items()
         },
+        "the power of drop-out": methods.sensitivity.censoring_power,
+        "confounder_type": "memoryless"
+        if methods.sensitivity.is_memoryless
+        else "persistent",
         "basis": freeze_value(methods.basis),
         "penalty": methods.sensitivity.penalty,
         "normalize": any(

@@ -1,6 +1,6 @@
 """`policy_value`, `policy_bounds` and `compare_policies`."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from confsens.api.analysis import analyze
@@ -8,6 +8,7 @@ from confsens.api.model import DecisionModel
 from confsens.api.plan import (
     Columns,
     Plan,
+    Powers,
     Steps,
     parse_contrasts,
     parse_estimators,
@@ -108,7 +109,9 @@ def policy_bounds(
     trim: tuple[float, float] | None = None,
     subgroups: Columns = None,
     sensitivity_model: str | SensitivityModel = "rosenbaum",
-    gamma_power: Mapping[int, float] | None = None,
+    estimator: str | Sequence[str] | None = None,
+    gamma_power: Powers = None,
+    confounder_type: str = "persistent",
     penalty: float = 0.0,
     normalize: bool = False,
     level: float = 0.95,
@@ -130,8 +133,9 @@ def policy_bounds(
     model : DecisionModel
     policies : policy, or dict of name to policy
     gamma : float or list of them, each at least 1
-    confounded : int, list of int or "all", optional
-        The steps that may be confounded. Needed with several steps and Γ > 1.
+    confounded : step, "all", "censoring", or a list of them, optional
+        What Γ applies to: the decisions of some steps, all decisions, or drop-out, as
+        in ``["all", "censoring"]``. Needed with several steps and Γ > 1.
     basis : str or list of str by step, optional
         What κ may depend on, such as ``"~ bs(age, df=4)"``. By default, the right
         side of the outcome formula, with hinges of its fitted mean.
@@ -150,8 +154,14 @@ def policy_bounds(
         With "marginal", `gamma` holds Λ: the most that a hidden factor can move an
         action's odds from those given the recorded history alone. Columns keep their
         names. The program is then a quantile regression, and "namkoong" does not apply.
-    gamma_power : dict of step to float, optional
+    estimator : {"dr", "regression"} or a list of them, optional
+        For a memoryless confounder, "regression" bounds the fitted value alone.
+    gamma_power : dict of step or "censoring" to float, optional
         ``{2: 0.5}`` gives step 2 the strength Γ ** 0.5.
+    confounder_type : {"persistent", "memoryless"}
+        Whether the decisions' hidden factor may last through an episode, or is drawn
+        afresh at each step. The second narrows the bounds, but needs outcome formulas
+        that hold the whole state. It does not concern drop-out.
     penalty : float, default 0
         A ridge on the basis: `penalty` / 2 times the variance of its part of κ.
     normalize : bool, default False
@@ -196,7 +206,9 @@ def policy_bounds(
         bound=bound,
         solver=solver,
         sensitivity_model=sensitivity_model,
+        estimator=estimator,
         gamma_power=gamma_power,
+        confounder_type=confounder_type,
         penalty=penalty,
         normalize=normalize,
     )
@@ -229,7 +241,8 @@ def compare_policies(
     scale: str = "difference",
     sensitivity_model: str | SensitivityModel = "rosenbaum",
     estimator: str | Sequence[str] | None = None,
-    gamma_power: Mapping[int, float] | None = None,
+    gamma_power: Powers = None,
+    confounder_type: str = "persistent",
     penalty: float = 0.0,
     normalize: bool = False,
     level: float = 0.95,
@@ -241,8 +254,8 @@ def compare_policies(
 ) -> ComparisonResult:
     """Bound each policy's value minus a baseline's, on paired scores.
 
-    The lower bound is the policy's lower bound minus the baseline's upper bound. Where
-    the two differ only at the one confounded step, what they share cancels first.
+    The lower bound is the policy's lower bound minus the baseline's upper bound. What
+    they share cancels first: their path until the first decision at which they differ.
 
     Parameters
     ----------
@@ -259,10 +272,11 @@ def compare_policies(
         As in `treatment_effect`. Here "treated", "control", "overlap" and `trim` need
         first actions of 0 and 1. With `subgroups`, tables have a `subgroup` column.
     estimator : str or list of them, optional
-        At Γ = 1 only, as in `policy_value`; its name fills the `bound` column.
+        As in `policy_value` at Γ = 1, and as in `policy_bounds` above it. Its name
+        fills the `bound` column.
     confounded, basis, bound, solver, gamma_power, penalty, normalize
         As in `policy_bounds`.
-    sensitivity_model
+    sensitivity_model, confounder_type
         As in `policy_bounds`.
     level, interval, n_boot, bootstrap, n_jobs, progress
         As in `policy_bounds`.
@@ -292,6 +306,7 @@ def compare_policies(
         sensitivity_model=sensitivity_model,
         estimator=estimator,
         gamma_power=gamma_power,
+        confounder_type=confounder_type,
         penalty=penalty,
         normalize=normalize,
     )

@@ -18,11 +18,13 @@ from confsens.inference.critical import SEARCH_LIMIT
 from confsens.inference.estimate import DIFFERENCE
 from confsens.inference.estimation import Estimation
 from confsens.inference.limits import BoundCurves
+from confsens.inference.tipping import find_tipping_points
 from confsens.reporting.plots import (
     BoundCurve,
     PlotSpec,
     plot_bound_curves,
     plot_forest,
+    plot_tipping_points,
 )
 from confsens.reporting.summary import Block, KeyValueBlock, Summary, format_decisions
 from confsens.reporting.tables import (
@@ -34,6 +36,7 @@ from confsens.reporting.wording import (
     Wording,
     finish_sentence,
     format_best_value,
+    format_change,
     format_no_verdict,
     format_range,
     format_verdict,
@@ -246,13 +249,7 @@ class BoundsResult(AnalysisResult):
             holds the threshold already. Where `at_limit` is True the bound never got
             there, and `gamma` is 1,000. Both are NaN for an inestimable term.
         """
-        value = self._resolve_threshold(threshold)
-        if value is None:
-            raise ConfsensError(
-                "critical_gamma() needs a threshold for the policy's value, as in "
-                "critical_gamma(0.5). To compare with another policy, use "
-                "compare_policies()."
-            )
+        value = self._require_threshold(threshold, "critical_gamma")
         rows = [
             {
                 **term.labels,
@@ -268,6 +265,71 @@ class BoundsResult(AnalysisResult):
             )
         ]
         return pd.DataFrame(rows).set_index(self._label_columns[0])
+
+    def compute_tipping_points(
+        self,
+        censoring_gamma: float | Sequence[float] | None = None,
+        threshold: float | None = None,
+    ) -> pd.DataFrame:
+        """Find the critical Γ of the decisions, at each fixed strength of drop-out.
+
+        The decisions are those of `confounded`, or else the only one. For drop-out
+        alone, use ``confounded="censoring"`` and `critical_gamma`.
+
+        Parameters
+        ----------
+        censoring_gamma : float or list of them, optional
+            By default, six strengths from 1 to the one at which drop-out alone reaches
+            the threshold, or to 10 if it never does.
+        threshold : float
+            As in `critical_gamma`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by policy or term, with `censoring_gamma`, and `gamma` and
+            `gamma_ci` as in `critical_gamma`. They are 1 where drop-out suffices.
+        """
+        value = self._require_threshold(threshold, "compute_tipping_points")
+        strengths = censoring_gamma
+        if strengths is not None:
+            strengths = validation.validate_gamma_grid(strengths, "censoring_gamma")
+        points = find_tipping_points(self._analysis.verdict_result, strengths, value)
+        rows = [
+            {
+                **term.labels,
+                "censoring_gamma": strength,
+                "gamma": critical[index].gamma,
+                "gamma_ci": critical[index].gamma_ci,
+            }
+            for index, term in enumerate(self._analysis.terms)
+            for strength, critical in points.items()
+        ]
+        return pd.DataFrame(rows).set_index(self._label_columns[0])
+
+    def plot_tipping_points(
+        self,
+        ax: Axes | None = None,
+        *,
+        censoring_gamma: float | Sequence[float] | None = None,
+        threshold: float | None = None,
+    ) -> Axes:
+        """Plot which pairs of strengths, of drop-out and of the decisions, overturn it.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default, a new figure.
+        censoring_gamma, threshold
+            As in `compute_tipping_points`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        table = self.compute_tipping_points(censoring_gamma, threshold).reset_index()
+        spec = self._build_plot_spec(self._resolve_threshold(threshold))
+        return plot_tipping_points(table, self._label_columns, spec, ax)
 
     def summary(self, threshold: float | None = None) -> Summary:
         """Return a report to print; it also has `as_html()` and `as_latex()`.
@@ -336,6 +398,15 @@ class BoundsResult(AnalysisResult):
         ]
         return plot_bound_curves(curves, levels, spec, ax)
 
+    def _require_threshold(self, threshold: float | None, method: str) -> float:
+        if (value := self._resolve_threshold(threshold)) is None:
+            raise ConfsensError(
+                f"{method}() needs a threshold for the policy's value, as in "
+                f"{method}(threshold=0.5). To compare with another policy, use "
+                "compare_policies()."
+            )
+        return value
+
     def _select_gamma(self, gamma: float | None) -> float:
         return select_gamma(self._analysis.gammas, gamma)
 
@@ -349,7 +420,7 @@ class BoundsResult(AnalysisResult):
         index = pd.DataFrame({"term": range(len(terms))})
         table = build_bounds_frame(index, {result.method: result.curves}, result.gammas)
         critical = [None] * len(terms)
-        if threshold is not None and result.estimand.confounded_steps:
+        if threshold is not None and result.estimand.is_confounded:
             critical = result.get_critical_gammas(threshold)
         method = [result.method] if len(self._analysis.results) > 1 else []
         for position, term in enumerate(terms):
@@ -363,8 +434,11 @@ class BoundsResult(AnalysisResult):
         """Return a sentence for each term, by the first method that has bounds."""
         analysis, value = self._analysis, self._resolve_threshold(threshold)
         result, scale = analysis.verdict_result, self.diagnostics.scale
-        steps, curves = result.estimand.confounded_steps, result.curves
-        decisions = format_decisions(steps, len(result.estimand.fits.steps))
+        estimand, curves, change = result.estimand, result.curves, ""
+        if estimand.sensitivity is not None:
+            steps = estimand.confounded_steps
+            decisions = format_decisions(steps, len(estimand.fits.steps))
+            change = format_change(estimand.sensitivity, estimand.outcome, decisions)
         kind = "estimator" if result.method in ESTIMATORS else "bound"
         method = f"{result.method} {kind}" if len(analysis.results) > 1 else None
         sentences = []
@@ -373,14 +447,12 @@ class BoundsResult(AnalysisResult):
                 continue
             if reason := analysis.find_withheld_reason(term):
                 text = format_no_verdict(subject.text, reason)
-            elif value is None or not steps or value == curves.estimate[term]:
+            elif value in (None, curves.estimate[term]) or not estimand.is_confounded:
                 format_number = choose_number_format(self._table)
-                text = format_range(
-                    subject, curves, term, format_number, decisions, scale
-                )
+                text = format_range(subject, curves, term, format_number, change)
             else:
                 critical = result.get_critical_gammas(value)[term]
-                text = format_verdict(subject, critical, value, decisions, scale)
+                text = format_verdict(subject, critical, value, change, scale)
             sentences.append(finish_sentence(text, method))
         return sentences
 

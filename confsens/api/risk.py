@@ -1,6 +1,6 @@
 """`estimate_risk`: the risk of an event over time, under each policy."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from confsens.api.model import DecisionModel
 from confsens.api.plan import (
     Columns,
     Plan,
+    Powers,
     Steps,
     parse_contrasts,
     parse_intervals,
@@ -167,6 +168,53 @@ class RiskResult(AnalysisResult):
         )
         return table
 
+    def compute_tipping_points(
+        self,
+        censoring_gamma: float | Sequence[float] | None = None,
+        threshold: float | None = None,
+        *,
+        time: float | None = None,
+    ) -> pd.DataFrame:
+        """Find the critical Γ of the decisions at one time, by strength of drop-out.
+
+        Parameters
+        ----------
+        censoring_gamma, threshold
+            As in `BoundsResult.compute_tipping_points`.
+        time : float, optional
+            One of the table's times; by default, the last.
+
+        Returns
+        -------
+        pandas.DataFrame
+        """
+        return self.select_time(time).compute_tipping_points(censoring_gamma, threshold)
+
+    def plot_tipping_points(
+        self,
+        ax: Axes | None = None,
+        *,
+        censoring_gamma: float | Sequence[float] | None = None,
+        threshold: float | None = None,
+        time: float | None = None,
+    ) -> Axes:
+        """Plot which pairs of strengths overturn the conclusion at one time.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default, a new figure.
+        censoring_gamma, threshold, time
+            As in `compute_tipping_points`.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        return self.select_time(time).plot_tipping_points(
+            ax, censoring_gamma=censoring_gamma, threshold=threshold
+        )
+
     def summary(self, threshold: float | None = None) -> Summary:
         """Return a report to print; it also has `as_html()` and `as_latex()`.
 
@@ -271,7 +319,8 @@ def estimate_risk(
     competing_effect: str | None = None,
     bound: str | Sequence[str] = "tight",
     sensitivity_model: str | SensitivityModel = "rosenbaum",
-    gamma_power: Mapping[int, float] | None = None,
+    gamma_power: Powers = None,
+    confounder_type: str = "persistent",
     level: float = 0.95,
     n_boot: int = 999,
     bootstrap: str = "auto",
@@ -293,7 +342,7 @@ def estimate_risk(
         fitted to the follow-up until the last of `times`.
     baseline : policy, or one of the names in `policies`, optional
         Each curve is then a contrast with it.
-    gamma, confounded, bound, sensitivity_model, gamma_power
+    gamma, confounded, bound, sensitivity_model, gamma_power, confounder_type
         As in `policy_bounds`.
     target, trim, subgroups
         As in `treatment_effect`. Here "treated", "control", "overlap" and `trim` need
@@ -302,7 +351,7 @@ def estimate_risk(
         Of a contrast.
     estimator : str or list of them
         As in `policy_value`. "wis" is the weighted Kaplan–Meier or Aalen–Johansen
-        curve. Only "dr" has bounds.
+        curve. "dr" has bounds, and for a memoryless confounder "regression" too.
     competing_effect : {"total", "direct"}, optional
         By default, that of `model`.
     level, interval, n_boot, bootstrap, n_jobs, progress
@@ -333,6 +382,7 @@ def estimate_risk(
         sensitivity_model=sensitivity_model,
         estimator=estimator,
         gamma_power=gamma_power,
+        confounder_type=confounder_type,
     )
     intervals = parse_intervals(level, n_boot, bootstrap, n_jobs, progress, interval)
     if model.fits.data.follow_up is None:

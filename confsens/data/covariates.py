@@ -47,6 +47,14 @@ class DesignSplit:
     other_part: FloatArray
     group_parts: tuple[IntArray, IntArray] | None
 
+    def take_rows(self, rows: RowIndex) -> DesignSplit:
+        parts = (self.covariate_part[:, rows], self.other_part[:, rows])
+        groups = self.group_parts and (
+            self.group_parts[0][rows],
+            self.group_parts[1][rows],
+        )
+        return DesignSplit(self.columns, *parts, groups)
+
 
 def find_factors(
     context: FormulaContext,
@@ -62,7 +70,7 @@ def find_factors(
         if not references <= available:
             used = sorted(map(_format_reference, available))
             raise FormulaError(
-                f"{name!r} is not in the propensity formula {location}, which reads "
+                f"{name!r} is not in the formula {location}, which reads "
                 f"{format_items(used, 20) or 'nothing'}. Choose among those, or pass "
                 "formula= with it added."
             )

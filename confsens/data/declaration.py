@@ -158,6 +158,7 @@ class Settings:
     competing_effect: str = "total"
     horizon: Any = None
     calendar_time: bool = False
+    administrative: Any = None
 
     @property
     def is_direct(self) -> bool:
@@ -202,7 +203,8 @@ class PropensitySpec:
 class StepSpec:
     """The models declared for one step.
 
-    A direct effect uses one of the nested `competing_models`, which grow in size.
+    A direct effect uses one of the nested `competing_models`, which grow in size. The
+    censoring that meets the condition `administrative` has the `planned_model`.
     """
 
     propensity: PropensitySpec
@@ -214,6 +216,8 @@ class StepSpec:
     competing: Expression | None = None
     competing_models: tuple[PropensitySpec, ...] = ()
     is_pooled: bool = False  # of the outcome model
+    administrative: Expression | None = None
+    planned_model: PropensitySpec | None = None
 
     @property
     def censors_after(self) -> bool:
@@ -293,7 +297,8 @@ def declare_steps(
             "In wide data each step has its own action column, but the propensity "
             f"formulas have {actions}. For long data, give episode= and time=."
         )
-    return tuple(_declare_events(frame, steps, settings))
+    steps = _declare_events(frame, steps, settings)
+    return tuple(_declare_planned_censoring(frame, steps, settings))
 
 
 def list_entries(role: str, declared: Any) -> list[Any]:
@@ -444,10 +449,15 @@ def _declare_events(
             "With returns='event', each step of wide data needs its own event column "
             "left of '~'. For one final outcome, remove returns=."
         )
+    entries = list_entries("competing", settings.competing)
+    if settings.competing is not None and not is_long and len(entries) != len(specs):
+        raise ConfsensError(
+            f"competing has {len(entries)} entries, but the data have {len(specs)} "
+            "steps. Wide data need one for each step (None for a step without it)."
+        )
+    conditions = _parse_conditions("competing", entries, frame, is_long, len(specs))
     results = []
-    for spec, competing in zip(
-        specs, _parse_competing(frame, settings, len(specs)), strict=True
-    ):
+    for spec, competing in zip(specs, conditions, strict=True):
         defaults = _list_default_censoring_models(frame, spec, is_long)
         results.append(
             replace(
@@ -498,16 +508,51 @@ def _check_durations(specs: Sequence[StepSpec], settings: Settings) -> None:
             raise ConfsensError(f"With Surv(), {problem}.")
 
 
-def _parse_competing(
-    frame: pd.DataFrame, settings: Settings, n_steps: int
-) -> list[Expression | None]:
-    entries = list_entries("competing", settings.competing)
+def _declare_planned_censoring(
+    frame: pd.DataFrame, specs: Sequence[StepSpec], settings: Settings
+) -> list[StepSpec]:
+    """Give planned censoring the censoring formula's terms, and the action."""
+    if settings.administrative is None:
+        return list(specs)
     is_long = settings.episode is not None
-    if settings.competing is not None and not is_long and len(entries) != n_steps:
+    entries = list_entries("administrative", settings.administrative)
+    conditions = _parse_conditions(
+        "administrative", entries, frame, is_long, len(specs)
+    )
+    if not any(spec.censoring for spec in specs):
         raise ConfsensError(
-            f"competing has {len(entries)} entries, but the data have {n_steps} steps. "
-            "Wide data need one for each step (None for a step without it)."
+            "administrative= marks the part of the censoring that is planned, but the "
+            "model has no censoring. Pass censoring= too."
         )
+
+    @cache  # pooled steps share one instance
+    def build_model(censoring: PropensitySpec, action: Hashable) -> PropensitySpec:
+        if (formula := censoring.formula) is None:
+            raise ConfsensError(
+                "administrative= splits the censoring between two fitted models, so "
+                "censoring= cannot be logged(). Give a formula."
+            )
+        if action in dict(formula.list_references(0)):
+            return replace(censoring)
+        terms = _merge_terms(_parse_action_term(frame, action, is_long), *formula.terms)
+        return replace(censoring, formula=replace(formula, terms=terms))
+
+    return [
+        replace(
+            spec,
+            administrative=condition,
+            planned_model=build_model(spec.censoring, spec.action),
+        )
+        if spec.censoring and condition
+        else spec
+        for spec, condition in zip(specs, conditions, strict=True)
+    ]
+
+
+def _parse_conditions(
+    role: str, entries: Sequence[Any], frame: pd.DataFrame, is_long: bool, n_steps: int
+) -> list[Expression | None]:
+    """Parse column names or conditions into one for each step."""
     scope = capture_caller_scope(entry for entry in entries if isinstance(entry, str))
 
     def parse_entry(entry: Any) -> Expression | None:
@@ -516,16 +561,16 @@ def _parse_competing(
         is_column = isinstance(entry, Hashable) and entry in frame.columns
         if not is_column and not isinstance(entry, str):
             raise FormulaError(
-                "competing must be a column name or a condition such as 'status == 2', "
+                f"{role} must be a column name or a condition such as 'status == 2', "
                 f"not a {type(entry).__name__}."
             )
         text = quote_column(entry) if is_column else entry
         expression = parse_expression(text, frame, scope, is_long)
         if not expression.references:
-            raise FormulaError(f"competing={entry!r} reads no column of the data.")
+            raise FormulaError(f"{role}={entry!r} reads no column of the data.")
         return expression
 
-    return expand_to_steps("competing", list(map(parse_entry, entries)), n_steps)
+    return expand_to_steps(role, list(map(parse_entry, entries)), n_steps)
 
 
 def _list_default_censoring_models(
@@ -535,17 +580,11 @@ def _list_default_censoring_models(
 
     The last is the default, since the weights must be valid without the outcome model.
     """
-    action = parse_expression(f"C({quote_column(spec.action)})", frame, {}, is_long)
     propensity_terms = spec.propensity.formula.terms if spec.propensity.formula else ()
-    # Each formula has its own instance of a factor, and patsy requires a single one.
-    factors: dict[str, Expression] = {}
-    terms: dict[frozenset[Expression], Term] = {}
-    formulas = []
-    for added in ([(action,)], spec.outcome.terms, propensity_terms):
-        for term in added:
-            term = tuple(factors.setdefault(factor.text, factor) for factor in term)
-            terms.setdefault(frozenset(term), term)
-        all_terms = tuple(terms.values())
+    action_term = _parse_action_term(frame, spec.action, is_long)
+    all_terms, formulas = (), []
+    for added in ([action_term], spec.outcome.terms, propensity_terms):
+        all_terms = _merge_terms(*all_terms, *added)
         formulas.append(
             replace(spec.outcome, response=None, duration=None, terms=all_terms)
         )
@@ -554,6 +593,20 @@ def _list_default_censoring_models(
         for formula in formulas
     )
     return *smaller, replace(full, optional_terms=all_terms[len(formulas[1].terms) :])
+
+
+def _parse_action_term(frame: pd.DataFrame, action: Hashable, is_long: bool) -> Term:
+    return (parse_expression(f"C({quote_column(action)})", frame, {}, is_long),)
+
+
+def _merge_terms(*terms: Term) -> tuple[Term, ...]:
+    """Return the distinct `terms`, with one instance of a factor, as patsy requires."""
+    factors: dict[str, Expression] = {}
+    distinct: dict[frozenset[Expression], Term] = {}
+    for term in terms:
+        term = tuple(factors.setdefault(factor.text, factor) for factor in term)
+        distinct.setdefault(frozenset(term), term)
+    return tuple(distinct.values())
 
 
 @dataclass(frozen=True, eq=False)

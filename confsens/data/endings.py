@@ -80,6 +80,18 @@ class Records:
         is_censored = convert_to_flags(flags, name, "censoring column")
         return is_censored & self.timeline.get_decision_mask(step)
 
+    def find_planned(self, step: int) -> BoolArray:
+        """Mark the active episodes whose censoring at `step`, if any, is planned."""
+        if (condition := self.specs[step].administrative) is None:
+            return np.zeros(len(self.timeline.rows[step]), dtype=bool)
+        values = evaluate_optional_response(self.history, condition, step)
+        if ((values != 0) & (values != 1) & ~np.isnan(values)).any():
+            raise DataError(
+                f"administrative={condition.text!r} must be 0 or 1, but it has other "
+                f"values. Write a condition, such as '{condition.text} == 2'."
+            )
+        return values == 1
+
     def find_terminal(self) -> BoolArray:
         """Mark the episodes that terminate after their last decision."""
         is_terminal = np.full(self.timeline.n_episodes, self.settings.terminal is True)
@@ -148,15 +160,22 @@ def _find_endings(records: Records) -> list[StepEndings]:
     return results
 
 
-def _read_indicator(history: History, expression: Expression, step: int) -> FloatArray:
-    """Return a 0/1 expression, with NaN where one of its columns is missing."""
+def evaluate_optional_response(
+    history: History, expression: Expression, step: int
+) -> FloatArray:
+    """Return `expression`, with NaN where one of its columns is missing."""
     values = evaluate_response(history, expression, step, is_required=False)
     is_unknown = history.build_episode_view(step).find_missing_rows(
         reference
         for reference in expression.references
         if not reference.path and reference.column not in expression.optional_columns
     )
-    values = np.where(is_unknown, np.nan, values)
+    return np.where(is_unknown, np.nan, values)
+
+
+def _read_indicator(history: History, expression: Expression, step: int) -> FloatArray:
+    """Return the 0/1 indicator of an event, which is NaN where it is missing."""
+    values = evaluate_optional_response(history, expression, step)
     if ((values != 0) & (values != 1) & ~np.isnan(values)).any():
         labels = [f"{x:g}" for x in np.unique(values[~np.isnan(values)])[:6]]
         name = expression.text
@@ -222,6 +241,11 @@ def build_follow_up(records: Records) -> FollowUp:
         codes[active][is_stopped] = Ending.COMPETING
         codes[active][endings.is_competing] = competing
         codes[active][endings.is_event] = Ending.EVENT
+        is_ending = ~endings.is_continuing | (step == len(specs) - 1)
+        is_censored = (
+            endings.is_at_risk & is_ending & (codes[active] == Ending.CENSORED)
+        )
+        codes[active][is_censored & records.find_planned(step)] = Ending.PLANNED
     times, tolerances = np.arange(1.0, len(specs) + 1), np.zeros(len(specs))
     if duration := specs[0].outcome.duration:
         times, ranks, tolerances = rank_durations(
@@ -237,7 +261,7 @@ def list_censored_labels(
     labels: dict[Hashable, dict[Any, None]] = {}
     last_steps = np.minimum(follow_up.ranks, len(specs) - 1)
     for step, (spec, rows) in enumerate(zip(specs, history.timeline.rows, strict=True)):
-        is_censored = (follow_up.endings == Ending.CENSORED) & (last_steps == step)
+        is_censored = (follow_up.endings >= Ending.PLANNED) & (last_steps == step)
         for expression in filter(None, (spec.reward, spec.competing)):
             for name in (reference.column for reference in expression.references):
                 column = history.get_column(name)
@@ -268,6 +292,17 @@ def check_event_data(records: Records) -> None:
             )
     if settings.time is not None and not specs[0].outcome.duration:
         _check_common_origin(history, settings)
+
+
+def check_planned_censoring(records: Records) -> None:
+    """Raise DataError if the condition of `administrative=` matches no row."""
+    conditions = [spec.administrative for spec in records.specs if spec.administrative]
+    has_match = any(records.find_planned(t).any() for t in range(len(records.specs)))
+    if conditions and not has_match and conditions[0].column is None:
+        raise DataError(
+            f"administrative={conditions[0].text!r} matches no row. Check its values "
+            "against the data, or remove it if no censoring is planned."
+        )
 
 
 def _check_common_origin(history: History, settings: Settings) -> None:

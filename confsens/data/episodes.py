@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import pairwise
+from operator import or_
 from typing import Any, Literal
 
 import numpy as np
@@ -112,6 +113,10 @@ class Step(Digestible):
         is_reached[self.get_response(stage)[0]] = True
         return is_reached
 
+    def find_censored(self, stage: Stage) -> BoolArray:
+        """Mark the rows that are censored at `stage`."""
+        return self.find_reached(stage) & ~self.find_uncensored(stage)
+
     def find_uncensored(self, stage: Stage | None) -> BoolArray:
         """Mark the rows that reach and pass `stage`; all rows if there is none."""
         is_uncensored = np.full(len(self.actions), stage not in self.censoring)
@@ -123,9 +128,23 @@ class Step(Digestible):
 class Stage(IntEnum):
     """A point within a step at which an episode can be censored, in order."""
 
-    BEFORE_OUTCOME = 0
-    COMPETING = 1  # for a direct effect
-    AFTER_OUTCOME = 2
+    PLANNED_BEFORE_OUTCOME = 0
+    BEFORE_OUTCOME = 1
+    COMPETING = 2  # for a direct effect
+    PLANNED_AFTER_OUTCOME = 3
+    AFTER_OUTCOME = 4
+
+    @property
+    def is_drop_out(self) -> bool:
+        return self in (Stage.BEFORE_OUTCOME, Stage.AFTER_OUTCOME)
+
+    @property
+    def is_planned(self) -> bool:
+        return self in (Stage.PLANNED_BEFORE_OUTCOME, Stage.PLANNED_AFTER_OUTCOME)
+
+    @property
+    def follows_outcome(self) -> bool:
+        return self > Stage.COMPETING
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,11 +157,9 @@ class Censoring:
 
 def stack_stage_rows(steps: Sequence[Step], stage: Stage | None) -> RowIndex:
     """Return the rows that reach `stage`, among the stacked decisions of `steps`."""
-    if stage in (None, Stage.BEFORE_OUTCOME):
+    if all(isinstance(step.get_response(stage)[0], slice) for step in steps):
         return ALL_ROWS
-    starts = np.cumsum([0, *(len(step.actions) for step in steps[:-1])])
-    rows = [step.get_response(stage)[0] for step in steps]
-    return np.concatenate(list(map(np.add, starts, rows, strict=True)))
+    return np.flatnonzero(np.concatenate([step.find_reached(stage) for step in steps]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +215,8 @@ class Ending(IntEnum):
     EVENT = 0
     COMPETING = 1
     PREVENTED = 2  # a competing event that a direct effect treats as censoring
-    CENSORED = 3
+    PLANNED = 3  # administrative censoring
+    CENSORED = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,6 +255,12 @@ class FollowUp(Digestible):
     @cached_property
     def is_censored(self) -> BoolArray:
         return self.endings > Ending.COMPETING
+
+    @cached_property
+    def is_lost(self) -> BoolArray:
+        """Mark the drop-out before the horizon."""
+        is_early = self.ranks < self.count_times(self.horizon)
+        return (self.endings == Ending.CENSORED) & is_early
 
     @cached_property
     def knots(self) -> FloatArray:
@@ -316,6 +340,9 @@ class StepPolicy(Digestible):
         Factors on the step's weights, which truncate their cumulative product.
     stacked_rule : StackedRule, optional
         For a pooled outcome model, this step's rule at the decisions of all steps.
+    contrast : pair of policies, optional
+        Set at the first step, if their difference is bounded only from the first
+        decision at which they differ.
     """
 
     action_probabilities: Mapping[int, Probability]
@@ -327,6 +354,7 @@ class StepPolicy(Digestible):
     action_scale: Probability = 1.0
     censoring_scale: Probability = 1.0
     stacked_rule: StackedRule | None = None
+    contrast: tuple[EvaluatedPolicy, EvaluatedPolicy] | None = None
 
     @property
     def unsupported_probability(self) -> Probability:
@@ -343,11 +371,15 @@ class StepPolicy(Digestible):
             return self.action_probabilities
         return self.uncancelled_probabilities
 
-    def has_same_probabilities(self, other: StepPolicy) -> bool:
+    def find_differences(self, other: StepPolicy) -> BoolArray:
+        """Mark the decisions at which some probability differs. It may be a scalar."""
         left, right = self.action_probabilities, other.action_probabilities
         pairs = [(self.observed_probability, other.observed_probability)]
         pairs += [(left.get(a, 0.0), right.get(a, 0.0)) for a in {*left, *right}]
-        return all(np.all(np.abs(a - b) <= 1e-14) for a, b in pairs)
+        return reduce(or_, (np.abs(a - b) > 1e-14 for a, b in pairs))
+
+    def has_same_probabilities(self, other: StepPolicy) -> bool:
+        return not self.find_differences(other).any()
 
 
 type EvaluatedPolicy = tuple[StepPolicy, ...]

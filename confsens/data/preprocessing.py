@@ -24,6 +24,7 @@ from confsens.data.endings import (
     Records,
     build_follow_up,
     check_event_data,
+    check_planned_censoring,
     check_termination,
     is_constant_within_episodes,
     remove_ended_decisions,
@@ -260,6 +261,7 @@ def preprocess_data(
     has_zero_weight = find_zero_weight_episodes(records.history, settings.weights)
     if has_zero_weight.any():
         records = drop_episodes(records, has_zero_weight, "has a weight of 0")
+    check_planned_censoring(records)
     if records.specs[0].is_event:
         check_event_data(records)
         records = _apply_horizon(records, remove_ended_decisions(records))
@@ -468,10 +470,14 @@ def list_censoring_specs(
 ) -> list[PropensitySpec | None]:
     """Return each step's logistic model of the censoring at `stage`, if it has one."""
     specs = context.specs
-    if stage == Stage.BEFORE_OUTCOME:
-        return [None if spec.censors_after else spec.censoring for spec in specs]
-    if stage == Stage.AFTER_OUTCOME:
-        return [s.censoring if s.censors_after else None for s in specs[:-1]] + [None]
+    if stage != Stage.COMPETING:
+        models = [
+            (spec.planned_model if stage.is_planned else spec.censoring)
+            if spec.censors_after == stage.follows_outcome
+            else None
+            for spec in specs
+        ]
+        return [*models[:-1], None] if stage.follows_outcome else models
     if not context.settings.is_direct or specs[0].outcome.duration:
         return [None] * len(specs)
     return [
@@ -536,16 +542,21 @@ def _build_steps(
 def _build_censoring(context: FormulaContext, step: int, stage: Stage) -> Censoring:
     """Return the decisions of `step` that reach `stage`, and those censored at it."""
     episodes = context.timeline.get_episodes(step)
-    if stage == Stage.BEFORE_OUTCOME:
-        rows, is_censored = ALL_ROWS, context.find_censored(step)
-    elif stage == Stage.COMPETING:
+    if stage == Stage.COMPETING:
         ended = context.endings[step]
-        rows = np.flatnonzero(~ended.is_censored[episodes])
-        is_censored = ended.is_competing
+        is_reached, is_censored = ~ended.is_censored, ended.is_competing
+    elif stage.follows_outcome:
+        ended = context.endings[step]
+        is_reached, is_censored = ended.is_continuing | ended.is_lost, ended.is_lost
     else:
-        ended = context.endings[step]
-        rows = np.flatnonzero((ended.is_continuing | ended.is_lost)[episodes])
-        is_censored = ended.is_lost
+        is_censored = context.find_censored(step)
+        is_reached = np.ones_like(is_censored)
+    if stage.is_planned:
+        is_censored = is_censored & context.find_planned(step)
+    elif stage.is_drop_out:
+        is_reached = is_reached & ~(is_censored & context.find_planned(step))
+    is_reached = is_reached[episodes]
+    rows = ALL_ROWS if is_reached.all() else np.flatnonzero(is_reached)
     censoring = Censoring(rows, is_censored[episodes][rows])
     if censoring.is_censored.all():
         hint = ""
@@ -675,7 +686,11 @@ def _build_follow_up(context: FormulaContext) -> FollowUp:
     if spec.outcome.duration is None:
         return follow_up
     competing_model = spec.competing_models[-1] if spec.competing_models else None
-    models = {Ending.PREVENTED: competing_model, Ending.CENSORED: spec.censoring}
+    models = {
+        Ending.PREVENTED: competing_model,
+        Ending.PLANNED: spec.planned_model,
+        Ending.CENSORED: spec.censoring,
+    }
     designs, omitted_terms, stratified = {}, {}, set()
     for ending, model in models.items():
         if model is None or model.formula is None:

@@ -80,7 +80,9 @@ def check_clusters(fits: NuisanceFits) -> Iterator[Finding]:
             )
 
 
-def check_data(context: FormulaContext, fits: NuisanceFits) -> Iterator[Finding]:
+def check_data(
+    context: FormulaContext, fits: NuisanceFits, sensitivity: Sensitivity
+) -> Iterator[Finding]:
     yield from check_clusters(fits)
     fraction = context.n_incomplete / (context.n_incomplete + fits.n_episodes)
     if fraction > _MAX_DROPPED_FRACTION:
@@ -93,7 +95,10 @@ def check_data(context: FormulaContext, fits: NuisanceFits) -> Iterator[Finding]
         code = "uneven_event_steps" if fits.data.follow_up else "uneven_time_gaps"
         yield build_finding(code, column=context.settings.time)
     follow_up = fits.data.follow_up
-    if fits.censoring_weights or (follow_up and follow_up.censoring_designs):
+    if sensitivity.covers_drop_out:
+        if not any(spec.administrative for spec in context.specs):
+            yield build_finding("censoring_is_drop_out")
+    elif fits.censoring_weights or (follow_up and follow_up.censoring_designs):
         yield build_finding("censoring_assumed_ignorable")
 
 
@@ -328,13 +333,12 @@ def run_basis_checks(
     """Summarise one policy's `traces` for each confounded step."""
     checks = []
     # A policy and its baseline can share rows, which must not be counted twice.
-    ordered = sorted(traces, key=attrgetter("step", "is_baseline", "action"))
+    fit_key = attrgetter("is_baseline", "is_drop_out", "action")
+    ordered = sorted(traces, key=lambda trace: (trace.step, *fit_key(trace)))
     for step, group in groupby(ordered, key=attrgetter("step")):
         step_traces = list(group)
         regressors, tests = sensitivity.get_basis(fits, step), []
-        for (_, action), same in groupby(
-            step_traces, attrgetter("is_baseline", "action")
-        ):
+        for (*_, action), same in groupby(step_traces, fit_key):
             tests += _test_residuals(fits, regressors.get_design(action), list(same))
         p_value, explained = min(tests, default=(1.0, 0.0))
         p_value = min(1.0, p_value * max(len(tests), 1))

@@ -1,18 +1,19 @@
 """The backward pass: doubly robust scores, from the last step to the first.
 
-`BackwardPass.run_steps` is the whole loop. A caller that changes or records a step's
-update writes the same loop itself. No step modifies the arrays that it is given, so
-the caller may keep them. The symbols are those of docs/method.md.
+`BackwardPass.run_steps` is the whole loop. It passes each choice to an `Updater`: first
+the step's stages of censoring, last stage first, and then its action. No update
+modifies the arrays that it is given, so the caller may keep them. The symbols are those
+of docs/method.md.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import batched
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, RowIndex, take_rows
-from confsens.data.episodes import EvaluatedPolicy, Outcome
+from confsens.arrays import FloatArray, RowIndex, take_rows
+from confsens.data.episodes import EvaluatedPolicy, Outcome, Stage
 from confsens.estimators.scores import FitLog
 from confsens.estimators.weights import get_inverse_propensities, list_stage_weights
 from confsens.models.folds import FoldContext, RowSelection
@@ -51,13 +52,20 @@ class PassState:
     """Each episode's score g, fitted value v and weight k of the later steps.
 
     Each array has shape (batch, episodes), for the episodes that are still running.
-    Its batch is that of the outcome until it needs a row for each bound.
+    Its batch is that of the outcome until it needs a row for each bound. Adding
+    `history_offset` to v makes it a function of the history alone.
     """
 
     dr_score: FloatArray
     fitted_value: FloatArray
     weight: FloatArray
     log: FitLog = field(default_factory=FitLog)
+    history_offset: FloatArray | None = None
+
+    @property
+    def history_value(self) -> FloatArray:
+        offset = self.history_offset
+        return self.fitted_value if offset is None else self.fitted_value + offset
 
     def take_rows(self, rows: RowIndex) -> PassState:
         return replace(
@@ -65,14 +73,19 @@ class PassState:
             dr_score=take_rows(self.dr_score, rows),
             fitted_value=take_rows(self.fitted_value, rows),
             weight=take_rows(self.weight, rows),
+            history_offset=take_rows(self.history_offset, rows),
         )
 
     def replace_rows(self, rows: RowIndex, new: PassState) -> PassState:
+        """Return the state with `new` at `rows`. The other rows get no offset."""
+        if (offset := new.history_offset) is not None:
+            offset = _replace_rows(np.zeros_like(self.weight[:1]), rows, offset)
         return replace(
             new,
             dr_score=_replace_rows(self.dr_score, rows, new.dr_score),
             fitted_value=_replace_rows(self.fitted_value, rows, new.fitted_value),
             weight=_replace_rows(self.weight, rows, new.weight),
+            history_offset=offset,
         )
 
     def add_reward(self, reward: FloatArray) -> PassState:
@@ -80,15 +93,27 @@ class PassState:
         weight, added_count = self.weight, reward.shape[1] - self.weight.shape[1]
         if added_count:
             weight = np.hstack([weight, np.ones((len(weight), added_count))])
+        if (offset := self.history_offset) is not None:
+            offset = np.pad(offset, ((0, 0), (0, added_count)))
         return replace(
             self,
             dr_score=_add_prefix(reward, self.dr_score),
             fitted_value=_add_prefix(reward, self.fitted_value),
             weight=weight,
+            history_offset=offset,
         )
 
     def add_log(self, log: FitLog) -> PassState:
         return replace(self, log=self.log + log)
+
+
+# Maps each fold's inputs at one choice to its update.
+type Updater = Callable[[Sequence[StepInputs]], list[PassState]]
+
+
+def apply_policies(inputs: Sequence[StepInputs]) -> list[PassState]:
+    """Return each fold's update without confounding."""
+    return [each.apply_policy() for each in inputs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,12 +142,14 @@ class BackwardPass:
         empty = PassState(np.zeros((1, 0)), np.zeros((1, 0)), np.ones((1, 0)))
         return list(self.later_states or [empty] * len(self.folds))
 
-    def run_steps(self) -> list[PassState]:
-        """Return each fold's final state, without confounding."""
+    def run_steps(self, update: Updater = apply_policies) -> list[PassState]:
+        """Return each fold's final state."""
         states = self.initial_states
         for step in self.steps:
-            inputs = self.prepare_step(step, states)
-            states = [each.merge_update(each.apply_policy()) for each in inputs]
+            inputs = self.prepare_step(step, states, update)
+            states = list(
+                map(StepInputs.merge_update, inputs, update(inputs), strict=True)
+            )
         return states
 
     def record_inputs(self) -> list[list[StepInputs]]:
@@ -134,12 +161,20 @@ class BackwardPass:
                 states = [each.merge_update(each.apply_policy()) for each in inputs]
         return recorded
 
-    def prepare_step(self, step: int, states: Sequence[PassState]) -> list[StepInputs]:
-        """Return each fold's inputs at `step`, given its state at the next step."""
+    def prepare_step(
+        self, step: int, states: Sequence[PassState], update: Updater = apply_policies
+    ) -> list[StepInputs]:
+        """Return each fold's inputs at the action, given its state at the next step."""
         inputs = [
-            self._prepare_fold(fold, step, state)
+            self._add_reward(fold, step, state)
             for fold, state in zip(self.folds, states, strict=True)
         ]
+        stages = list_stage_weights(self.folds[0].fits, self.outcome, self.policy, step)
+        for stage, weights in reversed(stages):
+            inputs = [each.enter_stage(stage, weights) for each in inputs]
+            inputs = list(
+                map(StepInputs.leave_stage, inputs, update(inputs), strict=True)
+            )
         # A batch keeps no bases, so it saves nothing if the only step needs them.
         needs_bases = len(self.options.row_signs) > 1 and len(self.policy) == 1
         size = 1 if needs_bases else len(inputs)
@@ -147,10 +182,7 @@ class BackwardPass:
             fit_in_batches(batch, self.policy[step].action_probabilities)
         return inputs
 
-    def _prepare_fold(
-        self, fold: FoldContext, step: int, state: PassState
-    ) -> StepInputs:
-        """Add the step's reward to `state`, and adjust for the step's censoring."""
+    def _add_reward(self, fold: FoldContext, step: int, state: PassState) -> StepInputs:
         policy, outcome, options = self.policy, self.outcome, self.options
         running = state.add_reward(outcome.rewards[step])
         incoming = running.take_rows(outcome.data.steps[step].rows)
@@ -162,58 +194,36 @@ class BackwardPass:
             policy[step + 1 :],
             use_hinges=options.use_hinges,
         )
-        censoring: list[CensoringUpdate] = []
-        for stage, weights in list_stage_weights(fold.fits, outcome, policy, step)[
-            ::-1
-        ]:
-            stage_regression = replace(regression, stage=stage)
-            incoming = _adjust_for_censoring(
-                stage_regression,
-                policy[step].is_unobservable,
-                weights,
-                incoming,
-                options,
-            )
-            censoring.insert(
-                0, CensoringUpdate(stage_regression, weights, incoming.dr_score)
-            )
-            regression = replace(regression, target=incoming.fitted_value)
         return StepInputs(
-            fold,
-            step,
-            policy,
-            outcome,
-            options,
-            running,
-            incoming,
-            regression,
-            censoring,
+            fold, step, policy, outcome, options, running, incoming, regression
         )
 
 
 @dataclass(frozen=True, eq=False)
 class CensoringUpdate:
-    """One stage's regression and weights, and the score g that resulted."""
+    """One stage's regression and weights, and the state that resulted."""
 
     regression: OutcomeRegression
     weights: FloatArray
-    dr_score: FloatArray
+    state: PassState
 
 
 @dataclass(frozen=True, eq=False)
 class StepInputs:
-    """The inputs of one fold's update at one step.
+    """The inputs of one fold's update at one choice: an action, or staying uncensored.
 
     Attributes
     ----------
     running : PassState
         The state after the step plus its reward, for all running episodes.
     incoming : PassState
-        The same on the step's rows, adjusted for censoring.
+        The same on the step's rows, adjusted for the censoring after the choice.
     regression : OutcomeRegression
         The outcome model q of `incoming.fitted_value`.
-    censoring : sequence of CensoringUpdate
-        The adjustments for censoring, first stage first.
+    censoring : tuple of CensoringUpdate
+        Those adjustments, first stage first.
+    stage_weights : array, optional
+        The censoring weights, if the choice is a stage of censoring.
     """
 
     fold: FoldContext
@@ -224,12 +234,19 @@ class StepInputs:
     running: PassState
     incoming: PassState
     regression: OutcomeRegression
-    censoring: Sequence[CensoringUpdate]
+    censoring: tuple[CensoringUpdate, ...] = ()
+    stage_weights: FloatArray | None = None
+
+    @property
+    def stage(self) -> Stage | None:
+        """The stage of censoring, or None for the action."""
+        return self.regression.stage
 
     @property
     def is_final(self) -> bool:
         """Whether no model follows, so that only the test episodes need a score."""
-        return self.options.test_only and self.step == self.options.first_step
+        is_first = self.step == self.options.first_step and self.stage is None
+        return self.options.test_only and is_first
 
     @property
     def rows(self) -> RowSelection:
@@ -243,8 +260,26 @@ class StepInputs:
         fits = self.fold.fits
         return self.is_final and len(fits.steps[self.step].actions) == fits.n_episodes
 
+    def enter_stage(self, stage: Stage, weights: FloatArray) -> StepInputs:
+        regression = replace(self.regression, stage=stage)
+        return replace(self, regression=regression, stage_weights=weights)
+
+    def leave_stage(self, update: PassState) -> StepInputs:
+        """Return the inputs of the action, given the `update` of this stage."""
+        assert self.stage_weights is not None
+        passed = CensoringUpdate(self.regression, self.stage_weights, update)
+        return replace(
+            self,
+            incoming=update,
+            regression=replace(self.regression, target=update.fitted_value, stage=None),
+            censoring=(passed, *self.censoring),
+            stage_weights=None,
+        )
+
     def apply_policy(self) -> PassState:
         """Return the doubly robust update on `rows`."""
+        if self.stage_weights is not None:
+            return self._prevent_censoring(self.stage_weights)
         rows, policy = self.rows, self.policy[self.step]
         state = self.incoming.take_rows(rows.index)
         if not policy.action_probabilities:
@@ -291,32 +326,25 @@ class StepInputs:
         state = state.add_reward(np.zeros((1, fits.n_episodes)))
         return state.take_rows(self.fold.test_episodes)
 
-
-def _adjust_for_censoring(
-    regression: OutcomeRegression,
-    is_unobservable: BoolArray | None,
-    weights: FloatArray,
-    state: PassState,
-    options: PassOptions,
-) -> PassState:
-    """Apply the doubly robust update for the policy that prevents censoring."""
-    fold, step = regression.fold, regression.step
-    all_rows, predicted = fold.get_all_rows(step), state.fitted_value.copy()
-    is_reached = fold.fits.steps[step].find_reached(regression.stage)
-    for action in fold.fits.observed_actions[step]:
-        rows = np.flatnonzero((all_rows.actions == action) & is_reached)
-        predicted[:, rows] = regression.predict(
-            action, RowSelection(rows, all_rows.actions[rows])
+    def _prevent_censoring(self, weights: FloatArray) -> PassState:
+        """Apply the update for the policy of staying."""
+        fits, regression, state = self.fold.fits, self.regression, self.incoming
+        all_rows, predicted = self.rows, state.fitted_value.copy()
+        is_reached = fits.steps[self.step].find_reached(self.stage)
+        for action in fits.observed_actions[self.step]:
+            rows = np.flatnonzero((all_rows.actions == action) & is_reached)
+            predicted[:, rows] = regression.predict(
+                action, RowSelection(rows, all_rows.actions[rows])
+            )
+        if (is_unobservable := self.policy[self.step].is_unobservable) is not None:
+            imputed = _impute_unsupported(regression, predicted, all_rows, self.options)
+            predicted = np.where(is_unobservable, imputed, predicted)
+        return replace(
+            state,
+            dr_score=predicted + weights * (state.dr_score - predicted),
+            fitted_value=predicted,
+            weight=weights * state.weight,
         )
-    if is_unobservable is not None:
-        imputed = _impute_unsupported(regression, predicted, all_rows, options)
-        predicted = np.where(is_unobservable, imputed, predicted)
-    return replace(
-        state,
-        dr_score=predicted + weights * (state.dr_score - predicted),
-        fitted_value=predicted,
-        weight=weights * state.weight,
-    )
 
 
 def _impute_unsupported(

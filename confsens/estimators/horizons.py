@@ -13,7 +13,6 @@ from confsens.data.episodes import (
     FollowUp,
     Horizon,
     Outcome,
-    Stage,
 )
 from confsens.errors import ConfsensError, DataError, LimitError, OverlapError
 from confsens.estimators.scores import BoundGrid, Scores
@@ -44,8 +43,7 @@ def restrict_outcome(fits: NuisanceFits, outcome: Outcome, time: float) -> Outco
         rewards = 1.0 * (follow_up.is_event & is_reached)
         return replace(outcome, rewards=[rewards[None]], horizon=horizon)
     *steps, last = data.steps[: int(time)]
-    stages = dict(last.censoring)
-    stages.pop(Stage.AFTER_OUTCOME, None)
+    stages = {s: each for s, each in last.censoring.items() if not s.follows_outcome}
     data = replace(
         data,
         steps=(*steps, replace(last, censoring=stages)),

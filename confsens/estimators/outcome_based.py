@@ -39,7 +39,7 @@ from confsens.estimators.weights import (
     list_stage_weights,
     select_taken,
 )
-from confsens.models.folds import FoldContext, FoldSet
+from confsens.models.folds import FoldContext, FoldSet, RowSelection
 from confsens.models.pooled import PooledAdjoint
 from confsens.models.propensity_influence import PropensityGradient
 from confsens.models.regressions import FormulaRegression, OutcomeRegression
@@ -234,6 +234,26 @@ def _score_bounds(
     return list(zip(rows, logs, strict=True))
 
 
+def predict_action_values(
+    task: ScoringTask, policy: EvaluatedPolicy, action_count: int
+) -> list[FloatArray]:
+    """Return by step the (actions, rows) out-of-fold predictions of "dr"."""
+    fits, folds, steps = task.fits, task.folds, task.outcome.data.steps
+    task = replace(task, grid=BoundGrid.build_two_sided())
+    tables: list[FloatArray] = [np.zeros((action_count, len(s.actions))) for s in steps]
+    for batch in list_fold_batches(task):
+        request = build_request(task, policy, DEFAULT_OPTIONS, batch)
+        for inputs in chain.from_iterable(request.record_inputs()):
+            step, is_test = steps[inputs.step], np.zeros(fits.n_episodes, dtype=bool)
+            is_test[inputs.fold.test_episodes] = True
+            index = np.flatnonzero(is_test[step.rows])
+            rows = RowSelection(index, step.actions[index])
+            for action, column in enumerate(tables[inputs.step]):
+                column[index] += inputs.regression.predict(action, rows)[0]
+        request.trim_caches(len(folds.folds))
+    return [table / (len(folds.splits) or 1) for table in tables]
+
+
 @dataclass(frozen=True, eq=False)
 class _Correction:
     """The fits' (terms, episodes) influence, plus `shares` of the in-sample scores."""
@@ -283,7 +303,7 @@ def _sum_corrections(
 
     def compute_correction(fold: FoldContext, multipliers: FloatArray) -> _Correction:
         backward_pass = BackwardPass([fold], policy, outcome, options)
-        correction, gradient = _differentiate_pass(
+        correction, gradient = differentiate_pass(
             backward_pass, multipliers, is_averaged
         )
         # The propensities' term lowers the variance: too much, with a worse stand-in.
@@ -297,18 +317,32 @@ def _sum_corrections(
 
     if folds.training_folds is None:
         return compute_correction(folds.in_sample.folds[0], multipliers)
-    total = np.zeros(multipliers.shape)
-    for fold in folds.folds:
+    parts = starmap(compute_correction, iterate_correction_folds(folds, multipliers))
+    return _Correction(
+        sum((part.values for part in parts), np.zeros(multipliers.shape))
+    )
+
+
+def iterate_correction_folds(
+    folds: FoldSet, multipliers: FloatArray
+) -> Iterator[tuple[FoldContext, FloatArray]]:
+    """Yield the folds whose passes are differentiated, with their multipliers."""
+    for fold in (folds.in_sample if folds.training_folds is None else folds).folds:
         masked = np.zeros(multipliers.shape)
         masked[:, fold.test_episodes] = multipliers[:, fold.test_episodes]
-        total += compute_correction(fold, masked).values
-    return _Correction(total)
+        yield fold, masked
 
 
-def _differentiate_pass(
-    backward_pass: BackwardPass, multipliers: FloatArray, is_averaged: bool
+def differentiate_pass(
+    backward_pass: BackwardPass,
+    multipliers: FloatArray,
+    is_averaged: bool = False,
+    value_adjoints: Mapping[int, FloatArray] | None = None,
 ) -> tuple[_Correction, PropensityGradient]:
-    """Return the outcome models' influence, and the gradient in the propensities."""
+    """Return the outcome models' influence, and the gradient in the propensities.
+
+    `value_adjoints` has further derivatives in each step's fitted value v.
+    """
     (fold,), policy = backward_pass.folds, backward_pass.policy
     fits, outcome = fold.fits, backward_pass.outcome
     # The derivatives of the estimates in the step's fitted value v and score g.
@@ -323,6 +357,8 @@ def _differentiate_pass(
     for (inputs,) in backward_pass.record_inputs():
         t, step = inputs.step, policy[inputs.step]
         rows, actions = fits.steps[t].rows, fits.steps[t].actions
+        if value_adjoints and t in value_adjoints:
+            value_adjoint += value_adjoints[t]
         if is_averaged and not t:
             scores = inputs.merge_update(inputs.apply_policy()).dr_score[0]
         value, score = take_rows(value_adjoint, rows), take_rows(score_adjoint, rows)
@@ -363,7 +399,9 @@ def _differentiate_pass(
             leverages[rows] = np.maximum(leverages[rows], by_row * weighted.any(axis=0))
             value += adjoint * ~is_reached
             correction[:, rows] += influence
-            gradient.censoring[t, stage] = score * (predicted - update.dr_score[0])
+            gradient.censoring[t, stage] = score * (
+                predicted - update.state.dr_score[0]
+            )
             score = weighted
         value_adjoint[:, rows], score_adjoint[:, rows] = value, score
         if pooled is not None:
@@ -453,6 +491,10 @@ class OutcomeBasedEstimator(Estimator):
             return np.zeros(task.fits.n_episodes)
         return compute_importance_ratio(task.fits, policy, 0)
 
+    def adjust_risks(self, task: ScoringTask, risks: Risks) -> Risks:
+        """With `Surv`, return `risks` plus what all policies' bounds share."""
+        return risks
+
     def score_risks(
         self, task: ScoringTask, policy: EvaluatedPolicy, risks: Risks
     ) -> Scores:
@@ -467,6 +509,7 @@ class OutcomeBasedEstimator(Estimator):
     def _score_policies(
         self, task: ScoringTask, risks: Risks, corrections: Sequence[FloatArray | None]
     ) -> list[Scores]:
+        risks = self.adjust_risks(task, risks)
         return [
             self.score_risks(task, policy, risks).add_correction(correction)
             for policy, correction in zip(task.policies, corrections, strict=True)

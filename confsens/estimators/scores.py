@@ -81,6 +81,7 @@ class ResidualTrace:
     shortfall_sums: FloatArray  # over all rows: of the values, then of their squares
     is_full_rank: bool
     is_baseline: bool = False
+    is_drop_out: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,12 @@ One sweep through time serves the whole curve, with memory that does not grow wi
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray, divide_or_zero, take_rows
-from confsens.data.episodes import Ending, EvaluatedPolicy, FollowUp, Probability, Stage
+from confsens.data.episodes import Ending, EvaluatedPolicy, FollowUp, Probability
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import Scores
 from confsens.estimators.weights import Weights, require_followers, sum_unsupported
@@ -105,7 +106,7 @@ def _weight_risk_set(
     unsupported = sum_unsupported(policy, ratio) @ at_risk[rows]
     weighted[rows] *= ratio * policy.censoring_scale
     for stage, stage_weights in fits.stage_weights.get(step, {}).items():
-        if stage != Stage.AFTER_OUTCOME:
+        if not stage.follows_outcome:
             weighted[rows] *= stage_weights
     return weighted, float(divide_or_zero(unsupported, at_risk.sum()))
 
@@ -137,10 +138,14 @@ class Risks:
     """At one time: the fitted risk m under each action, and what does not depend on Γ.
 
     `residuals` are the censoring-adjusted score g minus m, under the action taken.
+    A bound on drop-out adds the (bounds, episodes) `shifts` of both.
     """
 
     fitted: Mapping[int, FloatArray]
     residuals: FloatArray
+    time: float
+    curves: Mapping[int, RiskCurves]
+    shifts: Risks | None = None
 
 
 class _CensoredScores:
@@ -184,14 +189,14 @@ def iterate_risks(
     """
     fits, follow_up = task.fits, task.fits.data.follow_up
     assert follow_up is not None
-    needed = [_merge_observed(fits, policy) for policy in task.policies]
+    needed = [merge_observed(fits, policy) for policy in task.policies]
     curves = {a: RiskCurves(task.folds, a) for a in sorted(set().union(*needed))}
     scores = {a: _CensoredScores(fits, follow_up, a) for a in curves}
     influences = [
         _list_influences(task, policy, curves, ratio)
         for policy, ratio in zip(task.policies, ratios, strict=True)
     ]
-    has_residuals = any(ratio.any() for ratio in ratios)
+    has_residuals, pending_times = any(ratio.any() for ratio in ratios), iter(times)
     for start, stop, count in follow_up.list_intervals(times):
         for action, curve in curves.items():
             scores[action].advance_time(stop, *curve.advance_time(start, stop))
@@ -203,9 +208,10 @@ def iterate_risks(
                 residuals[taken.rows] = (
                     taken.get_scores(stop) - curves[action].risk[taken.rows]
                 )
-            risks = Risks({a: curve.risk for a, curve in curves.items()}, residuals)
+            fitted = {a: curve.risk for a, curve in curves.items()}
             corrections = [_sum_influences(task, parts) for parts in influences]
-            yield from [(risks, corrections)] * count
+            for time in islice(pending_times, count):
+                yield Risks(fitted, residuals, time, curves), corrections
 
 
 def compute_fitted_risks(
@@ -213,7 +219,7 @@ def compute_fitted_risks(
 ) -> FloatArray:
     """Return the (rows, episodes) fitted values v at Γ = 1."""
     estimate = np.zeros(fits.n_episodes)
-    for action, probability in _merge_observed(fits, policy).items():
+    for action, probability in merge_observed(fits, policy).items():
         estimate += probability * risks.fitted[action]
     values = np.repeat(estimate[None], len(row_signs), axis=0)
     signs = row_signs[:, None]
@@ -222,7 +228,7 @@ def compute_fitted_risks(
     return values
 
 
-def _merge_observed(
+def merge_observed(
     fits: NuisanceFits, policy: EvaluatedPolicy
 ) -> dict[int, Probability]:
     """Return the action probabilities, with `observed()` as the action taken."""
@@ -244,7 +250,7 @@ def _list_influences(
 ) -> list[CauseInfluence]:
     """Leave out the terms of the weights' models, which only lower the variance."""
     fits, influences = task.fits, []
-    for action, probability in _merge_observed(fits, policy).items():
+    for action, probability in merge_observed(fits, policy).items():
         slopes = probability - ratio * (fits.steps[0].actions == action)
         if task.multipliers is not None and slopes.any():
             influences += [

@@ -248,6 +248,17 @@ def compute_tilted_ratio(
     return probability * get_inverse_propensities(fits, policy, step)
 
 
+def compute_leaving_probabilities(
+    fits: NuisanceFits, step: int, stage: Stage
+) -> FloatArray:
+    """Return the probability of censoring at `stage`, and 0 where it is not reached."""
+    censoring = fits.steps[step].censoring[stage]
+    taken = fits.stage_censoring[stage][step].taken
+    probabilities = np.zeros(len(fits.steps[step].actions))
+    probabilities[censoring.rows] = np.where(censoring.is_censored, taken, 1 - taken)
+    return probabilities
+
+
 def sum_unsupported(marked: StepPolicy, ratio: FloatArray) -> FloatArray:
     """Add the unsupported probability, and the `ratio` of certain censoring."""
     if marked.is_unobservable is None:

@@ -203,6 +203,7 @@ def _merge_points(points: Sequence[float], radius: float) -> list[float]:
 
 
 SEARCH_LIMIT = 1000.0
+START_GAMMAS = (1.0, 1.5, 2.0)  # for a search that has no table to start from
 _LOG_LIMIT = float(np.log(SEARCH_LIMIT))
 _JUMP_FACTOR = 3
 # In log Γ. Each round of a refit bootstrap is expensive, and its limits are noisy.

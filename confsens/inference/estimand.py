@@ -45,6 +45,7 @@ from confsens.inference.target import Group, Target, build_reference
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldSet
 from confsens.parallel import SERIAL, ParallelConfig
+from confsens.sensitivity.cancellation import cancel_shared_path
 from confsens.sensitivity.model import Bound, Sensitivity
 
 MAX_SCORES = 1_000_000_000
@@ -121,6 +122,11 @@ class Estimand:
         return self.sensitivity.steps if self.sensitivity else []
 
     @property
+    def is_confounded(self) -> bool:
+        """Whether Γ applies to any decision, or to drop-out."""
+        return self.sensitivity is not None and self.sensitivity.has_choices
+
+    @property
     def has_influence_function(self) -> bool:
         return self.estimator.has_influence_function(self.fits.data) and all(
             each.has_influence_function(self.fits) for each in self.target.populations
@@ -155,8 +161,13 @@ class Estimand:
         return minimum - margin, maximum + margin
 
     def build_grid(self, gammas: Sequence[float]) -> BoundGrid:
-        """Return the bounds at `gammas`, and at Γ = 1 if positivity is violated."""
-        has_unsupported = False
+        """Return the bounds at `gammas`, and at Γ = 1 if those are not the estimate.
+
+        That is so if positivity is violated, or if drop-out has a fixed strength.
+        """
+        has_unsupported = bool(
+            self.sensitivity and self.sensitivity.censoring_factor > 1
+        )
         for policy in self.policies:
             has_unsupported |= any(
                 step.has_unsupported or step.has_absent_weight for step in policy
@@ -261,6 +272,10 @@ class Estimand:
             pair = declared
             if len(declared) > 1:
                 pair = cancel_common_terms(declared[0], declared[1], steps)
+                # A target such as the treated subtracts an uncancelled reference.
+                is_linear = self.use_cancellation and self.target.arm_mask is None
+                if self.sensitivity is not None and (is_linear or pair[0] is pair[1]):
+                    pair = cancel_shared_path(self.fits, self.sensitivity, pair)
             is_identity = len(pair) > 1 and pair[0] is pair[1]
             contrasts.append(pair if is_identity else tuple(map(mark_policy, pair)))
         return replace(self, contrasts=tuple(contrasts))
@@ -419,7 +434,8 @@ class Estimand:
     ) -> list[Scores]:
         """Restrict each policy's scores to each group, and take the contrasts."""
         fits, outcome = self.fits, self.outcome
-        events = self.build_event_model(grid) if grid.is_confounded else None
+        is_active = self.sensitivity is not None and self.sensitivity.is_active(grid)
+        events = self.build_event_model(grid) if is_active else None
 
         def widen_scores(policy: EvaluatedPolicy, scores: Scores) -> Scores:
             scores = widen_for_absent_weight(fits, outcome, grid, policy, scores)

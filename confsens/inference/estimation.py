@@ -148,7 +148,7 @@ class Estimation:
                 f"There is no critical Gamma: estimator={self.method!r} has no bounds. "
                 "Leave estimator= out."
             )
-        if not self.estimand.confounded_steps:
+        if not self.estimand.is_confounded:
             raise ConfsensError(
                 "There is no critical Gamma: no step was declared confounded. Run the "
                 "analysis again with confounded=."

@@ -210,7 +210,10 @@ def estimate_means(
     )
     second = select_rows(second, np.tile(grid.opposite_rows, (len(scores), 1)))
     estimate = replace(estimate, arms=(first, second))
-    if not (estimand.has_influence_function and estimand.target.groups[0].is_everyone):
+    # After a shared path has cancelled, an arm's bound may leave the returns' range.
+    is_cancelled = any(policy[0].contrast for policy in estimand.policies)
+    is_plain = estimand.has_influence_function and estimand.target.groups[0].is_everyone
+    if is_cancelled or not is_plain:
         return estimate
     no_errors = first.refit_errors[..., :0]
     negated = replace(

@@ -11,16 +11,19 @@ bounds therefore allow for an absent event too.
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.cache import compute_digest
-from confsens.data.episodes import EvaluatedPolicy, Outcome
+from confsens.data.episodes import EvaluatedPolicy, Outcome, Stage
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.weights import (
     Weights,
     compute_importance_ratio,
+    compute_leaving_probabilities,
     compute_tilted_ratio,
 )
 from confsens.models.fits import NuisanceFits
@@ -96,15 +99,34 @@ class EventModel:
     def decompose_weights(self, policy: EvaluatedPolicy) -> FloatArray:
         """Return the importance weights, then the part that each confounded step tilts.
 
-        That part represents the episodes that took another action at the step.
+        That part represents the episodes that took another action at the step. If
+        drop-out is confounded, a last row has the part that represents it.
         """
         steps = tuple(self.sensitivity.steps if self.sensitivity else ())
         compute = partial(self._decompose_policy_weights, policy, steps)
         if self.outcome.horizon is None:
-            return compute()
-        # A risk curve has the same policies at every horizon.
-        weights = self.folds.cache.get_or_compute(("weights", policy, steps), compute)
-        return weights * self.outcome.horizon_weights
+            weights = compute()
+        else:  # a risk curve has the same policies at every horizon
+            weights = self.folds.cache.get_or_compute(
+                ("weights", policy, steps), compute
+            )
+            weights = weights * self.outcome.horizon_weights
+        if self.sensitivity is None or not self.sensitivity.covers_drop_out:
+            return weights
+        return np.vstack([weights, weights[0] * self._drop_out_probabilities])
+
+    @cached_property
+    def _drop_out_probabilities(self) -> FloatArray:
+        """Each episode's probability of drop-out before its return is known."""
+        fits, outcome = self.fits, self.outcome
+        if outcome.horizon is not None and fits.data.follow_up is not None:
+            count = fits.data.follow_up.count_times(outcome.horizon.time)
+            return -np.expm1(-fits.censoring_hazards.split_hazards(count)[1, 0])
+        staying = np.ones(fits.n_episodes)
+        for t, step in enumerate(outcome.data.steps):
+            for stage in filter(attrgetter("is_drop_out"), step.censoring):
+                staying[step.rows] *= 1 - compute_leaving_probabilities(fits, t, stage)
+        return 1 - staying
 
     def _decompose_policy_weights(
         self, policy: EvaluatedPolicy, steps: tuple[int, ...]
@@ -194,14 +216,26 @@ class EventModel:
             return risks
         # A lower bound inflates the low return's risk, and an upper bound the high's.
         is_inflated = self.grid.row_signs[:, None] == np.array([1, -1])
-        gamma = np.where(is_inflated, self.grid.row_gammas[:, None], 1.0)
+        gamma = self.grid.row_gammas[:, None]
         positive, sensitivity = np.maximum(weights[0], 0), self.sensitivity
         fractions = np.clip(weights[1:] @ positive / (positive @ positive or 1), 0, 1)
-        for fraction, t in zip(fractions[::-1], sensitivity.steps[::-1], strict=True):
-            tilted, _ = sensitivity.model.tilt_risk(
-                risks, sensitivity.compute_strength(gamma, t)
+
+        def tilt_choice(risks: FloatArray, fraction: float, *choice: Any) -> FloatArray:
+            strength = np.where(
+                is_inflated, sensitivity.compute_strength(gamma, *choice), 1
             )
-            risks = risks + fraction * (tilted - risks)
+            tilted, _ = sensitivity.model.tilt_risk(risks, strength)
+            return risks + fraction * (tilted - risks)
+
+        if sensitivity.covers_drop_out:
+            risks = tilt_choice(risks, fractions[-1], 0, Stage.BEFORE_OUTCOME)
+        by_step = list(zip(fractions, sensitivity.steps, strict=False))
+        if sensitivity.uses_memoryless_pass(self.outcome):
+            # Only the confounder of the step at which an event occurs can tilt it.
+            tilted = np.array([tilt_choice(risks, *each) for each in by_step])
+            return tilted.max(axis=0)
+        for fraction, t in reversed(by_step):
+            risks = tilt_choice(risks, fraction, t)
         return risks
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.arrays import BoolArray, FloatArray, IntArray, take_rows
 from confsens.data.episodes import (
     OBSERVED_STEP,
     EpisodeData,
@@ -113,6 +113,7 @@ class NetBound(Bound):
 
     is_cross_fitted = True
     supports_durations = True
+    supports_all_choices = True
 
     def compute_scores(self, task: ScoringTask) -> list[Scores]:
         return _score_net_returns(TightBound(self.sensitivity), self.costs, task)
@@ -169,8 +170,9 @@ def _build_cost_task(
         return None
     return replace(
         task,
-        # No cost follows the last action, so its weights would only add noise.
-        policies=[(*policy[:-1], OBSERVED_STEP)],
+        # No cost follows the last action, so its weights would only add noise. Each
+        # policy has costs of its own, so no shared path cancels.
+        policies=[(replace(policy[0], contrast=None), *policy[1:-1], OBSERVED_STEP)],
         outcome=Outcome(data, rewards, is_auxiliary=True),
         is_traced=False,
         later_states=later_states,
@@ -391,7 +393,12 @@ class Objective:
     ) -> ScoringTask:
         """Return the task for the return from `step` on, with its one worst case."""
         grid, parallel = BoundGrid.build_two_sided(), self.parallel
-        if self.gamma > 1 and any(t >= step for t in self.sensitivity.steps):
+        sensitivity = self.sensitivity
+        if self.gamma > 1 and (
+            sensitivity.covers_drop_out
+            or sensitivity.is_memoryless  # an earlier step reads the history's value
+            or any(t >= step for t in sensitivity.steps)
+        ):
             grid = BoundGrid(np.array([[self.gamma]]), np.array([[self.sign]]))
         elif later.return_states and len(later.policy) >= _MAX_PARALLEL_STEPS:
             parallel = replace(parallel, n_jobs=1)
@@ -438,11 +445,15 @@ class OptionValues:
 
 @dataclass(frozen=True, eq=False)
 class _StepValues:
-    """Each option's fitted value, and its score. Deferring has the action taken's."""
+    """Each option's fitted value, and its score. Deferring has the action taken's.
+
+    `target` is the reward plus the next history's fitted value.
+    """
 
     fitted: FloatArray
     scores: FloatArray
     taken: FloatArray
+    target: FloatArray
     noise: float
 
 
@@ -519,7 +530,13 @@ def _score_steps(
         update = inputs.apply_policy()
         residuals = update.dr_score - update.fitted_value
         residuals /= np.maximum(compute_importance_ratio(fold.fits, policy, step), 1)
-        capped = replace(update, dr_score=update.fitted_value + residuals)
+        # Deferring passes the later outcomes through, which the history does not hold.
+        offset = results[0].taken - inputs.incoming.fitted_value
+        capped = replace(
+            update,
+            dr_score=update.fitted_value + residuals,
+            history_offset=policy[step].observed_probability * offset,
+        )
         states = [inputs.merge_update(capped)]
     return results
 
@@ -548,7 +565,8 @@ def _score_step(
         scores = fitted + ratios * (inputs.incoming.dr_score[0] - taken)
     rows = fold.get_training_rows(inputs.step, None)
     noise = np.sqrt(np.mean((inputs.incoming.fitted_value[0] - taken)[rows] ** 2))
-    return _StepValues(fitted, scores, taken, float(noise))
+    (target,) = take_rows(inputs.running.history_value, fold.fits.steps[inputs.step].rows)
+    return _StepValues(fitted, scores, taken, target, float(noise))
 
 
 def _compute_worst_case_losses(
@@ -556,8 +574,9 @@ def _compute_worst_case_losses(
 ) -> FloatArray:
     """Return how much worse each option can be for those who took another action.
 
-    That is exact for a binary return. Otherwise an action's residuals have one shape
-    for all histories, and a spread that is fitted on the outcome model's terms.
+    That is exact for a binary return and a persistent confounder. Otherwise an
+    action's residuals have one shape for all histories, and a spread that is fitted on
+    the outcome model's terms.
     """
     outcome, sign = objective.outcome, objective.sign
     strength = objective.sensitivity.compute_strength(np.array(objective.gamma), step)
@@ -567,12 +586,14 @@ def _compute_worst_case_losses(
     is_other = (
         np.not_equal.outer(options, actions) & np.not_equal(options, DEFER)[:, None]
     )
-    if outcome.is_binary:
+    is_memoryless = objective.sensitivity.uses_memoryless_pass(outcome)
+    if outcome.is_binary and not is_memoryless:
         width = (returns.maximum - returns.minimum).item()
         best = returns.maximum if sign > 0 else returns.minimum
         risks = np.clip(sign * (best - values.fitted) / (width or 1), 0, 1)
         return np.where(is_other, width * (tilt(risks, strength)[0] - risks), 0.0)
-    residuals = sign * (returns.values[0] - values.taken)
+    target = values.target if is_memoryless else returns.values[0]
+    residuals = sign * (target - values.taken)
     is_complete = fold.fits.data.is_complete
     complete = FoldContext(
         fold.fits, is_complete & (fold.is_training is None or fold.is_training)

@@ -273,7 +273,13 @@ def check_rules(
     if objective.costs.by_action:
         yield build_finding("costs_included")
     last_step = objective.costs.n_steps - 1
-    if objective.gamma > 1 and any(t < last_step for t in objective.sensitivity.steps):
+    sensitivity = objective.sensitivity
+    # A memoryless worst case is monotone in the later values, so induction is exact.
+    is_exact = sensitivity.is_memoryless and not objective.is_stationary
+    is_early = any(t < last_step for t in sensitivity.steps) and not is_exact
+    if objective.gamma > 1 and (
+        is_early or (sensitivity.covers_drop_out and last_step)
+    ):
         yield build_finding("heuristic_robust_policy")
     # Q-learning can use only the columns that the outcome model reads.
     for t, step in enumerate(rules._steps if rules._method in ("q", "table") else ()):

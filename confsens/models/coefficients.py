@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from confsens.arrays import FloatArray, IntArray, make_chunks
+from confsens.arrays import FloatArray, IntArray, RowIndex, make_chunks
 from confsens.data.episodes import Stage, stack_stage_rows
 from confsens.data.preprocessing import (
     FormulaContext,
@@ -33,11 +33,12 @@ from confsens.solvers.logistic import LogitFit, LogitHessian, fit_logit
 # The variance of a diverging coefficient, per row and over its column's range, exceeds
 # this. That of a finite coefficient is at most about 4n.
 DIVERGENT_VARIANCE = 1e9
+_PERIOD_COUNT = 20  # of drop-out with `Surv`
 
 
 @dataclass(frozen=True, eq=False)
 class PropensityData:
-    """The stacked decisions of some steps. `class_codes` indexes `classes`."""
+    """Some `rows` of the decisions in `view`. `class_codes` indexes `classes`."""
 
     view: HistoryView
     design: Design
@@ -47,6 +48,7 @@ class PropensityData:
     episodes: IntArray
     weights: FloatArray
     units: IntArray  # each row's episode or cluster, zero-based
+    rows: RowIndex
 
 
 def build_propensity_data(
@@ -58,19 +60,62 @@ def build_propensity_data(
     use_groups: bool = True,
 ) -> PropensityData:
     """Evaluate `formula` at `steps`, with the action or the censoring as response."""
-    view, clusters = context.history.build_view(steps), fits.data.clusters
-    rows, codes = read_responses(fits.data, steps, stage)
+    by_step, codes = read_responses(fits.data, steps, stage)
+    episodes = np.concatenate([np.arange(fits.n_episodes)[each] for each in by_step])
+    rows = stack_stage_rows([fits.steps[t] for t in steps], stage)
+    view = context.history.build_view(steps)
+    return _assemble_data(fits, formula, view, rows, episodes, codes, use_groups)
+
+
+def build_drop_out_data(
+    context: FormulaContext, fits: NuisanceFits, formula: Formula, steps: Sequence[int]
+) -> PropensityData:
+    """Return the periods at risk of drop-out, with an intercept for each period.
+
+    With `Surv` they are short, so that an odds ratio is nearly a hazard ratio.
+    """
+    if (follow_up := fits.data.follow_up) is None or not fits.data.has_durations:
+        (stage,) = (s for s in fits.steps[steps[0]].censoring if s.is_drop_out)
+        data = build_propensity_data(context, fits, formula, steps, stage, False)
+        sizes = [fits.steps[t].find_reached(stage).sum() for t in steps]
+    else:
+        is_lost, ranks = follow_up.is_lost, follow_up.ranks
+        levels = np.arange(1, _PERIOD_COUNT + 1) / _PERIOD_COUNT
+        ends = np.unique(np.quantile(ranks[is_lost], levels, method="inverted_cdf"))
+        # Any other ending is at risk in the periods whose middle drop-out it outlasts.
+        periods = np.searchsorted(ends, ranks)
+        middles = [np.median(ranks[is_lost & (periods == k)]) for k in range(len(ends))]
+        by_period = [
+            np.flatnonzero(np.where(is_lost, periods >= k, ranks > middle))
+            for k, middle in enumerate(middles)
+        ]
+        codes = [1 * (is_lost & (periods == k))[r] for k, r in enumerate(by_period)]
+        rows, view = np.concatenate(by_period), context.history.build_view(steps)
+        data = _assemble_data(fits, formula, view, rows, rows, codes, False)
+        sizes = list(map(len, by_period))
+    periods = np.repeat(np.arange(len(sizes)), sizes)
+    design = replace(data.design, group_codes=periods, n_groups=len(sizes))
+    return replace(data, design=design)
+
+
+def _assemble_data(
+    fits: NuisanceFits,
+    formula: Formula,
+    view: HistoryView,
+    rows: RowIndex,
+    episodes: IntArray,
+    codes: list[IntArray],
+    use_groups: bool,
+) -> PropensityData:
     classes, class_codes = encode_classes(codes)
-    indices = np.arange(fits.n_episodes)
-    episodes = np.concatenate([indices[index] for index in rows])
+    clusters = fits.data.clusters
     _, units = np.unique(
         episodes if clusters is None else clusters[episodes], return_inverse=True
     )
     design, encoding = build_design(formula, view, use_groups)
-    design = design.select_rows(stack_stage_rows([fits.steps[t] for t in steps], stage))
-    weights = fits.weights[episodes]
+    design, weights = design.select_rows(rows), fits.weights[episodes]
     return PropensityData(
-        view, design, encoding, classes, class_codes, episodes, weights, units
+        view, design, encoding, classes, class_codes, episodes, weights, units, rows
     )
 
 

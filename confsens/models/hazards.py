@@ -123,10 +123,10 @@ class CensoringHazards:
         self._data, self._weights, self._store = data, weights, store
         self._follow_up: FollowUp = data.follow_up
         self._max_hazard = -np.log(max(floor, _MIN_PROBABILITY))
-        self._models = [
-            self._fit_model(ending, (ending,))
+        self._models = {
+            ending: self._fit_model(ending, (ending,))
             for ending in data.follow_up.censoring_designs
-        ]
+        }
 
     def compute_weights(self, count: int, rows: RowIndex = ALL_ROWS) -> FloatArray:
         """Return 1 / the probability of being uncensored after `count` times."""
@@ -135,9 +135,24 @@ class CensoringHazards:
     @cached_property
     def failure_weights(self) -> FloatArray:
         """The weight of each observed event or competing event, and 0 if censored."""
-        hazards = np.sum([model.final_hazards for model in self._models], axis=0)
+        hazards = np.sum([m.final_hazards for m in self._models.values()], axis=0)
         weights = np.exp(np.minimum(hazards, self._max_hazard))
         return weights * ~self._follow_up.is_censored
+
+    def split_hazards(self, count: int, rows: RowIndex = ALL_ROWS) -> FloatArray:
+        """Return the cumulative hazards of drop-out, and of all other censoring.
+
+        The first axis of the (2, 2, rows) result has them after `count` times, and
+        then stopped at each episode's own ending.
+        """
+        hazards = np.zeros((2, 2, len(self._weights[rows])))
+        for ending, model in self._models.items():
+            kind = int(ending != Ending.CENSORED)
+            hazards[0, kind] += model.compute_hazards(count, rows)
+            hazards[1, kind] += model.final_hazards[rows]
+        np.minimum(hazards, self._max_hazard, out=hazards)
+        np.minimum(*hazards, out=hazards[1])
+        return hazards
 
     def compute_horizon_weights(self, time: float) -> FloatArray:
         """Return the weights of the episodes whose status at `time` is known."""
@@ -186,7 +201,7 @@ class CensoringHazards:
 
     def _sum_hazards(self, count: int, rows: RowIndex) -> FloatArray:
         total: FloatArray = np.zeros_like(self._weights[rows])
-        for model in self._models:
+        for model in self._models.values():
             total += model.compute_hazards(count, rows)
         return total
 
@@ -207,14 +222,15 @@ class _StratifiedHazard:
         self._strata = strata
         self._fits: list[HazardFit] = []
         self._risks, self.final_hazards = np.zeros((2, len(strata)))
+        counts = data.follow_up.ranks + (data.follow_up.endings > max(causes))
         for stratum in range(strata.max() + 1):
             rows = np.flatnonzero(strata == stratum)
             sample = build_hazard_sample(data, design, weights, causes, rows)
             fit = sample.fit_hazard(store)
             self._fits.append(fit)
             self._risks[rows] = fit.compute_risks(design.take_rows(rows))[0]
-            self.final_hazards[rows] = fit.get_baseline(data.follow_up.ranks[rows])[0]
-        self.final_hazards *= self._risks  # before each episode's own time
+            self.final_hazards[rows] = fit.get_baseline(counts[rows])[0]
+        self.final_hazards *= self._risks  # before each episode's own ending
 
     def compute_hazards(self, count: int, rows: RowIndex) -> FloatArray:
         """Return the cumulative hazard of `rows` over the first `count` times."""

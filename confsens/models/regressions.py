@@ -79,6 +79,11 @@ class OutcomeRegression(ABC):
         return uses_estimator(self.regressors, self.outcome)
 
     @property
+    def is_costly(self) -> bool:
+        """Whether selecting the rows that need a prediction saves time."""
+        return self.uses_estimator
+
+    @property
     def value_range(self) -> Range:
         returns = self.outcome.get_return_to_go(self.step)
         if self.outcome.is_binomial and not self.outcome.is_binary:
@@ -102,8 +107,8 @@ class OutcomeRegression(ABC):
     def predict_where(
         self, action: int, rows: RowSelection, probability: Probability
     ) -> FloatArray:
-        """Return `predict`. An estimator gives 0 where `probability` is 0."""
-        if not self.uses_estimator or np.all(probability):
+        """Return `predict`. A costly model gives 0 where `probability` is 0."""
+        if not self.is_costly or np.all(probability):
             return self.predict(action, rows)
         values = np.zeros((len(self.target), len(rows.actions)))
         if len(needed := np.flatnonzero(probability)):

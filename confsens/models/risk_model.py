@@ -41,10 +41,10 @@ class RiskCurves:
         ]
         self.risk, self.survival = np.zeros(data.n_episodes), np.ones(data.n_episodes)
 
-    def advance_time(self, start: int, stop: int) -> tuple[FloatArray, FloatArray]:
-        """Pass the times of rank `start` to `stop`, exclusive.
+    def compute_hazards(self, start: int, stop: int) -> tuple[FloatArray, FloatArray]:
+        """Return the probabilities of the event, and of no failure, over an interval.
 
-        Return the probabilities of the event, and of no failure, over that interval.
+        It covers the times of rank `start` to `stop`, exclusive.
         """
         event, *competing = (
             (model.fold_fit.get_baseline(stop) - model.fold_fit.get_baseline(start))
@@ -56,6 +56,11 @@ class RiskCurves:
         remaining = 1 - hazard
         if competing:
             hazard *= divide_or_zero(event, total)
+        return hazard, remaining
+
+    def advance_time(self, start: int, stop: int) -> tuple[FloatArray, FloatArray]:
+        """Pass an interval, and return its `compute_hazards`."""
+        hazard, remaining = self.compute_hazards(start, stop)
         self.risk = self.risk + self.survival * hazard
         self.survival = self.survival * remaining
         return hazard, remaining

@@ -30,6 +30,7 @@ from confsens.reporting.wording import (
     KeyValuePairs,
     describe_by_step,
     finish_sentence,
+    format_change,
     format_interval,
     format_no_verdict,
 )
@@ -386,5 +387,6 @@ class GainReport:
         size += format_interval(row.ci_lower, row.ci_upper, format_number)
         if row.gamma == 1:
             return f"{size}, if nothing hidden affected the decisions"
-        effect = self.objective.bound.scale.effect.format("a decision")
-        return f"{size}, unless a hidden factor {effect} by over {row.gamma:g} times"
+        objective = self.objective
+        change = format_change(objective.sensitivity, objective.outcome, "a decision")
+        return f"{size}, unless {change} over {row.gamma:g} times"

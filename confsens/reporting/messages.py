@@ -58,6 +58,12 @@ WARNINGS = {
         "of the residual variance (p = {p_value:.1g}). The bound may be too wide or "
         "too narrow. Add splines or interactions to basis=."
     ),
+    "confounder_memory": (
+        "The data speak against a memoryless confounder: an episode's past predicts its"
+        " next {predicted} beyond the {formula} formula's terms (p = {p_value:.1g}). "
+        "The bounds may be too narrow. Add {terms} to that formula, or use "
+        "confounder_type='persistent'."
+    ),
     "nonstationary": (
         "For {name!r}, the pooled outcome model's residuals depend on the step (p = "
         "{p_value:.1g}), which biases 'regression'. Either the formula omits part of "
@@ -176,7 +182,22 @@ NOTES = {
     ),
     "censoring_assumed_ignorable": (
         "{parameter} covers the decisions only: the censoring model is assumed to "
-        "explain drop-out."
+        "explain drop-out. confounded='censoring' relaxes that."
+    ),
+    "censoring_is_drop_out": (
+        "All censoring counts as drop-out, which {parameter} covers. If some is "
+        "planned, as at the end of a study, administrative= exempts it and narrows the "
+        "bounds."
+    ),
+    "memoryless_assumed": (
+        "A memoryless confounder acts only through its step's reward and the next "
+        "step's outcome terms. The data cannot confirm that, and a lasting one can "
+        "exceed these bounds."
+    ),
+    "memoryless_unused": (
+        "The bounds allow for a persistent confounder, and so for a memoryless one. "
+        "With confounded drop-out, the narrower memoryless bounds need a return with "
+        "two values."
     ),
     "observed_after_intervention": (
         "{name!r} leaves decisions as observed after changing an earlier one. This "

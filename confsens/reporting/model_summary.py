@@ -42,8 +42,10 @@ from confsens.validation import format_items, unwrap_scalar
 
 _TITLES = {
     None: "Propensity",
+    Stage.PLANNED_BEFORE_OUTCOME: "Planned censoring",
     Stage.BEFORE_OUTCOME: "Censoring",
     Stage.COMPETING: "Competing event",
+    Stage.PLANNED_AFTER_OUTCOME: "Planned censoring",
     Stage.AFTER_OUTCOME: "Censoring",
 }
 

@@ -256,6 +256,38 @@ def plot_forest(
     return canvas.label_axes(spec.label)
 
 
+def plot_tipping_points(
+    table: pd.DataFrame, label_columns: Sequence[str], spec: PlotSpec, ax: Axes | None
+) -> Axes:
+    """Plot each term's critical Γ against the strength of drop-out."""
+    canvas = Canvas.from_axes(ax)
+    top = max(1.3 * np.nanmax(table.gamma.to_numpy(float), initial=1), 1.5)
+    names = np.array(join_labels(table, label_columns))
+    groups = list(table.groupby(names, sort=False))
+    for index, (name, rows) in enumerate(groups):
+        colour, x = get_colour(index), rows.censoring_gamma
+        style: Style = {"color": colour, "marker": get_marker(index), "markersize": 4}
+        canvas.ax.plot(x, rows.gamma, clip_on=False, **style)
+        canvas.ax.plot(x, rows.gamma_ci, color=colour, **_INTERVAL_STYLE)
+        canvas.add_legend_entry(name, **style)
+        if len(groups) <= _MAX_FILLED_CURVES:
+            is_reached = rows.gamma < SEARCH_LIMIT
+            shade: Style = {"color": colour, "alpha": 0.13, "linewidth": 0}
+            canvas.ax.fill_between(x, rows.gamma, top, where=is_reached, **shade)
+    canvas.add_legend_entry(f"the bound reaches {spec.threshold:g}", color=GREY)
+    if table.gamma_ci.notna().any():
+        text = f"its {100 * spec.level:g}% interval does"
+        canvas.add_legend_entry(text, color=GREY, **_INTERVAL_STYLE)
+    canvas.add_legend_entry("overturned", color=GREY, alpha=0.25, linewidth=8)
+    _set_gamma_scale(canvas, table.censoring_gamma.max())
+    _set_gamma_scale(canvas, top, "y")
+    canvas.ax.set_ylim(1, top)
+    canvas.ax.margins(x=0)
+    return canvas.label_axes(
+        f"{spec.symbol} of drop-out", f"{spec.symbol} of the decisions"
+    )
+
+
 def plot_benchmarks(
     table: pd.DataFrame, level: float, ax: Axes | None, symbol: str
 ) -> Axes:
@@ -427,9 +459,11 @@ def _apply_scale(
     ]
 
 
-def _set_gamma_scale(canvas: Canvas, max_gamma: float) -> None:
+def _set_gamma_scale(
+    canvas: Canvas, max_gamma: float, axis_name: AxisName = "x"
+) -> None:
     if max_gamma > 10:
-        canvas.set_log_scale("x", is_wide=max_gamma > 1000)
+        canvas.set_log_scale(axis_name, is_wide=max_gamma > 1000)
 
 
 def _draw_threshold(canvas: Canvas, axis_name: AxisName, spec: PlotSpec) -> None:

@@ -97,11 +97,21 @@ def _describe_censoring(
         formula = model.formula.remove_terms(omitted[Ending.CENSORED])
         models[0] = replace(model, formula=formula)
     texts = [_format_spec(context, model, step) for step, model in enumerate(models)]
-    names = {Ending.CENSORED: "censoring", Ending.PREVENTED: "competing event"}
-    return describe_by_step("Censoring", texts) + [
+    names = {
+        Ending.CENSORED: "censoring",
+        Ending.PLANNED: "planned censoring",
+        Ending.PREVENTED: "competing event",
+    }
+    omissions = [
         ("", f"the {name} model omits {' + '.join(map(format_term, omitted[ending]))}")
         for ending, name in names.items()
         if omitted.get(ending)
+    ]
+    conditions = [s.administrative and s.administrative.text for s in context.specs]
+    return [
+        *describe_by_step("Censoring", texts),
+        *omissions,
+        *describe_by_step("Planned", conditions),
     ]
 
 
@@ -111,12 +121,15 @@ def _describe_follow_up(
     if follow_up is None:
         return []
     counts = np.bincount(follow_up.endings, minlength=len(Ending))
-    events, competing, prevented, censored = counts.tolist()
+    events, competing, prevented, planned, censored = counts.tolist()
     parts = [format_count(events, "event")]
     if competing + prevented:
         parts.append(format_count(competing + prevented, "competing event"))
     if follow_up.regressors is not None:
-        parts.append(f"{censored:,} censored; the last time is {follow_up.times[-1]:g}")
+        text = f"{planned + censored:,} censored"
+        if planned:
+            text += f" ({planned:,} as planned)"
+        parts.append(f"{text}; the last time is {follow_up.times[-1]:g}")
     pairs = [("Follow-up", ", ".join(parts))]
     labels = list_censored_labels(context.history, context.specs, follow_up)
     if texts := [f"{name} = {format_items(x, 30)}" for name, x in labels.items()]:
@@ -150,7 +163,7 @@ def describe_data(context: FormulaContext, fits: NuisanceFits) -> str:
 
 
 def describe_confounding(
-    context: FormulaContext, sensitivity: Sensitivity, basis: object
+    context: FormulaContext, outcome: Outcome, sensitivity: Sensitivity, basis: object
 ) -> KeyValuePairs:
     scale = sensitivity.model.scale
     pairs, powers, steps = [], sensitivity.powers, sensitivity.steps
@@ -158,16 +171,21 @@ def describe_confounding(
         pairs.append(
             ("Sensitivity", f"{scale.name} model, of strength {scale.parameter}")
         )
-    if powers and (len(context.specs) > 1 or powers[0] != 1):
-        exponents = [
-            f"; {scale.parameter}^{p:g} at step {t + 1}"
-            for t, p in powers.items()
-            if p != 1
-        ]
-        text = (
-            format_steps(steps) + format_step_time(context, steps) + "".join(exponents)
+    has_steps, power = len(context.specs) > 1, sensitivity.censoring_power
+    exponents = [(f"at step {t + 1}", p) for t, p in powers.items() if p != 1]
+    exponents += [("for drop-out", power)] if power not in (0, 1) else []
+    if power or exponents or (powers and has_steps):
+        parts = (
+            [format_steps(steps) + format_step_time(context, steps)] if steps else []
         )
+        text = " and ".join(parts + ["drop-out"] * bool(power))
+        text += "".join(f"; {scale.parameter}^{p:g} {where}" for where, p in exponents)
         pairs.append(("Confounded", text))
+    if powers and (has_steps or sensitivity.is_memoryless):
+        text = "persistent: it may last through an episode"
+        if sensitivity.uses_memoryless_pass(outcome):
+            text = "memoryless: drawn afresh at each step"
+        pairs.append(("Confounder", text))
     if basis is not None or sensitivity.penalty:
         penalty = f", penalty {sensitivity.penalty:g}" if sensitivity.penalty else ""
         pairs.append(("Basis", f"{basis or 'that of the outcome'}{penalty}"))
@@ -213,11 +231,11 @@ def describe_solver(report: SolverReport) -> str:
 
 
 def describe_benchmark_fit(
-    context: FormulaContext, formula: Formula, steps: Sequence[int]
+    context: FormulaContext, response: Hashable, formula: Formula, steps: Sequence[int]
 ) -> str:
     prefix = f"{format_steps(steps)}: " if len(context.specs) > 1 else ""
     suffix = " (pooled)" if len(steps) > 1 else ""
-    return f"{prefix}{context.specs[steps[0]].action} ~ {formula.right_side}{suffix}"
+    return f"{prefix}{response} ~ {formula.right_side}{suffix}"
 
 
 def describe_folds(fits: NuisanceFits) -> str:
@@ -535,16 +553,26 @@ def build_conclusion_block(sentences: Sequence[str], warning_count: int) -> Text
     return TextBlock([*caveat, *sentences], "Conclusion")
 
 
+def format_change(sensitivity: Sensitivity, outcome: Outcome, decisions: str) -> str:
+    """Return the words that precede "2 times", such as "a hidden factor changes …"."""
+    choices = [decisions] if sensitivity.powers else []
+    choices += ["drop-out"] if sensitivity.covers_drop_out else []
+    effect = sensitivity.model.scale.effect.format(" and of ".join(choices))
+    kind = "memoryless " if sensitivity.uses_memoryless_pass(outcome) else ""
+    if kind and sensitivity.covers_drop_out:
+        return f"a hidden factor (memoryless for the decisions) {effect} by"
+    return f"a {kind}hidden factor {effect} by"
+
+
 def format_verdict(
     subject: Subject,
     critical: CriticalGamma,
     threshold: float,
-    decisions: str,
+    change: str,
     scale: Scale,
 ) -> str:
     """State which side of `threshold` a term is on, and up to which Γ."""
     claim = subject.format_claim(critical.is_above, threshold)
-    change = f"a hidden factor {scale.effect.format(decisions)} by"
     if critical.gamma == 1:
         return (
             f"{claim} by the estimate, but the decisions that lack support could"
@@ -593,8 +621,7 @@ def format_range(
     curves: BoundCurves,
     term: int,
     format_number: NumberFormat,
-    decisions: str,
-    scale: Scale,
+    change: str,
 ) -> str:
     """State a term's bounds at the largest Γ."""
     gamma, lower, upper = (
@@ -609,7 +636,6 @@ def format_range(
     size = f"between {format_number(lower)} and {format_number(upper)}"
     if is_point:
         size = format_number(curves.estimate[term])
-    change = f"a hidden factor {scale.effect.format(decisions)} by"
     if gamma == 1:
         condition = "if nothing hidden affected the decisions"
     elif is_point:
@@ -663,6 +689,29 @@ def format_benchmark_conclusion(
         f"A hidden factor as strong as {top.covariate!r}{rank} "
         f"{scale.effect.format(decisions)} {strength}. A benchmark is context, never a "
         "pass or fail: what is hidden may be stronger than anything recorded."
+    )
+
+
+def format_control_conclusion(table: pd.DataFrame, decisions: str, scale: Scale) -> str:
+    """State how much confounding the strongest negative control shows."""
+    has_limits = table.ci_lower.notna().all()
+    top = table.loc[table["ci_lower" if has_limits else "gamma"].idxmax()]
+    if not has_limits:
+        claim = "Without confidence limits, a negative control sets no lower limit."
+    elif top.ci_lower == 1:
+        claim = (
+            "No negative control shows confounding beyond sampling error. That does not"
+            " show that nothing is hidden."
+        )
+    else:
+        claim = (
+            f"To explain the negative control {top.covariate!r}, a hidden factor "
+            f"{scale.effect.format(decisions)} by at least "
+            f"{format_gamma(top.ci_lower)} times, allowing for sampling error."
+        )
+    return (
+        f"{claim} A control reveals only the hidden factors that it shares with the "
+        f"outcome, so the true {scale.parameter} may be larger."
     )
 
 

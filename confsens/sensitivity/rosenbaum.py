@@ -1,19 +1,16 @@
 """Rosenbaum's sensitivity model, and its worst case from the ℓ_Γ program."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import batched
 
 import numpy as np
 
 from confsens.arrays import FloatArray, RowIndex, make_chunks, take_rows
-from confsens.data.episodes import OBSERVED_STEP, Outcome, build_final_rewards
-from confsens.estimators.backward_pass import BackwardPass, PassOptions, PassState
+from confsens.estimators.backward_pass import PassState
 from confsens.estimators.outcome_based import PassRequest
-from confsens.sensitivity.model import Sensitivity, SensitivityModel, WorstCase
-from confsens.sensitivity.thresholds import run_threshold_pass
-from confsens.sensitivity.tight import (
+from confsens.sensitivity.choices import (
     TIE_TOLERANCE,
     ActionTerms,
     ConfoundedStep,
@@ -21,6 +18,16 @@ from confsens.sensitivity.tight import (
     build_action_terms,
     run_confounded_pass,
 )
+from confsens.sensitivity.model import (
+    Choice,
+    Sensitivity,
+    SensitivityModel,
+    Tilt,
+    TiltProblem,
+    WorstCase,
+)
+from confsens.sensitivity.shortfall import Shortfall
+from confsens.sensitivity.thresholds import Lookup, locate_points, run_threshold_pass
 from confsens.solvers.expectile import (
     ExpectileProblem,
     ExpectileSolution,
@@ -34,7 +41,7 @@ class Rosenbaum(SensitivityModel):
     """A hidden confounder multiplies the odds between two actions by at most Γ."""
 
     scale = ROSENBAUM
-    max_stepwise_steps = 1
+    max_stepwise_choices = 1
 
     def tilt_risk(
         self, risk: FloatArray, strength: FloatArray
@@ -44,13 +51,30 @@ class Rosenbaum(SensitivityModel):
         return ratio * risk, ratio / denominator
 
     def run_general_pass(
-        self, request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
+        self, request: PassRequest, sensitivity: Sensitivity, choices: Sequence[Choice]
     ) -> list[PassState]:
-        """Solve the ℓ_Γ program for one confounded step, and use a grid for several."""
-        if len(steps) > 1:
-            return run_threshold_pass(request, sensitivity, steps)
+        """Solve the ℓ_Γ program for one confounded choice. Use a grid for several."""
+        if len(choices) > 1:
+            return run_threshold_pass(request, sensitivity, _ThresholdRule())
         fit_worst_cases = partial(_fit_worst_cases, request.solver)
         return run_confounded_pass(request, sensitivity, fit_worst_cases)
+
+    def fit_tilts(
+        self, problems: Sequence[TiltProblem], solver: str
+    ) -> tuple[list[Tilt], SolverReport]:
+        programs = [
+            ExpectileProblem(
+                each.basis,
+                each.basis.fit_least_squares(each.response),
+                each.response,
+                np.ones_like(each.grid.sign),
+                each.grid.gamma - 1,
+                each.basis.weights,
+            )
+            for each in problems
+        ]
+        solutions, report = solve_expectile_problems(programs, solver)
+        return list(map(_build_tilt, problems, solutions, strict=True)), report
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +95,8 @@ def _fit_worst_cases(
     by_fold = batched(zip(programs, solutions, strict=True), len(actions), strict=True)
     fits = []
     for step, solved in zip(steps, by_fold, strict=True):
-        shortfall = _score_shortfall(step, dict(zip(actions, solved, strict=True)))
+        cutoffs = [(program.terms, each.coefficients) for program, each in solved]
+        shortfall = Shortfall(step, dict(zip(actions, cutoffs, strict=True)))
         fits.append([_build_fit(step, *pair, shortfall) for pair in solved])
     return fits, report
 
@@ -95,12 +120,9 @@ def _build_fit(
     step: ConfoundedStep,
     program: _Program,
     solution: ExpectileSolution,
-    shortfall: FloatArray | None,
+    shortfall: Shortfall,
 ) -> WorstCaseFit:
-    """Return the worst case, with the residual (g − κ + (Γ − 1)·g′) / ν.
-
-    `shortfall` is g′ on all rows, if a later step or censoring makes it a score.
-    """
+    """Return the worst case, with the residual (g − κ + (Γ − 1)·g′) / ν."""
     terms, excess = program.terms, step.grid.gamma - 1
     tail = _fit_tail_weight(step, program.problem, solution)
     fits = list(map(terms.basis.build_fit, (program.mean, solution.coefficients, tail)))
@@ -112,12 +134,8 @@ def _build_fit(
         mean, kappa, tail_probability = (f.predict(block.design, extra) for f in fits)
         mean = step.clip_to_range(step.grid.sign * mean)
         kappa = step.clip_to_range(kappa)
-        if shortfall is None:
-            shortfall_scores = np.minimum(step.get_returns(rows) - kappa, 0)
-        else:
-            shortfall_scores = take_rows(shortfall, rows) / step.returns.scale
         scores = step.get_scores(rows)
-        residuals = scores - kappa + excess * shortfall_scores
+        residuals = scores - kappa + excess * shortfall.get_scores(rows, kappa)
         residuals /= 1 + excess * tail_probability.clip(0, 1)
         return WorstCase(scores, np.maximum(mean, kappa + min_gap), kappa, residuals)
 
@@ -166,64 +184,52 @@ def _fit_tail_weight(
     return moments
 
 
-def _score_shortfall(
-    step: ConfoundedStep, solved: Mapping[int, tuple[_Program, ExpectileSolution]]
-) -> FloatArray | None:
-    """Return the score g′ of −(y − κ)₋ after the step's action, if anything follows."""
-    fold, t = step.inputs.fold, step.inputs.step
-    current, *later = step.inputs.policy[t:]
-    if not later and t not in fold.fits.censoring_weights:
-        return None
-    after_action = replace(
-        OBSERVED_STEP,
-        is_unobservable=current.is_unobservable,
-        censoring_scale=current.censoring_scale,
-    )
-    (state,) = BackwardPass(
-        [fold],
-        (OBSERVED_STEP,) * t + (after_action, *later),
-        _build_shortfall_outcome(step, _predict_taken_kappa(step, solved)),
-        PassOptions(first_step=t, test_only=False, row_signs=(1.0,) * len(step.grid)),
-    ).run_steps()
-    return take_rows(state.dr_score, fold.fits.steps[t].rows)
+def _build_tilt(problem: TiltProblem, solution: ExpectileSolution) -> Tilt:
+    """Return the line through κ with the slope (1 + (Γ − 1)·1{z < κ}) / ν."""
+    excess, kappa = problem.grid.gamma - 1, problem.predict(solution.coefficients)
+    tail = problem.basis.fit_least_squares(1.0 * (solution.residuals < -TIE_TOLERANCE))
+    normalizer = 1 + excess * problem.predict(tail).clip(0, 1)
+
+    def compute_line(targets: FloatArray) -> tuple[FloatArray, FloatArray]:
+        slopes = (1 + excess * (targets < kappa - TIE_TOLERANCE)) / normalizer
+        return kappa * (1 - slopes), slopes
+
+    return compute_line
 
 
-def _predict_taken_kappa(
-    step: ConfoundedStep, solved: Mapping[int, tuple[_Program, ExpectileSolution]]
+class _ThresholdRule:
+    """κ solves Γκ − (Γ − 1)·M(κ) = M(c)."""
+
+    def compute_kappa(self, lookup: Lookup, gamma: float) -> FloatArray:
+        root_values = evaluate_root_function(lookup.means, lookup.knots, gamma)
+        return invert_rows(root_values, lookup.knots, lookup.values)
+
+    def differentiate_kappa(
+        self, lookup: Lookup, gamma: float, adjoint: FloatArray
+    ) -> tuple[FloatArray, FloatArray]:
+        knots, kappa = lookup.knots, self.compute_kappa(lookup, gamma)
+        root_values = evaluate_root_function(lookup.means, knots, gamma)
+        # A root on a knot gets the smaller slope, whichever side rounding puts it on.
+        below = locate_points(knots, kappa - TIE_TOLERANCE)
+        slopes = np.diff(root_values, append=0) / np.append(np.diff(knots), 1)
+        masses = adjoint / slopes.take(below.index).clip(1, gamma)
+        roots = locate_points(knots, kappa)
+        return masses, (gamma - 1) * roots.distribute_to_knots(masses)
+
+
+def evaluate_root_function(
+    means: FloatArray, knots: FloatArray, gamma: float
 ) -> FloatArray:
-    """Return κ for the action taken, so that one pass serves all actions."""
-    actions = step.inputs.fold.fits.steps[step.inputs.step].actions
-    kappa = np.zeros((len(step.grid), len(actions)))
-    # Later models are also fitted to the other actions' episodes, which get the mean κ.
-    is_other = ~np.isin(actions, list(solved))
-    for action, (program, solution) in solved.items():
-        predicted = program.terms.predict_values(solution.coefficients)
-        weights = (actions == action) + is_other / len(solved)
-        kappa += weights * step.clip_to_range(predicted)
-    return kappa
+    """Return Γc − (Γ − 1)·M(c) at the knots, which equals the target at c = κ."""
+    return gamma * (knots - means) + means
 
 
-def _build_shortfall_outcome(step: ConfoundedStep, kappa: FloatArray) -> Outcome:
-    """Return the shortfall as a final reward.
-
-    The return to go that would avoid it is known at each later step, so it joins that
-    step's regressors.
-    """
-    outcome, returns = step.inputs.outcome, step.returns
-    data, rows = outcome.data, outcome.data.steps[step.inputs.step].rows
-    residuals = step.standardize_signed(returns.values) - kappa
-    shortfall, offset, lowest = np.zeros((3, len(kappa), data.n_episodes))
-    shortfall[:, rows] = residuals * returns.scale * (residuals < -TIE_TOLERANCE)
-    lowest[:, rows] = np.minimum(step.value_range[0] - kappa, 0) * returns.scale
-    offset[:, rows] = -residuals * returns.scale
-    scale, regressors = outcome.get_return_to_go(0).scale, []
-    for t, later in enumerate(data.steps):
-        to_go = step.grid.sign * outcome.get_return_to_go(t).values
-        regressors.append(((take_rows(offset, later.rows) + to_go) / scale)[:, None])
-    return Outcome(
-        data,
-        build_final_rewards(shortfall, outcome),
-        is_auxiliary=True,
-        extra_regressors=regressors,
-        lowest_returns=dict.fromkeys(range(len(data.steps)), lowest),
+def invert_rows(
+    values: FloatArray, knots: FloatArray, targets: FloatArray
+) -> FloatArray:
+    """Return where each row of increasing `values` equals its `targets`."""
+    # Offsets make the rows one increasing sequence, so that one call inverts them all.
+    offsets = np.cumsum(values[:, -1:] - values[:, :1] + 1, axis=0) - values[:, -1:]
+    return np.interp(
+        targets + offsets, (values + offsets).ravel(), np.tile(knots, len(values))
     )

@@ -1,35 +1,37 @@
-"""Rosenbaum's bound for several confounded steps, on a grid of thresholds.
+"""The bound for several confounded choices, on a grid of thresholds.
 
 A backward sweep regresses the worst-case truncated mean E[min(return, c)] at each
 threshold c, and keeps only the coefficients. A forward sweep weights the residuals by
 the adjoint of that recursion. Returns are standardised totals, negated for an upper
 bound.
 
-M(c) is that mean among the episodes with an action, and U(c) also includes those
-without it. Both are concave, linear between knots, equal to c below the first knot and
+M(c) is that mean among the episodes that made a choice, and U(c) also includes the
+others. Both are concave, linear between knots, equal to c below the first knot and
 constant above the last. Arrays have shape (rows, knots).
 docs/several-steps.md has the derivation.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray, make_chunks, take_rows
-from confsens.data.episodes import StepPolicy
-from confsens.estimators import weights
-from confsens.estimators.backward_pass import PassState, StepInputs
+from confsens.data.episodes import Probability, Stage
+from confsens.estimators.backward_pass import PassState, StepInputs, apply_policies
 from confsens.estimators.outcome_based import PassRequest
 from confsens.estimators.scores import FitLog
+from confsens.estimators.weights import compute_importance_ratio
 from confsens.formula.design import Design
 from confsens.models.folds import FoldContext
-from confsens.sensitivity.model import Sensitivity
-from confsens.sensitivity.tight import (
-    TIE_TOLERANCE,
+from confsens.sensitivity.choices import (
     build_action_terms,
     build_shared_step,
+    compute_odds,
+    find_tilted_actions,
 )
+from confsens.sensitivity.model import Sensitivity
 from confsens.solvers.basis import LinearFit, OrthonormalBasis
 from confsens.solvers.optimizers import SolverReport
 
@@ -45,29 +47,45 @@ _MIN_SPACING = 1e-8  # closer knots differ only by rounding
 _BLOCK_ENTRIES = 16_000
 
 
+class ThresholdRule(Protocol):
+    """A model's worst mean κ of min(return, c), given M at the knots."""
+
+    def compute_kappa(self, lookup: Lookup, gamma: float) -> FloatArray:
+        """Return κ at `lookup.points`."""
+
+    def differentiate_kappa(
+        self, lookup: Lookup, gamma: float, adjoint: FloatArray
+    ) -> tuple[FloatArray, FloatArray]:
+        """Return the adjoints of M at the points and at the knots, given that of κ."""
+
+
 def run_threshold_pass(
-    request: PassRequest, sensitivity: Sensitivity, steps: Sequence[int]
+    request: PassRequest, sensitivity: Sensitivity, rule: ThresholdRule
 ) -> list[PassState]:
     """Add the grid's worst case, minus its unconfounded value, to the ordinary pass."""
-    states = request.initial_states
-    branches: list[dict[int, list[Branch]]] = [{} for _ in request.folds]
-    for t in request.steps:
-        inputs = request.prepare_step(t, states)
-        states = [each.merge_update(each.apply_policy()) for each in inputs]
-        for by_step, each in zip(branches, inputs, strict=True):
-            by_step[t] = list_branches(each, sensitivity)
+    nodes: list[list[Node]] = [[] for _ in request.folds]
+
+    def record_choice(inputs: Sequence[StepInputs]) -> list[PassState]:
+        updates, first = apply_policies(inputs), inputs[0]
+        # A decision that is left as observed passes every threshold through.
+        if first.stage is not None or first.policy[first.step].action_probabilities:
+            for by_choice, each in zip(nodes, inputs, strict=True):
+                by_choice.append(_build_node(each, sensitivity))
+        return updates
+
+    states = request.run_steps(record_choice)
     returns = request.outcome.returns / request.outcome.get_return_to_go(0).scale.item()
     knot_count = count_knots(len(request.steps), returns)
     log, results = FitLog(SolverReport(threshold_count=knot_count)), []
-    for fold, state, by_step in zip(request.folds, states, branches, strict=True):
+    for fold, state, by_choice in zip(request.folds, states, nodes, strict=True):
         shifts = []
         for gamma, sign in zip(request.grid.gamma, request.grid.sign, strict=True):
-            recursion = _Recursion(request, fold, sign.item(), knot_count)
-            for t, step_branches in by_step.items():
-                strength = (
-                    sensitivity.compute_strength(gamma, t).item() if t in steps else 1
-                )
-                recursion.fit_previous_step(t, step_branches, strength)
+            recursion = _Recursion(request, fold, rule, sign.item(), knot_count)
+            for node in by_choice:
+                choice, strength = (node.step, node.stage), 1.0
+                if sensitivity.covers_choice(*choice):
+                    strength = sensitivity.compute_strength(gamma, *choice).item()
+                recursion.fit_previous_node(node, strength)
             shifts.append(recursion.compute_shifts())
         scores, values = np.stack(shifts, axis=1)
         results.append(request.add_bound_shifts(state, scores, values).add_log(log))
@@ -182,32 +200,13 @@ def project_truncated_means(fitted: FloatArray, knots: FloatArray) -> FloatArray
     return np.ascontiguousarray(means.clip(knots[0], knots[:, None], out=means).T)
 
 
-def evaluate_root_function(
-    means: FloatArray, knots: FloatArray, gamma: float
-) -> FloatArray:
-    """Return Γc − (Γ − 1)·M(c) at the knots, which equals the target at c = κ."""
-    return gamma * (knots - means) + means
-
-
-def invert_rows(
-    values: FloatArray, knots: FloatArray, targets: FloatArray
-) -> FloatArray:
-    """Return where each row of increasing `values` equals its `targets`."""
-    # Offsets make the rows one increasing sequence, so that one call inverts them all.
-    offsets = np.cumsum(values[:, -1:] - values[:, :1] + 1, axis=0) - values[:, -1:]
-    return np.interp(
-        targets + offsets, (values + offsets).ravel(), np.tile(knots, len(values))
-    )
-
-
 @dataclass(frozen=True, eq=False)
 class Branch:
-    """One action at one step, with arrays over the step's rows.
+    """One action at one choice, with arrays over the step's rows.
 
-    `probability` includes `observed()` where the action was taken, and `ratio` includes
-    the censoring weights. On a row without the action, `tilted_fraction` is the part of
-    `probability` that gets the worst case. On a row with it, `tilted_ratio` is the part
-    of `ratio` that represents the rows without it.
+    `probability` includes `observed()` where the action was taken. On a row that made
+    another choice, `tilted_fraction` is the part of `probability` that gets the worst
+    case. On the others, `tilted_ratio` is the part of `ratio` that represents those.
     """
 
     basis: OrthonormalBasis
@@ -219,44 +218,80 @@ class Branch:
     tilted_ratio: FloatArray
 
 
-def list_branches(inputs: StepInputs, sensitivity: Sensitivity) -> list[Branch]:
-    fits, t, policy = inputs.fold.fits, inputs.step, inputs.policy[inputs.step]
-    taken, actions = fits.steps[t].actions, list(policy.action_probabilities)
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One choice. The rest of its probability is `unsupported`."""
+
+    step: int
+    stage: Stage | None
+    branches: Sequence[Branch]
+    unsupported: Probability
+
+
+def _build_node(inputs: StepInputs, sensitivity: Sensitivity) -> Node:
+    fits, t, stage = inputs.fold.fits, inputs.step, inputs.stage
+    policy, taken = inputs.policy[t], fits.steps[t].actions
+    tilted = find_tilted_actions(fits, inputs.policy, t, stage)
     is_deferred = np.broadcast_to(policy.observed_probability, taken.shape) > 0
-    censoring = weights.get_censoring_weights(fits, inputs.policy, t)
-    if policy.is_unobservable is not None:
-        censoring = censoring + policy.is_unobservable
-    ratio = weights.compute_importance_ratio(fits, inputs.policy, t) * censoring
-    tilted_ratio = weights.compute_tilted_ratio(fits, inputs.policy, t) * censoring
-    step, branches = build_shared_step(inputs, sensitivity), []
-    for action in dict.fromkeys(actions + np.unique(taken[is_deferred]).tolist()):
-        terms, is_taken = build_action_terms(step, action), taken == action
-        probability = policy.action_probabilities.get(action, 0.0)
-        probability = probability + np.where(is_taken, policy.observed_probability, 0.0)
-        tilted = policy.confounded_probabilities.get(action, 0.0) * ~is_taken
+    if stage is None or inputs.stage_weights is None:
+        unsupported, ratio = (
+            policy.unsupported_probability,
+            compute_importance_ratio(fits, inputs.policy, t),
+        )
+        actions = [
+            *policy.action_probabilities,
+            *np.unique(taken[is_deferred]).tolist(),
+        ]
+        probabilities = {
+            a: policy.action_probabilities.get(a, 0.0)
+            + np.where(taken == a, policy.observed_probability, 0.0)
+            for a in actions
+        }
+    else:
+        unsupported = 0.0 if (mask := policy.is_unobservable) is None else 1.0 * mask
+        ratio = inputs.stage_weights * (1 - unsupported)
+        probabilities = {
+            a: (taken == a) * (1.0 - unsupported) for a in fits.observed_actions[t]
+        }
+    step, odds, branches = (
+        build_shared_step(inputs, sensitivity),
+        compute_odds(inputs),
+        [],
+    )
+    for action, probability in probabilities.items():
+        terms, mass = build_action_terms(step, action), tilted.get(action, 0.0)
+        is_chosen = (taken == action) & fits.steps[t].find_uncensored(stage)
         branches.append(
             Branch(
                 terms.basis,
                 terms.design,
                 terms.build_extra(),
                 probability,
-                ratio * is_taken,
-                tilted / np.where(probability > 0, probability, 1),
-                tilted_ratio * is_taken,
+                ratio * is_chosen,
+                mass * ~is_chosen / np.where(probability > 0, probability, 1),
+                mass * is_chosen * odds,
             )
         )
-    return branches
+    return Node(t, stage, branches, unsupported)
 
 
 @dataclass(frozen=True, eq=False)
-class _Lookup:
-    """Some rows' M at the knots, and where their thresholds lie among those."""
+class Lookup:
+    """Some rows' `means` M at the `knots`, and their `values` of M at `points`."""
 
+    knots: FloatArray
     means: FloatArray
-    interpolation: Interpolation
+    points: FloatArray
+    values: FloatArray
 
-    def take_rows(self, rows: IntArray) -> _Lookup:
-        return _Lookup(self.means[rows], self.interpolation.take_rows(rows))
+    def take_rows(self, rows: IntArray) -> Lookup:
+        return Lookup(
+            self.knots, self.means[rows], self.points[rows], self.values[rows]
+        )
+
+
+# With where its points lie among the knots.
+type _Located = tuple[Lookup, Interpolation]
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,12 +306,13 @@ class BranchFit:
     center: FloatArray
     knots: FloatArray
     fit: LinearFit
+    rule: ThresholdRule
     gamma: float
     mean_shift: float
 
     def evaluate_thresholds(
         self, rows: IntArray, thresholds: FloatArray
-    ) -> tuple[FloatArray, _Lookup]:
+    ) -> tuple[FloatArray, _Located]:
         """Return U at `thresholds`, for this action alone."""
         branch, knots, center = self.branch, self.knots, self.center[rows, None]
         extra = None if branch.extra is None else take_rows(branch.extra, rows)
@@ -284,45 +320,40 @@ class BranchFit:
         means = project_truncated_means(fitted, knots)
         points = thresholds - center
         interpolation = locate_points(knots, points)
-        values = interpolation.evaluate_at_points(means)
-        fractions = branch.tilted_fraction[rows]
-        if self.gamma > 1 and len(tilted := np.flatnonzero(fractions)):
-            root_values = evaluate_root_function(means[tilted], knots, self.gamma)
-            kappa = invert_rows(root_values, knots, values[tilted])
-            values[tilted] += fractions[tilted, None] * (kappa - values[tilted])
+        lookup = Lookup(knots, means, points, interpolation.evaluate_at_points(means))
         # Below the first knot, no return is lower than the threshold itself.
-        np.minimum(values, points, out=values)
+        values, fractions = (
+            np.minimum(lookup.values, points),
+            branch.tilted_fraction[rows],
+        )
+        if self.gamma > 1 and len(tilted := np.flatnonzero(fractions)):
+            kappa = self.rule.compute_kappa(lookup.take_rows(tilted), self.gamma)
+            np.minimum(kappa, values[tilted], out=kappa)
+            values[tilted] += fractions[tilted, None] * (kappa - values[tilted])
         values += center
-        return values, _Lookup(means, interpolation)
+        return values, (lookup, interpolation)
 
     def compute_residual_weights(
-        self, rows: IntArray, lookup: _Lookup, adjoint: FloatArray
+        self, rows: IntArray, located: _Located, adjoint: FloatArray
     ) -> FloatArray:
         """Return the weights of the residuals of `rows`, given the `adjoint` of U."""
-        knots, direct = self.knots, adjoint * self.branch.ratio[rows, None]
+        lookup, interpolation = located
+        direct = adjoint * self.branch.ratio[rows, None]
         if self.gamma == 1:
-            return lookup.interpolation.distribute_to_knots(direct)
+            return interpolation.distribute_to_knots(direct)
         tilted = adjoint * self.branch.tilted_ratio[rows, None]
-        root_values = evaluate_root_function(lookup.means, knots, self.gamma)
-        values = lookup.interpolation.evaluate_at_points(lookup.means)
-        kappa = invert_rows(root_values, knots, values)
-        roots = locate_points(knots, kappa)
-        # A root on a knot gets the smaller slope, whichever side rounding puts it on.
-        below = locate_points(knots, kappa - TIE_TOLERANCE)
-        slopes = np.diff(root_values, append=0) / np.append(np.diff(knots), 1)
-        masses = tilted / slopes.take(below.index).clip(1, self.gamma)
-        result = lookup.interpolation.distribute_to_knots(direct + masses - tilted)
-        return result + (self.gamma - 1) * roots.distribute_to_knots(masses)
+        masses, by_knot = self.rule.differentiate_kappa(lookup, self.gamma, tilted)
+        return interpolation.distribute_to_knots(direct + masses - tilted) + by_knot
 
 
 @dataclass(frozen=True, eq=False)
-class StepFit:
+class NodeFit:
     """`row_of_episode` is −1 for an episode that does not decide at this step.
 
     `lowest` is each row's total return if its return to go were the lowest.
     """
 
-    policy: StepPolicy
+    unsupported: Probability
     row_of_episode: IntArray
     lowest: FloatArray
     branches: Sequence[BranchFit]
@@ -333,12 +364,12 @@ class StepFit:
 
     def evaluate_rows(
         self, rows: IntArray, thresholds: FloatArray
-    ) -> tuple[FloatArray, list[tuple[BranchFit, IntArray, _Lookup]]]:
+    ) -> tuple[FloatArray, list[tuple[BranchFit, IntArray, _Located]]]:
         """Return U at `thresholds`, averaged over the policy's actions."""
         values = np.zeros_like(thresholds)
-        lookups: list[tuple[BranchFit, IntArray, _Lookup]] = []
-        if self.policy.unsupported_probabilities:
-            mass = np.asarray(self.policy.unsupported_probability)[rows, None]
+        lookups: list[tuple[BranchFit, IntArray, _Located]] = []
+        if np.ndim(self.unsupported):
+            mass = take_rows(self.unsupported, rows)[:, None]
             values += mass * np.minimum(self.lowest[rows, None], thresholds)
         for fit in self.branches:
             if not len(positions := np.flatnonzero(fit.branch.probability[rows])):
@@ -357,43 +388,43 @@ class StepFit:
         values, lookups = self.evaluate_rows(rows, thresholds)
         terms = np.vecdot(weights, values)
         next_thresholds, next_weights = np.zeros((2, *thresholds.shape))
-        for fit, positions, lookup in lookups:
+        for fit, positions, (lookup, interpolation) in lookups:
             if not len(taken := np.flatnonzero(fit.branch.ratio[rows[positions]])):
                 continue
             index, taken_lookup = positions[taken], lookup.take_rows(taken)
             center = fit.center[rows[index], None]
             residual_weights = fit.compute_residual_weights(
-                rows[index], taken_lookup, weights[index]
+                rows[index],
+                (taken_lookup, interpolation.take_rows(taken)),
+                weights[index],
             )
             terms[index] -= np.vecdot(residual_weights, taken_lookup.means + center)
             next_weights[index] = residual_weights
             next_thresholds[index] = center + np.append(fit.knots[:-1], np.inf)
-        if self.policy.is_unobservable is not None:
-            is_censored = self.policy.is_unobservable[rows]
-            truncated = np.minimum(self.lowest[rows, None], next_thresholds)
-            terms += is_censored * np.vecdot(next_weights, truncated)
-            next_weights[is_censored] = 0
         return terms, values[:, -1], next_thresholds, next_weights
 
 
 class _Recursion:
-    """One bound in one fold. `steps` holds the fitted steps, in time order."""
+    """One bound in one fold. `steps` holds the fitted choices, in time order."""
 
     def __init__(
-        self, request: PassRequest, fold: FoldContext, sign: float, knot_count: int
+        self,
+        request: PassRequest,
+        fold: FoldContext,
+        rule: ThresholdRule,
+        sign: float,
+        knot_count: int,
     ) -> None:
-        self.outcome, self.policy, self.fold = request.outcome, request.policy, fold
+        self.outcome, self.fold, self.rule = request.outcome, fold, rule
         self.sign, self.knot_count = sign, knot_count
         total = self.outcome.get_return_to_go(0)
         self.scale = total.scale.item()
         self.returns = sign * (self.outcome.returns - total.center.item()) / self.scale
         self.plain_values, self.plain_scores = self.returns.copy(), self.returns.copy()
-        self.steps: list[StepFit] = []
+        self.steps: list[NodeFit] = []
 
-    def fit_previous_step(
-        self, step: int, branches: Sequence[Branch], gamma: float
-    ) -> None:
-        fits, policy = self.fold.fits, self.policy[step]
+    def fit_previous_node(self, node: Node, gamma: float) -> None:
+        fits, step, branches = self.fold.fits, node.step, node.branches
         episodes = np.arange(fits.n_episodes)[fits.steps[step].rows]
         to_go = self.outcome.get_return_to_go(step).values[0] * self.sign / self.scale
         accrued = self.returns[episodes] - to_go
@@ -402,9 +433,7 @@ class _Recursion:
         branch_fits = [self._fit_branch(b, episodes, accrued, gamma) for b in branches]
 
         later_scores = self.plain_scores[episodes]
-        if policy.is_unobservable is not None:
-            later_scores = np.where(policy.is_unobservable, lowest, later_scores)
-        values = policy.unsupported_probability * lowest
+        values = node.unsupported * lowest
         residuals = np.zeros(len(episodes))
         for fit in branch_fits:
             values += fit.branch.probability * fit.center
@@ -413,7 +442,9 @@ class _Recursion:
         self.plain_scores[episodes] = values + residuals
         row_of_episode = np.full(fits.n_episodes, -1)
         row_of_episode[episodes] = np.arange(len(episodes))
-        self.steps.insert(0, StepFit(policy, row_of_episode, lowest, branch_fits))
+        self.steps.insert(
+            0, NodeFit(node.unsupported, row_of_episode, lowest, branch_fits)
+        )
 
     def compute_shifts(self) -> FloatArray:
         """Return the test episodes' change in the score and in the fitted value."""
@@ -451,7 +482,8 @@ class _Recursion:
                 self._evaluate_future(episodes[block], thresholds) - centers
             ).T
         fit = basis.build_fit(basis.fit_least_squares(targets))
-        return BranchFit(branch, center, knots, fit, gamma, targets[-1] @ basis.weights)
+        mean_shift = targets[-1] @ basis.weights
+        return BranchFit(branch, center, knots, fit, self.rule, gamma, mean_shift)
 
     def _evaluate_future(
         self, episodes: IntArray, thresholds: FloatArray

@@ -1,124 +1,123 @@
-"""The default bound: the backward pass, with a worst case at each confounded step.
+"""The default bound, and the one of "regression": which pass serves which outcome."""
 
-A sensitivity model supplies each action's `WorstCase`, and `run_confounded_pass` adds
-it to the backward pass. Values are standardised, and negated for an upper bound so
-that every bound is a lower one. The symbols are those of docs/method.md.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, RowIndex, make_chunks, take_rows
+from confsens.arrays import ALL_ROWS, FloatArray
+from confsens.cache import Cache
 from confsens.data.episodes import (
+    EpisodeData,
     EvaluatedPolicy,
     Outcome,
-    Probability,
-    Regressors,
-    ReturnToGo,
-    Stage,
     build_final_rewards,
 )
-from confsens.estimators.backward_pass import PassState, StepInputs
+from confsens.estimators.backward_pass import PassOptions, PassState
 from confsens.estimators.base import ScoringTask
-from confsens.estimators.outcome_based import DoublyRobust, PassRequest
-from confsens.estimators.scores import BoundGrid, FitLog, ResidualTrace, Scores
-from confsens.estimators.survival import Risks
-from confsens.estimators.weights import compute_tilted_ratio, get_inverse_propensities
-from confsens.formula.design import Design
-from confsens.models.fits import NuisanceFits
-from confsens.models.regressions import (
-    FormulaRegression,
-    HingeIndex,
-    evaluate_hinges,
-    extend_basis,
-    find_knots,
-    stack_regressors,
+from confsens.estimators.outcome_based import (
+    DoublyRobust,
+    OutcomeBasedEstimator,
+    PassRequest,
+    Regression,
+    build_request,
+    iterate_correction_folds,
 )
-from confsens.sensitivity.model import Bound, Sensitivity, WorstCase
-from confsens.solvers.basis import OrthonormalBasis
-from confsens.solvers.optimizers import SolverReport
-
-# More slices narrow the bound of a model without a program, at two passes each.
-_SLICE_COUNT = 16
-
-# Larger than the solvers' error, so that rounding does not decide a tie with κ.
-TIE_TOLERANCE = 1e-7
-# Bounds × rows in one block of the update, whose arrays then fit in the CPU cache.
-_BLOCK_ENTRIES = 32_000
-# The rows of a fold and an action that the basis check tests.
-_MAX_TRACED_ROWS = 10_000
-# It keeps the likelihood ratios finite where a fitted risk is 0 or 1.
-_MIN_RISK = 1e-12
-
-# Evaluates one action's worst case on some of the step's rows.
-type WorstCaseFit = Callable[[RowIndex], WorstCase]
-# Maps each fold's step, and the actions, to their fits by fold and then by action.
-type WorstCaseFitter = Callable[
-    [Sequence[ConfoundedStep], Sequence[int]],
-    tuple[list[list[WorstCaseFit]], SolverReport],
-]
+from confsens.estimators.scores import BoundGrid, Scores
+from confsens.estimators.survival import Risks, merge_observed
+from confsens.estimators.weights import compute_tilted_ratio
+from confsens.sensitivity.cancellation import build_cancelled_task, iterate_differences
+from confsens.sensitivity.choices import (
+    find_confounded_actions,
+    fit_binary_worst_cases,
+    list_choices,
+    make_blocks,
+    run_confounded_pass,
+)
+from confsens.sensitivity.drop_out import add_drop_out_shifts
+from confsens.sensitivity.memoryless import MemorylessPass, compute_distance_influence
+from confsens.sensitivity.model import Bound, find_slice_edges
 
 
 @dataclass(frozen=True, eq=False)
-class TightBound(Bound, DoublyRobust):
-    """The backward pass, with the model's worst case at each confounded step."""
-
-    name: str = "tight"
+class PassBound(Bound, OutcomeBasedEstimator):
+    """The backward pass, with the model's worst case at each confounded choice."""
 
     has_clipped_bounds = True
+    supports_all_choices = True
+
+    def run_passes(self, task: ScoringTask) -> list[Scores]:
+        """Score the policies of each `contrast` on its own outcome, then the rest."""
+        is_active, scores = self.sensitivity.is_active(task.grid), {}
+        for policy in task.policies:
+            if policy not in scores and is_active and policy[0].contrast is not None:
+                arms = [p for p in task.policies if p[0].contrast is policy[0].contrast]
+                results = self._score_contrast(replace(task, policies=arms))
+                scores.update(zip(arms, results, strict=True))
+        if others := [policy for policy in task.policies if policy not in scores]:
+            results = self.score_bounds(replace(task, policies=others))
+            scores.update(zip(others, results, strict=True))
+        return [scores[policy] for policy in task.policies]
+
+    def score_bounds(self, task: ScoringTask) -> list[Scores]:
+        """Return each policy's scores for the task's own outcome."""
+        return super().run_passes(task)
 
     def run_pass(self, request: PassRequest) -> list[PassState]:
-        sensitivity, policy = self.sensitivity, request.policy
-        steps = [
-            t
-            for t in sensitivity.steps
-            if request.options.first_step <= t < len(policy)
-            and find_confounded_actions(request.folds[0].fits, policy, t)
-        ]
-        if not steps or not request.grid.is_confounded:
+        sensitivity, outcome = self.sensitivity, request.outcome
+        if not sensitivity.is_active(request.grid):
             return request.run_steps()
-        if request.outcome.is_binary:
+        if self._is_memoryless(outcome):
+            return MemorylessPass(request, sensitivity).run_steps()
+        if not (choices := list_choices(request, sensitivity)):
+            return request.run_steps()
+        if outcome.is_binary:
             return run_confounded_pass(request, sensitivity, fit_binary_worst_cases)
-        states = sensitivity.model.run_general_pass(request, sensitivity, steps)
+        states = sensitivity.model.run_general_pass(request, sensitivity, choices)
         return states or self._run_sliced_pass(request)
 
     def is_stepwise(self, outcome: Outcome, first_step: int) -> bool:
         """Return whether a pass can start from the state of the next step's pass."""
-        count = sum(t >= first_step for t in self.sensitivity.steps)
-        return outcome.is_binary or count <= self.sensitivity.model.max_stepwise_steps
+        sensitivity = self.sensitivity
+        count = sum(
+            sensitivity.covers_choice(t, stage)
+            for t, step in enumerate(outcome.data.steps)
+            for stage in (None, *step.censoring)
+            if t >= first_step
+        )
+        is_small = count <= sensitivity.model.max_stepwise_choices
+        return outcome.is_binary or self._is_memoryless(outcome) or is_small
 
-    def score_risks(
-        self, task: ScoringTask, policy: EvaluatedPolicy, risks: Risks
-    ) -> Scores:
-        """Add the closed form for the event to the scores at Γ = 1."""
-        scores = super().score_risks(task, policy, risks)
-        fits = task.fits
-        grid = task.grid
-        if not self.sensitivity.steps or not grid.is_confounded:
-            return scores
-        strength = self.sensitivity.compute_strength(grid.gamma, 0)
-        worst, best = 1.0 * (grid.sign < 0), 1.0 * (grid.sign > 0)
-        taken_odds = compute_tilted_ratio(fits, policy, 0)
-        for action, probability in find_confounded_actions(fits, policy, 0).items():
-            is_taken = fits.steps[0].actions == action
-            mean = risks.fitted[action].clip(0, 1)
-            other_mass = np.where(is_taken, 0.0, probability)
-            odds = taken_odds * is_taken
-            for block in make_blocks(len(mean), len(grid)):
-                worst_case = self.sensitivity.model.compute_binary_worst_case(
-                    mean[block],
-                    mean[block] + risks.residuals[block],
-                    worst,
-                    best,
-                    strength,
-                )
-                _, shift = worst_case.compute_shifts(other_mass[block], odds[block])
-                scores.values[1:, block] += shift
-        return scores
+    def _is_memoryless(self, outcome: Outcome) -> bool:
+        """No later history follows the last step, so there both kinds are the same."""
+        sensitivity = self.sensitivity
+        has_later_history = (
+            min(sensitivity.powers, default=0) < len(outcome.rewards) - 1
+        )
+        return sensitivity.uses_memoryless_pass(outcome) and (
+            has_later_history or not self.is_cross_fitted
+        )
+
+    def _score_contrast(self, task: ScoringTask) -> Iterator[Scores]:
+        """Add to each estimate the bounds' distances for the cancelled outcome."""
+        pair, row_count = task.policies[0][0].contrast, task.grid.n_rows
+        assert pair is not None
+        plain = self.score_bounds(replace(task, grid=BoundGrid.build_two_sided()))
+        if pair[0] is pair[1]:
+            yield from (replace(s, values=s.values.repeat(row_count, 0)) for s in plain)
+            return
+        task, sensitivity = build_cancelled_task(task, self.sensitivity, pair)
+        # A doubly robust bound has the correction of its estimate.
+        multipliers = None if self.is_cross_fitted else task.multipliers
+        task = replace(task, multipliers=multipliers, corrections=Cache())
+        bounds = replace(self, sensitivity=sensitivity).score_bounds(task)
+        for estimate, bound in zip(plain, bounds, strict=True):
+            values = estimate.values + (bound.values - bound.values[0])
+            scores = replace(estimate, values=values, log=bound.log)
+            if (correction := bound.nuisance_correction) is not None:
+                scores = scores.add_correction(correction - correction[:, :1])
+            yield scores
 
     def _run_sliced_pass(self, request: PassRequest) -> list[PassState]:
         """Bound a general return by the closed form of each slice of its range.
@@ -128,8 +127,7 @@ class TightBound(Bound, DoublyRobust):
         the same range and the same mean.
         """
         outcome, sign = request.outcome, request.grid.sign
-        levels = np.linspace(0, 1, _SLICE_COUNT + 1)
-        edges = np.quantile(outcome.uncensored_returns, levels, method="inverted_cdf")
+        edges = find_slice_edges(outcome.uncensored_returns)
         states = request.run_steps()
         for low, high in pairwise(np.unique(edges)):
             part: FloatArray = outcome.returns.clip(low, high)[None] - low
@@ -155,344 +153,83 @@ class TightBound(Bound, DoublyRobust):
         return states
 
 
-def run_confounded_pass(
-    request: PassRequest, sensitivity: Sensitivity, fit_worst_cases: WorstCaseFitter
-) -> list[PassState]:
-    """Run the backward pass, with the worst cases at each confounded step."""
-    states, fits = request.initial_states, request.folds[0].fits
-    for t in request.steps:
-        inputs = request.prepare_step(t, states)
-        updates = [each.apply_policy() for each in inputs]
-        if t in sensitivity.powers and (
-            probabilities := find_confounded_actions(fits, request.policy, t)
-        ):
-            strength = sensitivity.compute_strength(request.grid.gamma, t)
-            grid = BoundGrid(strength, request.grid.sign)
-            steps = [ConfoundedStep(each, sensitivity, grid) for each in inputs]
-            by_fold, report = fit_worst_cases(steps, list(probabilities))
-            updates = [
-                _add_worst_cases(
-                    update, step, probabilities, fold_fits, request.is_traced
+@dataclass(frozen=True, eq=False)
+class TightBound(PassBound, DoublyRobust):
+    """The bound on the doubly robust score."""
+
+    name: str = "tight"
+
+    def adjust_risks(self, task: ScoringTask, risks: Risks) -> Risks:
+        sensitivity = self.sensitivity
+        if sensitivity.covers_drop_out and sensitivity.is_active(task.grid):
+            return add_drop_out_shifts(task, sensitivity, risks)
+        return risks
+
+    def score_risks(
+        self, task: ScoringTask, policy: EvaluatedPolicy, risks: Risks
+    ) -> Scores:
+        """Add the worst case of drop-out, then the decision's closed form."""
+        scores = super().score_risks(task, policy, risks)
+        fits, grid, fitted, residuals = (
+            task.fits,
+            task.grid,
+            risks.fitted,
+            risks.residuals,
+        )
+        if (shifts := risks.shifts) is not None:
+            total = self.compute_residual_weights(task, policy) * shifts.residuals
+            for action, probability in merge_observed(fits, policy).items():
+                total += probability * shifts.fitted[action]
+            if policy[0].contrast is not None:
+                total *= next(iterate_differences(fits.data, policy[0].contrast))
+            scores.values[1:] += total
+            fitted = {a: fitted[a] + shifts.fitted[a] for a in fitted}
+            residuals = residuals + shifts.residuals
+        if not self.sensitivity.steps or not grid.is_confounded:
+            return scores
+        strength = self.sensitivity.compute_strength(grid.gamma, 0)
+        worst, best = 1.0 * (grid.sign < 0), 1.0 * (grid.sign > 0)
+        taken_odds = compute_tilted_ratio(fits, policy, 0)
+        for action, probability in find_confounded_actions(fits, policy, 0).items():
+            is_taken = fits.steps[0].actions == action
+            other_mass = np.where(is_taken, 0.0, probability)
+            odds = taken_odds * is_taken
+            for block in make_blocks(fits.n_episodes, len(grid)):
+                mean = fitted[action][..., block].clip(0, 1)
+                worst_case = self.sensitivity.model.compute_binary_worst_case(
+                    mean, mean + residuals[..., block], worst, best, strength
                 )
-                for update, step, fold_fits in zip(updates, steps, by_fold, strict=True)
-            ]
-            updates[0] = updates[0].add_log(FitLog(report))
-        states = list(map(StepInputs.merge_update, inputs, updates, strict=True))
-    return states
-
-
-def find_confounded_actions(
-    fits: NuisanceFits, policy: EvaluatedPolicy, step: int
-) -> dict[int, Probability]:
-    """Return the probabilities of the actions that had an alternative at `step`."""
-    has_alternative, actions = fits.has_alternative[step], fits.steps[step].actions
-    return {
-        action: probability
-        for action, probability in policy[step].confounded_probabilities.items()
-        if np.any((has_alternative | (actions != action)) & (probability > 0))
-    }
-
-
-def make_blocks(row_count: int, bound_count: int) -> list[slice]:
-    """Split the rows into the blocks on which a worst case is evaluated."""
-    return make_chunks(row_count, max(_BLOCK_ENTRIES // bound_count, 1))
+                _, shift = worst_case.compute_shifts(other_mass[block], odds[block])
+                scores.values[1:, block] += shift
+        return scores
 
 
 @dataclass(frozen=True, eq=False)
-class ConfoundedStep:
-    """One confounded step of one fold. `grid.gamma` holds the step's own strength.
+class RegressionBound(PassBound, Regression):
+    """The fitted value of a memoryless worst case: robust fitted Q evaluation."""
 
-    With `stage`, its models are fitted on the rows that pass that censoring.
-    """
+    name: str = Regression.name
+    pass_options: PassOptions = field(default=Regression.pass_options, kw_only=True)
 
-    inputs: StepInputs
-    sensitivity: Sensitivity
-    grid: BoundGrid
-    stage: Stage | None = None
+    def has_influence_function(self, data: EpisodeData) -> bool:
+        is_covered = not self.sensitivity.covers_drop_out
+        return is_covered and super().has_influence_function(data)
 
-    @property
-    def returns(self) -> ReturnToGo:
-        return self.inputs.outcome.get_return_to_go(self.inputs.step)
-
-    @property
-    def regressors(self) -> Regressors:
-        return self.sensitivity.get_basis(self.inputs.fold.fits, self.inputs.step)
-
-    @property
-    def penalty(self) -> float:
-        is_declared = self.inputs.step in self.sensitivity.bases
-        return self.sensitivity.penalty if is_declared else 0.0
-
-    @cached_property
-    def value_range(self) -> tuple[FloatArray, FloatArray]:
-        """The lowest and the highest signed return, for each bound."""
-        first = self.standardize_signed(self.returns.minimum)
-        second = self.standardize_signed(self.returns.maximum)
-        return np.minimum(first, second), np.maximum(first, second)
-
-    def take_bounds(self, values: FloatArray) -> FloatArray:
-        """Drop the estimate's row of `values`, if the bounds have their own."""
-        return values[-len(self.grid) :]
-
-    def get_scores(self, rows: RowIndex) -> FloatArray:
-        """Return the signed score g of what follows the step."""
-        scores = self.take_bounds(self.inputs.incoming.dr_score)
-        return self.standardize_signed(take_rows(scores, rows))
-
-    def get_returns(self, rows: RowIndex) -> FloatArray:
-        """Return the signed return to go y."""
-        return self.standardize_signed(take_rows(self.returns.values, rows))
-
-    def get_weights(self, rows: RowIndex) -> FloatArray:
-        """Return the weight k of the later steps."""
-        return take_rows(self.take_bounds(self.inputs.incoming.weight), rows)
-
-    def standardize_unsigned(self, values: FloatArray) -> FloatArray:
-        return (values - self.returns.center) / self.returns.scale
-
-    def standardize_signed(self, values: FloatArray) -> FloatArray:
-        return (values - self.returns.center) * (self.grid.sign / self.returns.scale)
-
-    def clip_to_range(self, values: FloatArray) -> FloatArray:
-        """Clip signed (bounds, rows) `values` in place."""
-        minimum, maximum = self.value_range
-        return np.minimum(np.maximum(values, minimum, out=values), maximum, out=values)
-
-    def get_base_basis(self, action: int) -> OrthonormalBasis:
-        design = self.regressors.get_design(action)
-        return self.inputs.fold.get_basis(
-            self.inputs.step, design, action, self.stage, self.penalty
-        )
-
-    def fit_mean(self, basis: OrthonormalBasis) -> FloatArray:
-        """Return the least-squares coefficients of g, without the bounds' signs."""
-        scores = take_rows(self.take_bounds(self.inputs.incoming.dr_score), basis.rows)
-        return basis.fit_least_squares(self.standardize_unsigned(scores))
-
-    def compute_response(self, basis: OrthonormalBasis) -> FloatArray:
-        """Return the returns of the training rows, without the bounds' signs."""
-        return self.standardize_unsigned(take_rows(self.returns.values, basis.rows))
-
-
-def build_shared_step(inputs: StepInputs, sensitivity: Sensitivity) -> ConfoundedStep:
-    """Return a step whose unsigned models serve all bounds, on its uncensored rows."""
-    grid = BoundGrid(np.ones((1, 1)), np.ones((1, 1)))
-    stage = Stage.BEFORE_OUTCOME if inputs.censoring else None
-    return ConfoundedStep(inputs, sensitivity, grid, stage)
-
-
-@dataclass(frozen=True, eq=False)
-class ActionTerms:
-    """One action's terms: the basis, the outcome model's fit, its hinges and `by=`.
-
-    `basis` spans them on the training rows. `appended` are the regressors beyond
-    `design`, and `hinges` adds those of a linear fit.
-    """
-
-    basis: OrthonormalBasis
-    design: Design
-    appended: FloatArray | None
-    hinges: HingeIndex | None = None
-
-    def take_rows(self, rows: RowIndex) -> ActionTerms:
-        appended = take_rows(self.appended, rows)
-        return replace(self, design=self.design.take_rows(rows), appended=appended)
-
-    def build_extra(self) -> FloatArray | None:
-        """Return all regressors beyond `design`."""
-        if self.hinges is None:
-            return self.appended
-        return self.hinges.build_regressors(self.design, self.appended)
-
-    def predict_values(self, coefficients: FloatArray) -> FloatArray:
-        return self.basis.build_fit(coefficients).predict(
-            self.design, self.build_extra()
-        )
-
-
-def build_action_terms(step: ConfoundedStep, action: int) -> ActionTerms:
-    """Return the terms in which the worst case of `action` is fitted."""
-    inputs, regression = step.inputs, step.inputs.regression
-    use_hinges = step.sensitivity.use_hinges
-    design, basis = step.regressors.get_design(action), step.get_base_basis(action)
-    modifiers = inputs.outcome.get_modifiers(inputs.step) if use_hinges else None
-    fitted = hinges = None
-    is_linear = regression.is_linear_in(design, action) and not step.penalty
-    # The hinges of a fit that all actions share have other knots than this action's.
-    has_own_hinges = use_hinges and not step.regressors.counterfactual_designs
-    if not is_linear or (regression.use_hinges and not has_own_hinges):
-        if regression.uses_estimator:
-            # In sample, a forest's fit is nearly the outcome, so κ has no residual.
-            predicted = regression.predict_out_of_sample(action)
-        else:
-            predicted = regression.predict(
-                action, inputs.fold.get_all_rows(inputs.step)
-            )
-        fitted = step.standardize_unsigned(step.take_bounds(predicted))[:, None]
-    if use_hinges and is_linear:
-        assert isinstance(regression, FormulaRegression)
-        if (
-            fitted is None
-            and regression.has_hinges
-            and basis is regression.get_basis(action)
-        ):
-            index = regression.get_linear_model(action).index
-            return ActionTerms(
-                regression.get_extended_basis(action), design, modifiers, index
-            )
-        target = take_rows(inputs.incoming.fitted_value[:1], basis.rows)
-        index, extended = extend_basis(
-            basis, target, modifiers, step.returns.scale.item()
-        )
-        if fitted is None:
-            return ActionTerms(extended, design, modifiers, index)
-        if index is not None:
-            modifiers = index.build_regressors(design, modifiers)
-    elif use_hinges and fitted is not None:
-        knots = find_knots(take_rows(fitted[:, 0], basis.rows), basis)
-        hinges = evaluate_hinges(fitted[:, 0], knots)
-    appended = stack_regressors(fitted, modifiers, hinges)
-    if appended is not None:
-        basis = basis.append_regressors(take_rows(appended, basis.rows))
-    return ActionTerms(basis, design, appended)
-
-
-def fit_binary_worst_cases(
-    steps: Sequence[ConfoundedStep], actions: Sequence[int]
-) -> tuple[list[list[WorstCaseFit]], SolverReport]:
-    """Return the closed form for a return with two values, which needs no solver."""
-    fits = [[_fit_closed_form(step, action) for action in actions] for step in steps]
-    return fits, SolverReport()
-
-
-def _fit_closed_form(step: ConfoundedStep, action: int) -> WorstCaseFit:
-    inputs = step.inputs
-    if inputs.outcome.is_binomial and step.regressors is inputs.regression.regressors:
-        # A linear refit on the same terms would only extrapolate to 0 or 1.
-        predicted = step.take_bounds(inputs.regression.predict(action, inputs.rows))
-        means = np.empty((len(predicted), step.returns.values.shape[1]))
-        means[:, inputs.rows.index] = step.standardize_unsigned(predicted)
-    else:
-        terms = build_action_terms(step, action)
-        means = terms.predict_values(step.fit_mean(terms.basis))
-
-    def evaluate_rows(rows: RowIndex) -> WorstCase:
-        mean = step.clip_to_range(step.grid.sign * take_rows(means, rows))
-        return step.sensitivity.model.compute_binary_worst_case(
-            mean, step.get_scores(rows), *step.value_range, step.grid.gamma
-        )
-
-    return evaluate_rows
-
-
-def _add_worst_cases(
-    update: PassState,
-    step: ConfoundedStep,
-    probabilities: Mapping[int, Probability],
-    fits: Sequence[WorstCaseFit],
-    is_traced: bool,
-) -> PassState:
-    """Return the ordinary `update`, with each action's worst case in the bounds' rows.
-
-    A final step shifts the fitted values only if they are the result of the pass.
-    """
-    inputs, grid = step.inputs, step.grid
-    fold, t, index = inputs.fold, inputs.step, inputs.rows.index
-    has_values = inputs.options.use_fitted_values or not inputs.is_final
-    is_traced &= fold.split_index == 0
-    # Only the traces of earlier confounded steps read the worst-case weights k.
-    has_weights = (
-        is_traced and inputs.outcome.is_binary and t > step.sensitivity.steps[0]
-    )
-    scores = _copy_for_bounds(update.dr_score, grid)
-    values = (
-        _copy_for_bounds(update.fitted_value, grid)
-        if has_values
-        else update.fitted_value
-    )
-    weights = _copy_for_bounds(update.weight, grid) if has_weights else update.weight
-    inverse = get_inverse_propensities(fold.fits, inputs.policy, t)
-    taken_odds = take_rows((1 - fold.fits.propensities[t].taken) * inverse, index)
-    unit, traces = grid.sign * step.returns.scale, []
-    for (action, probability), fit in zip(probabilities.items(), fits, strict=True):
-        mass, is_taken = take_rows(probability, index), inputs.rows.actions == action
-        other_mass, odds = mass * ~is_taken, mass * is_taken * taken_odds
-        tracer = _Tracer(step, action, odds) if is_traced else None
-        for block in make_blocks(len(odds), len(grid)):
-            rows = block if isinstance(index, slice) else index[block]
-            worst_case = fit(rows)
-            value_shift, score_shift = worst_case.compute_shifts(
-                other_mass[block], odds[block]
-            )
-            scores[1:, block] += unit * score_shift
-            if has_values:
-                values[1:, block] += unit * value_shift
-            if has_weights:
-                ratio = _compute_likelihood_ratio(step, worst_case.mean, rows)
-                weights[1:, block] += odds[block] * step.get_weights(rows) * (ratio - 1)
-            if tracer:
-                tracer.add_block(worst_case, block, rows)
-        if tracer:
-            traces.append(tracer.build_trace())
-    return PassState(scores, values, weights, update.log + FitLog(traces=tuple(traces)))
-
-
-def _copy_for_bounds(values: FloatArray, grid: BoundGrid) -> FloatArray:
-    return np.broadcast_to(values, (grid.n_rows, values.shape[1])).copy()
-
-
-def _compute_likelihood_ratio(
-    step: ConfoundedStep, mean: FloatArray, rows: RowIndex
-) -> FloatArray:
-    """Return the worst case's ratio at each row's return, which has two values."""
-    low, high = step.value_range
-    risk = (high - mean) / np.where(high > low, high - low, 1.0)
-    risk = risk.clip(_MIN_RISK, 1 - _MIN_RISK)
-    tilted, _ = step.sensitivity.model.tilt_risk(risk, step.grid.gamma)
-    is_low = step.get_returns(rows) < (low + high) / 2
-    return np.where(is_low, tilted / risk, (1 - tilted) / (1 - risk))
-
-
-class _Tracer:
-    """Records the test rows with positive `odds`, for the bounds at the largest Γ."""
-
-    def __init__(self, step: ConfoundedStep, action: int, odds: FloatArray) -> None:
-        fold, index = step.inputs.fold, step.inputs.rows.index
-        episodes = fold.fits.steps[step.inputs.step].rows
-        self._step, self._action, self._is_used = step, action, odds > 0
-        if fold.is_training is not None:
-            self._is_used &= ~fold.is_training[episodes][index]
-        self._weights = odds * fold.fits.weights[episodes][index]
-        used = np.flatnonzero(self._is_used)
-        self._is_kept: BoolArray = np.zeros(len(odds), dtype=bool)
-        self._is_kept[used[:: len(used) // _MAX_TRACED_ROWS + 1]] = True
-        self._kappa: list[FloatArray] = []
-        self._residuals: list[FloatArray] = []
-        self._sums: list[FloatArray] = []
-
-    def add_block(self, worst_case: WorstCase, block: slice, rows: RowIndex) -> None:
-        step, kappa = self._step, worst_case.kappa[-2:]
-        shortfall = kappa - step.get_returns(rows)[-2:]
-        shortfall *= shortfall > TIE_TOLERANCE
-        shortfall *= step.get_weights(rows)[-2:]
-        shortfall *= self._weights[block] * self._is_used[block]
-        self._sums.append(
-            np.array([shortfall.sum(axis=1), np.vecdot(shortfall, shortfall)])
-        )
-        kept = np.flatnonzero(self._is_kept[block])
-        self._kappa.append(take_rows(kappa, kept))
-        self._residuals.append(take_rows(worst_case.residuals[-2:], kept))
-
-    def build_trace(self) -> ResidualTrace:
-        step, index = self._step, self._step.inputs.rows.index
-        kept = np.flatnonzero(self._is_kept)
-        rank = len(step.get_base_basis(self._action).columns)
-        return ResidualTrace(
-            step.inputs.step,
-            self._action,
-            kept if isinstance(index, slice) else index[kept],
-            np.hstack(self._kappa),
-            np.hstack(self._residuals),
-            np.sum(self._sums, axis=0),
-            is_full_rank=rank == step.regressors.design.n_columns,
-        )
+    def score_bounds(self, task: ScoringTask) -> list[Scores]:
+        """Add the influence of the worst-case fits, which is of first order here."""
+        results = super().score_bounds(task)
+        if task.multipliers is None or not self.sensitivity.is_active(task.grid):
+            return results
+        for index, policy in enumerate(task.policies):
+            request = build_request(task, policy, self.pass_options, ALL_ROWS)
+            for fold, multipliers in iterate_correction_folds(
+                task.folds, task.multipliers
+            ):
+                influence = compute_distance_influence(
+                    replace(request, folds=[fold], solver="newton"),
+                    self.sensitivity,
+                    multipliers,
+                )
+                padded = np.pad(influence, ((0, 0), (1, 0), (0, 0)))
+                results[index] = results[index].add_correction(padded)
+        return results

@@ -1,0 +1,176 @@
+"""Cancelling the decisions that two policies share, over several steps.
+
+Both follow the same path until the first step τ at which they differ. Their difference
+is therefore unchanged if the return is replaced by 1{τ occurs}·(return from τ on − b),
+for any function b of the history at τ. The worst cases before τ then apply to little.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from confsens.arrays import BoolArray, FloatArray
+from confsens.data.episodes import (
+    EpisodeData,
+    EvaluatedPolicy,
+    Outcome,
+    Regressors,
+    build_final_rewards,
+)
+from confsens.estimators.base import ScoringTask
+from confsens.estimators.outcome_based import predict_action_values
+from confsens.estimators.weights import Weights
+from confsens.formula.design import Design
+from confsens.models.fits import NuisanceFits
+from confsens.sensitivity.memoryless import is_too_sparse
+from confsens.sensitivity.model import Sensitivity
+
+type Pair = tuple[EvaluatedPolicy, EvaluatedPolicy]
+
+
+def cancel_shared_path(
+    fits: NuisanceFits, sensitivity: Sensitivity, pair: Pair
+) -> Pair:
+    """Return `pair` with its `contrast` set, if a confounded choice can precede τ."""
+
+    def has_shared_choice(step: int, has_differed: BoolArray) -> bool:
+        is_shared = ~has_differed[fits.steps[step].rows]
+        if sensitivity.covers_drop_out and (
+            step in fits.stage_weights or fits.data.has_durations
+        ):
+            return bool(is_shared.any())
+        probabilities = pair[0][step].confounded_probabilities.values()
+        return step in sensitivity.powers and any(
+            np.any(is_shared * p) for p in probabilities
+        )
+
+    masks = enumerate(iterate_differences(fits.data, pair))
+    if not any(has_shared_choice(*each) for each in masks):
+        return pair
+    # The new outcome needs a fit for each step, which a large pooled table cannot have.
+    if pair[0] is not pair[1] and is_too_sparse(fits, pair[0], 0):
+        return pair
+    first, second = ((replace(p[0], contrast=pair), *p[1:]) for p in pair)
+    return (first, first) if pair[0] is pair[1] else (first, second)
+
+
+def iterate_differences(data: EpisodeData, pair: Pair) -> Iterator[BoolArray]:
+    """Mark, by step, the episodes in which the policies have differed so far."""
+    has_differed = np.zeros(data.n_episodes, dtype=bool)
+    for step, first, second in zip(data.steps, *pair, strict=False):
+        has_differed = has_differed.copy()
+        has_differed[step.rows] |= first.find_differences(second)
+        yield has_differed
+
+
+def build_cancelled_task(
+    task: ScoringTask, sensitivity: Sensitivity, pair: Pair
+) -> tuple[ScoringTask, Sensitivity]:
+    """Return the new outcome's task and settings, stratified by whether τ passed."""
+    fits, outcome = task.fits, task.outcome
+    count = len(outcome.data.steps)
+    pair = pair[0][:count], pair[1][:count]
+    masks = list(iterate_differences(outcome.data, pair))
+    get_values = cache(partial(_predict_midpoints, task, pair))
+
+    def stratify_terms(step: int, regressors: Regressors) -> Regressors:
+        has_differed = masks[step][fits.steps[step].rows]
+        columns = np.zeros((0, len(has_differed)))
+        if fits.data.has_outcome_estimator:  # the new formulas build on its fit
+            returns = outcome.get_return_to_go(step)
+            columns = (get_values()[step] - returns.center) / returns.scale
+        by_action = regressors.counterfactual_designs
+        return Regressors(
+            _stratify_design(regressors.design, columns, has_differed),
+            {
+                a: _stratify_design(d, columns, has_differed)
+                for a, d in by_action.items()
+            },
+        )
+
+    steps = tuple(
+        replace(step, regressors=stratify_terms(t, step.regressors))
+        for t, step in enumerate(outcome.data.steps)
+    )
+    data = replace(outcome.data, steps=steps, transitions=None)
+    # The closed form needs two returns. A memoryless decision alone has no use for it.
+    if outcome.is_binary and (
+        sensitivity.covers_drop_out or not sensitivity.is_memoryless
+    ):
+        returns = np.where(
+            masks[-1], outcome.returns, _find_usual_return(task, pair, masks[-1])
+        )
+        rewards = build_final_rewards(returns[None], outcome)
+        cancelled = replace(outcome, data=data, rewards=rewards, is_pooled=False)
+    else:
+        rewards = _cancel_rewards(outcome, masks, get_values())
+        cancelled = Outcome(data, rewards, modifiers=outcome.modifiers)
+    all_steps = (*steps, *fits.steps[count:])
+    fits = replace(fits, data=replace(fits.data, steps=all_steps, transitions=None))
+    bases = {t: stratify_terms(t, x) for t, x in sensitivity.bases.items() if t < count}
+    return (
+        replace(
+            task,
+            folds=replace(task.folds, fits=fits),
+            outcome=cancelled,
+            is_traced=False,
+        ),
+        replace(sensitivity, bases=bases),
+    )
+
+
+def _predict_midpoints(task: ScoringTask, pair: Pair) -> list[FloatArray]:
+    """Return by step the mean of both policies' out-of-fold values at each history."""
+    shares = task.fits.action_shares
+    totals = [np.zeros(len(step.actions)) for step in task.outcome.data.steps]
+    for policy in pair:
+        tables = predict_action_values(task, policy, len(shares))
+        for total, step, table in zip(totals, policy, tables, strict=True):
+            # The action taken is not part of the history, so its share stands for it.
+            for action, values in enumerate(table):
+                probability = step.action_probabilities.get(action, 0.0)
+                total += values * (
+                    probability + step.observed_probability * shares[action]
+                )
+    return [total / 2 for total in totals]
+
+
+def _cancel_rewards(
+    outcome: Outcome, masks: Sequence[BoolArray], values: Sequence[FloatArray]
+) -> list[FloatArray]:
+    """Keep the rewards from τ on, and subtract b midway between the policies' values.
+
+    The previous step pays b, so that the return to go at τ is the original one. The
+    first step has none before it, and pays its own.
+    """
+    rewards = [
+        reward * mask[: reward.shape[1]]
+        for reward, mask in zip(outcome.rewards, masks, strict=True)
+    ]
+    for t, step in enumerate(outcome.data.steps):
+        is_first = (masks[t] & ~masks[t - 1] if t else masks[0])[step.rows]
+        rewards[max(t - 1, 0)][0, step.rows] -= is_first * values[t]
+    return rewards
+
+
+def _find_usual_return(task: ScoringTask, pair: Pair, has_differed: BoolArray) -> float:
+    """Return the likelier of two returns after τ, which serves as b."""
+    fits, outcome = task.fits, task.outcome
+    weights = (
+        sum(Weights(fits, policy, outcome).final for policy in pair) * has_differed
+    )
+    weights = (fits.weights * (weights + 1e-12))[outcome.data.is_complete]
+    returns = outcome.uncensored_returns
+    return float(np.quantile(returns, 0.5, weights=weights, method="inverted_cdf"))
+
+
+def _stratify_design(design: Design, columns: FloatArray, mask: BoolArray) -> Design:
+    """Append `columns`, and give the rows in `mask` coefficients of their own."""
+    dense = np.vstack([design.dense, columns])
+    if mask.all() or not mask.any():
+        return Design(dense, design.group_codes, design.n_groups)
+    codes = 0 if design.group_codes is None else design.group_codes.astype(np.intp)
+    dense = np.vstack([dense * mask, dense * ~mask])
+    return Design(dense, 2 * codes + mask.astype(np.intp), 2 * design.n_groups)
