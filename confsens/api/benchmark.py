@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -341,7 +342,7 @@ def _resolve_censoring_formula(
 ) -> tuple[Formula, list[int]]:
     """Return the formula whose steps have the most drop-out, and those steps."""
     context, follow_up = model.context, model.fits.data.follow_up
-    formulas = [spec.censoring and spec.censoring.formula for spec in context.specs]
+    formulas = [s.censoring.formula if s.censoring else None for s in context.specs]
     if declared is not None:
         formulas = context.parse_right_sides("formula", declared)
     counts = [
@@ -353,7 +354,7 @@ def _resolve_censoring_formula(
         counts = [follow_up.is_lost.sum()]
         omitted = () if declared else follow_up.omitted_terms.get(Ending.CENSORED, ())
     groups: dict[str, tuple[Formula, list[int]]] = {}
-    for t in np.flatnonzero(counts).tolist():
+    for t in compress(range(len(counts)), counts):
         if (formula := formulas[t]) is None:
             raise ConfsensError(
                 "The probabilities of censoring are logged, so there is no formula to "

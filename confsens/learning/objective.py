@@ -565,7 +565,9 @@ def _score_step(
         scores = fitted + ratios * (inputs.incoming.dr_score[0] - taken)
     rows = fold.get_training_rows(inputs.step, None)
     noise = np.sqrt(np.mean((inputs.incoming.fitted_value[0] - taken)[rows] ** 2))
-    (target,) = take_rows(inputs.running.history_value, fold.fits.steps[inputs.step].rows)
+    (target,) = take_rows(
+        inputs.running.history_value, fold.fits.steps[inputs.step].rows
+    )
     return _StepValues(fitted, scores, taken, target, float(noise))
 
 

@@ -104,10 +104,10 @@ def _assemble_data(
     view: HistoryView,
     rows: RowIndex,
     episodes: IntArray,
-    codes: list[IntArray],
+    codes: Sequence[IntArray],
     use_groups: bool,
 ) -> PropensityData:
-    classes, class_codes = encode_classes(codes)
+    classes, class_codes = encode_classes(list(codes))
     clusters = fits.data.clusters
     _, units = np.unique(
         episodes if clusters is None else clusters[episodes], return_inverse=True

@@ -107,7 +107,9 @@ def _describe_censoring(
         for ending, name in names.items()
         if omitted.get(ending)
     ]
-    conditions = [s.administrative and s.administrative.text for s in context.specs]
+    conditions = [
+        s.administrative.text if s.administrative else None for s in context.specs
+    ]
     return [
         *describe_by_step("Censoring", texts),
         *omissions,

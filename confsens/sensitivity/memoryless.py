@@ -165,7 +165,12 @@ class _Choice:
 
     @cached_property
     def taken_fitted(self) -> FloatArray:
-        return sum(self.get_fitted(a) * (self.data.actions == a) for a in self.actions)  # ty: ignore[invalid-return-type]
+        fitted = np.zeros((1, len(self.data.actions)))
+        for action in self.actions:
+            np.copyto(
+                fitted, self.get_fitted(action), where=self.data.actions == action
+            )
+        return fitted
 
     def select_terms(
         self, terms: _Terms, action: int | None, rows: RowIndex
@@ -537,7 +542,7 @@ def compute_distance_influence(
             passed = ~choice.data.find_reached(inputs.stage)
         adjoint[:, episodes] *= passed
         tilted = find_confounded_actions(choice.fits, inputs.policy, t)
-        others = {a: mass * (actions != a) for a, mass in tilted.items()}
+        others = {a: np.where(actions == a, 0.0, mass) for a, mass in tilted.items()}
         for fit in (*choice.distances, *choice.losses):
             masses = choice.probabilities if fit.slopes is None else others
             basis = fit.terms.basis

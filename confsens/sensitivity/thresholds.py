@@ -251,7 +251,8 @@ def _build_node(inputs: StepInputs, sensitivity: Sensitivity) -> Node:
         unsupported = 0.0 if (mask := policy.is_unobservable) is None else 1.0 * mask
         ratio = inputs.stage_weights * (1 - unsupported)
         probabilities = {
-            a: (taken == a) * (1.0 - unsupported) for a in fits.observed_actions[t]
+            a: np.where(taken == a, 1.0 - unsupported, 0.0)
+            for a in fits.observed_actions[t]
         }
     step, odds, branches = (
         build_shared_step(inputs, sensitivity),
@@ -266,10 +267,10 @@ def _build_node(inputs: StepInputs, sensitivity: Sensitivity) -> Node:
                 terms.basis,
                 terms.design,
                 terms.build_extra(),
-                probability,
+                probability.astype(float),
                 ratio * is_chosen,
                 mass * ~is_chosen / np.where(probability > 0, probability, 1),
-                mass * is_chosen * odds,
+                np.where(is_chosen, mass * odds, 0.0),
             )
         )
     return Node(t, stage, branches, unsupported)

@@ -253,3 +253,26 @@ def test_a_negative_controls_strength_is_its_odds_ratio():
     ):
         with pytest.raises(cs.ConfsensError, match=message):
             cs.benchmark_gamma(model, negative_controls=name)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize(
+    ("name", "gamma", "expected"),
+    [
+        ("rosenbaum", 2, [[0.245407, 0.260660], [0.125369, 0.132599]]),
+        ("marginal", 2, [[0.244864, 0.264442], [0.125247, 0.133531]]),
+        ("rosenbaum", 1e6, [[0.238722, 0.332707], [0.122605, 0.191571]]),
+    ],
+)
+def test_actg175_matches_its_reference_values(reference, name, gamma, expected):
+    frame = reference("actg175.csv").query("arms < 2")
+    frame = frame.assign(step=np.ceil(frame.days / 90))
+    model = cs.DecisionModel(
+        frame, "arms ~ 1", "Surv(step, cens) ~ 1", horizon=8, folds=1
+    )
+    options = {"gamma": gamma, "confounded": "censoring", "sensitivity_model": name}
+    bounds = get_bounds(cs.policy_bounds(model, ARMS, **options))
+    assert bounds == pytest.approx(np.array(expected), abs=1e-5)
+    effect = cs.treatment_effect(model, 1, 0, **options)
+    assert effect.critical_gamma().at_limit.item()
+    assert "where the search ends" in " ".join(str(effect.summary()).split())

@@ -1,8 +1,8 @@
 """Exact populations in which hidden noise drives the decisions, drop-out, or both.
 
 An episode's noise determines its rewards under any actions, so a policy's true value is
-a sum. The rows carry the episodes' probabilities as weights, and `history` names a row's
-whole past, so that formulas in it are saturated.
+a sum. The rows carry the episodes' probabilities as weights, and `history` names a
+row's whole past, so that formulas in it are saturated.
 """
 
 from collections import defaultdict
