@@ -84,9 +84,23 @@ marginal.plot()
 plt.show()
 
 # %% [markdown]
+# ## A memoryless confounder
+#
+# So far the hidden factor could last, and so sway the whole future. Exhaustion is new
+# at each visit, and leaves no trace in the next. Where that is known, the bounds are
+# much narrower. The data can refute that assumption, but cannot confirm it.
+
+# %%
+memoryless = cs.compare_policies(
+    model, protocol, confounder_type="memoryless", **options
+)
+print(memoryless.tidy()[columns].round(2))
+
+# %% [markdown]
 # ## What may be concluded
 #
 # The usual estimate overstates the gain, and each model's interval contains it at that
-# model's true strength. The critical value applies at each of the 20 visits. Name the
+# model's true strength.
+# The critical value applies at each of the 20 visits. Name the
 # model whenever you quote one: [Γ and Λ](../docs/sensitivity-models.md) are not on the
 # same scale.

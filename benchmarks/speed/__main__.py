@@ -117,6 +117,7 @@ TABLES = {
     "peers": print_peer_table,
     "scaling": print_scaling_table,
     "demanding": print_demanding_table,
+    "steps": models.print_step_tables,
     "models": models.print_model_tables,
     "curves": curves.print_curve_tables,
     # Last, because they run in this process, whose peak memory the workers inherit.

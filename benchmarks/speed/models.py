@@ -1,6 +1,7 @@
 """The cost of each sensitivity model, against the doubly robust value and a peer."""
 
 from functools import partial
+from itertools import product
 from unittest import mock
 
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -14,7 +15,7 @@ FIXED_KNOT_COUNT = 48
 NAMES = ("marginal", "rosenbaum")
 
 
-def prepare_all_confounded(name, steps, n):
+def prepare_all_confounded(name, steps, n, kind="persistent"):
     """Bound a stochastic policy at one strength. With `name=None`, only value it."""
     data, policy = studies.simulate_visits(n, steps), cs.stochastic({0: 0.5, 1: 0.5})
 
@@ -25,8 +26,23 @@ def prepare_all_confounded(name, steps, n):
         model = studies.build_visits_model(data)
         if name is None:
             return cs.policy_value(model, policy).tidy().estimate[0]
-        result = cs.policy_bounds(model, policy, 1.2, "all", sensitivity_model=name)
-        return result.tidy().lower[0]
+        options = {"sensitivity_model": name, "confounder_type": kind}
+        return cs.policy_bounds(model, policy, 1.2, "all", **options).tidy().lower[0]
+
+    return run_job
+
+
+def prepare_icu_bound(name, policy_name, n):
+    """Bound a memoryless confounder at one strength, or with `name=None` value only."""
+    study = cs.datasets.icu(n)
+    policy = study.policies[policy_name]
+
+    def run_job():
+        if name is None:
+            return len(str(cs.policy_value(study.model(), policy).summary()))
+        options = {"sensitivity_model": name, "confounder_type": "memoryless"}
+        result = cs.policy_bounds(study.model(), policy, 1.5, "all", **options)
+        return len(str(result.summary()))
 
     return run_job
 
@@ -86,17 +102,18 @@ JOBS = [
 ]
 
 
-def print_model_tables():
-    def measure_steps(name, steps, n):
-        return measure_job(partial(prepare_all_confounded, name, steps), n, 100)
+def print_step_tables():
+    def measure_steps(name, steps, n, kind="persistent"):
+        job = partial(prepare_all_confounded, name, steps, kind=kind)
+        return measure_job(job, n, 100)
 
     print_header("model", "5 steps", "50 steps", "ratio", "20 steps", "times dr")
     baseline = measure_steps(None, 20, 20_000)
-    for name in NAMES:
-        short, long = (measure_steps(name, steps, 5_000) for steps in (5, 50))
-        large = measure_steps(name, 20, 20_000)
+    for kind, name in product(("persistent", "memoryless"), NAMES):
+        short, long = (measure_steps(name, steps, 5_000, kind) for steps in (5, 50))
+        large = measure_steps(name, 20, 20_000, kind)
         print_row(
-            name,
+            f"{name}, {kind}",
             str(short),
             str(long),
             f"{long.seconds / short.seconds:.1f}",
@@ -104,6 +121,17 @@ def print_model_tables():
             f"{large.seconds / baseline.seconds:.1f}",
         )
     print()
+    print_header("policy", "dr", *(f"{name}, times dr" for name in NAMES))
+    for policy_name in ("optimal", "cautious"):
+        value, *bounds = (
+            measure_job(partial(prepare_icu_bound, name, policy_name), 20_000, 3_000)
+            for name in (None, *NAMES)
+        )
+        ratios = (f"{each.seconds / value.seconds:.1f}" for each in bounds)
+        print_row(policy_name, str(value), *ratios)
+
+
+def print_model_tables():
     print_header("rows", "confsens", "cleverly", "times faster", "half-widths")
     for n in (2_000, 5_000, 20_000):
         own = measure_job(prepare_marginal_effect, n)

@@ -1,7 +1,7 @@
 """`benchmark_gamma`: recorded covariates, measured as if they were hidden."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -58,11 +58,13 @@ from confsens.reporting.wording import (
     format_benchmark_conclusion,
     format_control_conclusion,
 )
-from confsens.sensitivity.model import SensitivityModel
+from confsens.sensitivity.model import Sensitivity, SensitivityModel
 from confsens.validation import MARGINAL, Scale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_CONTROL = "(negative control)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +74,7 @@ class BenchmarkResult(Result):
     _level: float
     _measures: tuple[str, ...]
     _conclusions: tuple[str, ...]
+    _step: int | None  # None for drop-out
 
     def summary(self) -> Summary:
         """Return a report to print; it also has `as_html()` and `as_latex()`."""
@@ -96,20 +99,38 @@ class BenchmarkResult(Result):
         -------
         matplotlib.axes.Axes
         """
-        return plot_benchmarks(
-            self._table, self._level, ax, self.diagnostics.scale.symbol
-        )
+        table = self._table.assign(covariate=self._list_labels())
+        return plot_benchmarks(table, self._level, ax, self.diagnostics.scale.symbol)
+
+    def _list_labels(self) -> list[str]:
+        pairs = zip(self._table.covariate, self._measures, strict=True)
+        return [f"{name} {kind}" if kind == _CONTROL else name for name, kind in pairs]
 
 
-def parse_benchmarks(benchmarks: object, scale: Scale) -> dict[Hashable, float]:
+def parse_benchmarks(
+    benchmarks: object, sensitivity: Sensitivity
+) -> dict[Hashable, float]:
     """Return each name's Γ from a plot's `benchmarks=` argument."""
+    scale = sensitivity.model.scale
     if isinstance(benchmarks, BenchmarkResult):
         if benchmarks.diagnostics.scale != scale:
             raise ConfsensError(
                 f"The benchmarks are not on the scale of {scale.parameter}. Pass "
                 f"sensitivity_model={scale.name!r} to benchmark_gamma() too."
             )
-        return benchmarks.tidy().set_index("covariate").gamma.to_dict()
+        power, choice = sensitivity.censoring_power, "drop-out"
+        if (step := benchmarks._step) is not None:
+            power, choice = (
+                sensitivity.powers.get(step, bool(sensitivity.powers)),
+                "a decision",
+            )
+        if not power:
+            raise ConfsensError(
+                f"The benchmarks measure {choice}, which this analysis does not treat "
+                "as confounded. Change step= in benchmark_gamma(), or confounded=."
+            )
+        gammas = benchmarks.tidy().gamma ** (1 / power)
+        return dict(zip(benchmarks._list_labels(), gammas, strict=True))
     if benchmarks is not None and not isinstance(benchmarks, Mapping):
         raise ConfsensError(
             "benchmarks must be the result of benchmark_gamma(), or a dict of name to "
@@ -156,7 +177,8 @@ def benchmark_gamma(
         Outcomes that the action cannot cause, and that no formula reads. Each gets the
         least Γ that explains its association with the decision. Only `ci_lower` is a
         lower limit on Γ, and only for hidden factors that the control shares with the
-        outcome. A value of 1 does not show that nothing is hidden.
+        outcome. The limits of several controls hold together. A value of 1 does not
+        show that nothing is hidden.
     sensitivity_model : {"rosenbaum", "marginal"}
         "marginal" gives the least such Λ, from the odds of an action in the full model
         against those in the model without the covariate.
@@ -210,8 +232,10 @@ def benchmark_gamma(
         parts.append(
             _measure_controls(model, negative_controls, t, sensitivity, options)
         )
-    if not parts:
-        raise ConfsensError("Give covariates, negative_controls= or both.")
+    if covariates is None and (formula is not None or not parts):
+        raise ConfsensError(
+            "Give covariates, negative_controls= or both. formula= is for covariates."
+        )
     findings = (*check_clusters(fits), *(x for part in parts for x in part.findings))
     diagnostics = Diagnostics(pd.DataFrame(), findings, scale=sensitivity.scale)
     diagnostics.issue_warnings()
@@ -229,6 +253,7 @@ def benchmark_gamma(
         options.level,
         tuple(measure for part in parts for measure in part.measures),
         tuple(part.conclusion for part in parts),
+        t,
     )
 
 
@@ -313,6 +338,8 @@ def _measure_controls(
             "drop-out. Give step= a number."
         )
     names = validation.coerce_list("negative_controls", controls)
+    # The largest lower limit is the one that is read, so all must hold together.
+    options = replace(options, level=1 - (1 - options.level) / len(names))
     rows = [
         (
             str(name),
@@ -328,7 +355,7 @@ def _measure_controls(
     decision = format_decisions([step], model.n_steps)
     return _Benchmarks(
         table,
-        ["(negative control)"] * len(names),
+        [_CONTROL] * len(names),
         (
             "Controls",
             f"the critical {sensitivity.scale.parameter} of each one's association",

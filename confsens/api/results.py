@@ -390,7 +390,9 @@ class BoundsResult(AnalysisResult):
                 "benchmarks= are drawn against a range of Gamma. Run the analysis with "
                 "a grid such as gamma=[1, 2, 3], and leave gamma= out of plot()."
             )
-        levels = parse_benchmarks(benchmarks, self.diagnostics.scale)
+        sensitivity = self._analysis.verdict_result.estimand.sensitivity
+        assert sensitivity is not None  # a grid of Γ has bounds
+        levels = parse_benchmarks(benchmarks, sensitivity)
         curves = [
             curve
             for result in self._analysis.results

@@ -341,8 +341,7 @@ class StepPolicy(Digestible):
     stacked_rule : StackedRule, optional
         For a pooled outcome model, this step's rule at the decisions of all steps.
     contrast : pair of policies, optional
-        Set at the first step, if their difference is bounded only from the first
-        decision at which they differ.
+        Set at the first step, if confounded choices that both policies share cancel.
     """
 
     action_probabilities: Mapping[int, Probability]

@@ -2,6 +2,7 @@
 
 A hidden factor that lasts makes an episode's past predict its next action, reward or
 state, beyond the formulas' terms. Each such association is a sum over the episodes.
+The outcome formula must also hold the state, so the propensities are tested against it.
 """
 
 from collections import defaultdict
@@ -18,7 +19,12 @@ from confsens.diagnostics.checks import BASIS_P_VALUE, Finding, build_finding
 from confsens.estimators.backward_pass import DEFAULT_OPTIONS, StepInputs
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.outcome_based import build_request
-from confsens.estimators.weights import get_propensity_ceiling, sum_by_cluster
+from confsens.estimators.weights import (
+    get_propensity_ceiling,
+    has_all_propensities,
+    sum_by_cluster,
+)
+from confsens.formula.parsing import format_term
 from confsens.formula.rewriting import quote_column
 from confsens.inference.estimand import Estimand
 from confsens.models.fits import NuisanceFits
@@ -30,25 +36,32 @@ _SPAN_TOLERANCE = 1e-6
 
 
 def check_memory(context: FormulaContext, estimand: Estimand) -> Iterator[Finding]:
-    """Test the earlier actions and rewards as terms of each formula."""
+    """Test the propensities, earlier actions and rewards as terms of the formulas."""
     fits = estimand.fits
-    shares = fits.action_shares
+    if len(shares := fits.action_shares) < 2:
+        return
     actions = sorted(shares, key=lambda a: -shares[a])[
         : min(_MAX_ACTIONS, len(shares) - 1)
     ]
     if set(context.action_labels) == {0, 1}:
         actions = [context.action_labels.index(1)]
     candidates = _build_candidates(estimand, actions)
+    state_terms = _name_state_terms(context)
+    with_state = [
+        np.vstack([_compute_log_odds(fits, t, actions[0]) * bool(state_terms), values])
+        for t, values in enumerate(candidates)
+    ]
     sums = {
         "propensity": _sum_action_products(fits, actions, candidates),
         "outcome": [
-            _sum_outcome_products(estimand, policy, candidates)
+            _sum_outcome_products(estimand, policy, with_state)
             for policy in estimand.policies
         ],
     }
-    names = _name_candidates(context, actions)
-    test_count = len(names) * sum(map(len, sums.values()))
+    earlier_terms = _name_candidates(context, actions)
+    test_count = sum(len(part) for parts in sums.values() for part in parts)
     for formula, parts in sums.items():
+        names = [state_terms] * (formula == "outcome") + earlier_terms
         statistics = [[_compute_statistic(fits, row) for row in part] for part in parts]
         largest = np.max(statistics, axis=0) if parts else np.zeros(len(names))
         p_values = 2 * test_count * scipy.special.ndtr(-largest)
@@ -80,6 +93,29 @@ def _build_candidates(estimand: Estimand, actions: list[int]) -> list[FloatArray
     return by_step
 
 
+def _compute_log_odds(fits: NuisanceFits, step: int, action: int) -> FloatArray:
+    """Return those of `action`, or zeros if its propensity is not known everywhere."""
+    if not has_all_propensities(fits, step):
+        return np.zeros(len(fits.steps[step].actions))
+    propensity = get_propensity_ceiling(fits, step, action)
+    return scipy.special.logit(propensity.clip(1e-12, 1 - 1e-12))
+
+
+def _name_state_terms(context: FormulaContext) -> str:
+    """Return the later propensity formulas' terms that the outcome formulas lack."""
+    terms: list[str] = []
+    for spec in context.specs[1:]:
+        if spec.propensity.formula is None:
+            return "what the logged probabilities depend on"
+        present = set(map(format_term, spec.outcome.terms))
+        terms += [
+            x
+            for x in map(format_term, spec.propensity.formula.terms)
+            if x not in present
+        ]
+    return " + ".join(dict.fromkeys(terms))
+
+
 def _name_candidates(context: FormulaContext, actions: list[int]) -> list[str]:
     """Return each candidate as a formula's terms. Wide data have a column by step."""
     earlier = context.specs[:-1]
@@ -108,10 +144,7 @@ def _sum_action_products(
         lambda: np.zeros((len(center), fits.n_episodes))
     )
     for t, (step, values) in enumerate(zip(fits.steps, candidates, strict=False)):
-        if (
-            fits.propensities[t].by_action is not None
-            or len(fits.observed_actions[t]) < 3
-        ):
+        if has_all_propensities(fits, t):
             for action in actions:
                 propensity = get_propensity_ceiling(fits, t, action)
                 residuals = (step.actions == action) - propensity

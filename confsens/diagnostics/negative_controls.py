@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from confsens.arrays import FloatArray
+from confsens.data.declaration import find_outcome_columns
 from confsens.data.endings import evaluate_optional_response
 from confsens.data.episodes import OBSERVED_STEP, Outcome, StepPolicy, build_outcome
 from confsens.data.preprocessing import FormulaContext
 from confsens.errors import DataError, FormulaError
 from confsens.estimators.weights import truncate_weights
-from confsens.formula.frames import get_raw_column
+from confsens.formula.frames import convert_to_floats
 from confsens.formula.parsing import parse_expression
 from confsens.formula.rewriting import quote_column
 from confsens.inference.axes import Axis
@@ -89,13 +90,14 @@ def _build_control_outcome(
 def _read_control(context: FormulaContext, name: Hashable, step: int) -> FloatArray:
     """Return the control for the running episodes, and 0 for those with no decision."""
     history, spec = context.history, context.specs[step]
-    get_raw_column(history.frame, name)
     used = {r for f in context.list_formulas(step) for r in f.list_references(step)}
-    if name == spec.action or (name, step) in used:
+    responses = {spec.action, *find_outcome_columns(context.specs)}
+    if name in responses or (name, step) in used:
         raise FormulaError(
-            f"The negative control {name!r} is in the model's formulas, which adjust "
-            "its association away. Choose a column that they do not read."
+            f"The negative control {name!r} is in the model's formulas. It must be "
+            "another outcome, which they neither model nor adjust for."
         )
+    convert_to_floats(history.get_column(name), name, "negative control")
     expression = parse_expression(
         quote_column(name), history.frame, {}, history.timeline.is_long
     )

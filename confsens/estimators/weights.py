@@ -381,6 +381,12 @@ def compute_unsupported_probability(
     return sum_unsupported(marked, compute_importance_ratio(fits, policy, step))
 
 
+def has_all_propensities(fits: NuisanceFits, step: int) -> bool:
+    """Return whether `get_propensity_ceiling` is the propensity of every action."""
+    is_complete = fits.propensities[step].by_action is not None
+    return is_complete or len(fits.observed_actions[step]) <= 2
+
+
 def get_propensity_ceiling(fits: NuisanceFits, step: int, action: int) -> FloatArray:
     """Return the propensity of `action`, or an upper bound where it is not logged."""
     propensities, actions = fits.propensities[step], fits.steps[step].actions
@@ -493,10 +499,7 @@ def _find_large_ratios(
     limit = get_support_threshold(fits) * probability
     is_unsupported = get_propensity_ceiling(fits, step, action) < limit
     is_unsupported |= fits.rows_beyond_range.get((step, action), False)
-    if (
-        fits.propensities[step].by_action is None
-        and len(fits.observed_actions[step]) > 2
-    ):
+    if not has_all_propensities(fits, step):
         # The rows that took another action cannot show so small a propensity.
         is_unsupported &= fits.steps[step].actions != action
     return is_unsupported

@@ -45,7 +45,7 @@ from confsens.inference.target import Group, Target, build_reference
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldSet
 from confsens.parallel import SERIAL, ParallelConfig
-from confsens.sensitivity.cancellation import cancel_shared_path
+from confsens.sensitivity.cancellation import mark_shared_choices
 from confsens.sensitivity.model import Bound, Sensitivity
 
 MAX_SCORES = 1_000_000_000
@@ -275,7 +275,7 @@ class Estimand:
                 # A target such as the treated subtracts an uncancelled reference.
                 is_linear = self.use_cancellation and self.target.arm_mask is None
                 if self.sensitivity is not None and (is_linear or pair[0] is pair[1]):
-                    pair = cancel_shared_path(self.fits, self.sensitivity, pair)
+                    pair = mark_shared_choices(self.fits, self.sensitivity, pair)
             is_identity = len(pair) > 1 and pair[0] is pair[1]
             contrasts.append(pair if is_identity else tuple(map(mark_policy, pair)))
         return replace(self, contrasts=tuple(contrasts))

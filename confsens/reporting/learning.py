@@ -389,4 +389,4 @@ class GainReport:
             return f"{size}, if nothing hidden affected the decisions"
         objective = self.objective
         change = format_change(objective.sensitivity, objective.outcome, "a decision")
-        return f"{size}, unless {change} over {row.gamma:g} times"
+        return f"{size}, unless " + change.format(f"over {row.gamma:g}")

@@ -59,7 +59,7 @@ WARNINGS = {
         "too narrow. Add splines or interactions to basis=."
     ),
     "confounder_memory": (
-        "The data speak against a memoryless confounder: an episode's past predicts its"
+        "The data speak against a memoryless confounder: the record predicts the"
         " next {predicted} beyond the {formula} formula's terms (p = {p_value:.1g}). "
         "The bounds may be too narrow. Add {terms} to that formula, or use "
         "confounder_type='persistent'."

@@ -303,6 +303,9 @@ def plot_benchmarks(
     style = _get_point_style(0)
     canvas.ax.plot(values[is_finite, 0], y[is_finite], **style)
     canvas.add_legend_entry("estimate", **style)
+    # An infinite upper limit ends in an arrow.
+    is_open = is_finite & np.isinf(table.ci_upper.to_numpy(float))
+    canvas.ax.plot(values[is_open, 2], y[is_open], ">", color=get_colour(0))
     if not is_finite.all():
         style |= {"marker": ">", "markersize": 9}
         canvas.ax.plot(values[~is_finite, 0], y[~is_finite], **style)

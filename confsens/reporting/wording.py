@@ -556,14 +556,17 @@ def build_conclusion_block(sentences: Sequence[str], warning_count: int) -> Text
 
 
 def format_change(sensitivity: Sensitivity, outcome: Outcome, decisions: str) -> str:
-    """Return the words that precede "2 times", such as "a hidden factor changes …"."""
-    choices = [decisions] if sensitivity.powers else []
-    choices += ["drop-out"] if sensitivity.covers_drop_out else []
-    effect = sensitivity.model.scale.effect.format(" and of ".join(choices))
-    kind = "memoryless " if sensitivity.uses_memoryless_pass(outcome) else ""
-    if kind and sensitivity.covers_drop_out:
-        return f"a hidden factor (memoryless for the decisions) {effect} by"
-    return f"a {kind}hidden factor {effect} by"
+    """Return "a hidden factor changes the odds of … by {} times", to be given Γ."""
+    scale, choices = sensitivity.model.scale, [decisions] * bool(sensitivity.powers)
+    choices += ["drop-out"] * sensitivity.covers_drop_out
+    subject, size = "a hidden factor", "{} times"
+    if sensitivity.uses_memoryless_pass(outcome):
+        subject = "a memoryless hidden factor"
+        if sensitivity.covers_drop_out:
+            subject = "a hidden factor (memoryless for the decisions)"
+    if {sensitivity.censoring_power, *sensitivity.powers.values()} - {0, 1}:
+        size = f"the declared powers of a {scale.parameter} of {{}}"
+    return f"{subject} {scale.effect.format(' and of '.join(choices))} by {size}"
 
 
 def format_verdict(
@@ -592,11 +595,11 @@ def format_verdict(
             " explain that."
         )
     if critical.gamma >= SEARCH_LIMIT:
-        text = (
-            f"{claim} even if {change} {SEARCH_LIMIT:,.0f} times, where the search ends"
-        )
+        limit = change.format(f"{SEARCH_LIMIT:,.0f}")
+        text = f"{claim} even if {limit}, where the search ends"
     else:
-        text = f"{claim} unless {change} more than {format_gamma(critical.gamma)} times"
+        size = f"more than {format_gamma(critical.gamma)}"
+        text = f"{claim} unless {change.format(size)}"
     if math.isnan(critical.gamma_joint):
         return f"{text} (not allowing for sampling error)."
     if critical.gamma_joint >= SEARCH_LIMIT:
@@ -641,9 +644,9 @@ def format_range(
     if gamma == 1:
         condition = "if nothing hidden affected the decisions"
     elif is_point:
-        condition = f"even if {change} {gamma:g} times"
+        condition = "even if " + change.format(f"{gamma:g}")
     else:
-        condition = f"unless {change} more than {gamma:g} times"
+        condition = "unless " + change.format(f"more than {gamma:g}")
     return f"{subject.text} is {size}{interval}, {condition}."
 
 

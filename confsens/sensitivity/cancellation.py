@@ -3,6 +3,9 @@
 Both follow the same path until the first step τ at which they differ. Their difference
 is therefore unchanged if the return is replaced by 1{τ occurs}·(return from τ on − b),
 for any function b of the history at τ. The worst cases before τ then apply to little.
+
+If they differ at the first step only, their difference is linear in its probabilities,
+so whatever weight both give to an episode cancels from all later worst cases.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,11 +20,12 @@ from confsens.data.episodes import (
     EvaluatedPolicy,
     Outcome,
     Regressors,
+    StepPolicy,
     build_final_rewards,
 )
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.outcome_based import predict_action_values
-from confsens.estimators.weights import Weights
+from confsens.estimators.weights import Weights, get_inverse_propensities, select_taken
 from confsens.formula.design import Design
 from confsens.models.fits import NuisanceFits
 from confsens.sensitivity.memoryless import is_too_sparse
@@ -30,30 +34,91 @@ from confsens.sensitivity.model import Sensitivity
 type Pair = tuple[EvaluatedPolicy, EvaluatedPolicy]
 
 
-def cancel_shared_path(
+def mark_shared_choices(
     fits: NuisanceFits, sensitivity: Sensitivity, pair: Pair
 ) -> Pair:
-    """Return `pair` with its `contrast` set, if a confounded choice can precede τ."""
-
-    def has_shared_choice(step: int, has_differed: BoolArray) -> bool:
-        is_shared = ~has_differed[fits.steps[step].rows]
-        if sensitivity.covers_drop_out and (
-            step in fits.stage_weights or fits.data.has_durations
-        ):
-            return bool(is_shared.any())
-        probabilities = pair[0][step].confounded_probabilities.values()
-        return step in sensitivity.powers and any(
-            np.any(is_shared * p) for p in probabilities
+    """Return `pair` with its `contrast` set, if both can make a confounded choice."""
+    has_drop_out = sensitivity.covers_drop_out
+    if differs_only_at_first(pair):
+        shared = _find_shared_part(fits, sensitivity, pair)
+        masses = (shared.observed_probability, *shared.action_probabilities.values())
+        is_followed = has_drop_out or any(
+            0 < t < len(pair[0]) for t in sensitivity.powers
         )
-
-    masks = enumerate(iterate_differences(fits.data, pair))
-    if not any(has_shared_choice(*each) for each in masks):
-        return pair
-    # The new outcome needs a fit for each step, which a large pooled table cannot have.
-    if pair[0] is not pair[1] and is_too_sparse(fits, pair[0], 0):
+        is_marked = is_followed and any(map(np.any, masses))
+    else:
+        # The new outcome has a fit for each step, which a large pooled table cannot.
+        is_marked = not is_too_sparse(fits, pair[0], 0) and any(
+            np.any(~mask[fits.steps[t].rows] * mass)
+            for t, mask in enumerate(iterate_differences(fits.data, pair))
+            for mass in (
+                has_drop_out and t in fits.stage_weights,
+                *(
+                    pair[0][t].confounded_probabilities.values()
+                    if t in sensitivity.powers
+                    else ()
+                ),
+            )
+        )
+    if not is_marked:
         return pair
     first, second = ((replace(p[0], contrast=pair), *p[1:]) for p in pair)
     return (first, first) if pair[0] is pair[1] else (first, second)
+
+
+def differs_only_at_first(pair: Pair) -> bool:
+    steps = zip(pair[0][1:], pair[1][1:], strict=True)
+    return all(first.has_same_probabilities(second) for first, second in steps)
+
+
+def remove_shared_part(
+    fits: NuisanceFits, sensitivity: Sensitivity, policy: EvaluatedPolicy
+) -> EvaluatedPolicy:
+    """Return `policy` minus what it shares with the other one of its `contrast`.
+
+    The probability of `observed()` can be negative, but no importance ratio is.
+    """
+    first = policy[0]
+    if first.contrast is None:
+        return policy
+    shared = _find_shared_part(fits, sensitivity, first.contrast)
+    excess = {
+        action: np.maximum(mass - shared.action_probabilities.get(action, 0.0), 0.0)
+        for action, mass in first.action_probabilities.items()
+    }
+    reduced = replace(
+        first,
+        # A step with no action would count as wholly observed.
+        action_probabilities=excess or {fits.observed_actions[0][0]: 0.0},
+        observed_probability=first.observed_probability - shared.observed_probability,
+        uncancelled_probabilities=None,
+        contrast=None,
+    )
+    return (reduced, *policy[1:])
+
+
+def _find_shared_part(
+    fits: NuisanceFits, sensitivity: Sensitivity, pair: Pair
+) -> StepPolicy:
+    """Return the part of the first step that both policies of `pair` have.
+
+    An episode that took a policy's action counts for it, and for `observed()`. Without
+    confounding at that step, it also represents those who took another action.
+    """
+    first, second = pair[0][0], pair[1][0]
+    shared = {
+        action: np.minimum(mass, second.action_probabilities[action])
+        for action, mass in first.action_probabilities.items()
+        if action in second.action_probabilities
+    }
+    totals = []
+    for policy in pair:
+        excess = select_taken(fits, 0, policy[0].action_probabilities)
+        excess -= select_taken(fits, 0, shared)
+        if 0 not in sensitivity.powers:
+            excess *= get_inverse_propensities(fits, policy, 0)
+        totals.append(excess + policy[0].observed_probability)
+    return StepPolicy(shared, np.minimum(*totals))
 
 
 def iterate_differences(data: EpisodeData, pair: Pair) -> Iterator[BoolArray]:

@@ -34,6 +34,7 @@ from confsens.estimators.scores import BoundGrid, FitLog
 from confsens.estimators.weights import (
     compute_tilted_ratio,
     get_propensity_ceiling,
+    has_all_propensities,
     select_taken,
 )
 from confsens.formula.design import Design
@@ -281,7 +282,7 @@ class _Choice:
     def get_propensity(self, action: int) -> FloatArray:
         """Return it, or the action's indicator if only another's was logged."""
         fits, t = self.fits, self.inputs.step
-        if fits.propensities[t].by_action is None and len(fits.observed_actions[t]) > 2:
+        if not has_all_propensities(fits, t):
             return 1.0 * (self.data.actions == action)
         return get_propensity_ceiling(fits, t, action)
 

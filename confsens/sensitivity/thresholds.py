@@ -232,7 +232,7 @@ def _build_node(inputs: StepInputs, sensitivity: Sensitivity) -> Node:
     fits, t, stage = inputs.fold.fits, inputs.step, inputs.stage
     policy, taken = inputs.policy[t], fits.steps[t].actions
     tilted = find_tilted_actions(fits, inputs.policy, t, stage)
-    is_deferred = np.broadcast_to(policy.observed_probability, taken.shape) > 0
+    is_deferred = np.broadcast_to(policy.observed_probability, taken.shape) != 0
     if stage is None or inputs.stage_weights is None:
         unsupported, ratio = (
             policy.unsupported_probability,

@@ -27,7 +27,11 @@ from confsens.estimators.outcome_based import (
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.survival import Risks, merge_observed
 from confsens.estimators.weights import compute_tilted_ratio
-from confsens.sensitivity.cancellation import build_cancelled_task, iterate_differences
+from confsens.sensitivity.cancellation import (
+    build_cancelled_task,
+    differs_only_at_first,
+    remove_shared_part,
+)
 from confsens.sensitivity.choices import (
     find_confounded_actions,
     fit_binary_worst_cases,
@@ -48,7 +52,7 @@ class PassBound(Bound, OutcomeBasedEstimator):
     supports_all_choices = True
 
     def run_passes(self, task: ScoringTask) -> list[Scores]:
-        """Score the policies of each `contrast` on its own outcome, then the rest."""
+        """Score the policies of each `contrast` together, and then the rest."""
         is_active, scores = self.sensitivity.is_active(task.grid), {}
         for policy in task.policies:
             if policy not in scores and is_active and policy[0].contrast is not None:
@@ -100,14 +104,24 @@ class PassBound(Bound, OutcomeBasedEstimator):
         )
 
     def _score_contrast(self, task: ScoringTask) -> Iterator[Scores]:
-        """Add to each estimate the bounds' distances for the cancelled outcome."""
+        """Add to each estimate its bounds' distances after cancellation."""
         pair, row_count = task.policies[0][0].contrast, task.grid.n_rows
         assert pair is not None
         plain = self.score_bounds(replace(task, grid=BoundGrid.build_two_sided()))
         if pair[0] is pair[1]:
             yield from (replace(s, values=s.values.repeat(row_count, 0)) for s in plain)
             return
-        task, sensitivity = build_cancelled_task(task, self.sensitivity, pair)
+        sensitivity, count = self.sensitivity, len(task.outcome.rewards)
+        if differs_only_at_first((pair[0][:count], pair[1][:count])):
+            reduced = [
+                remove_shared_part(task.fits, sensitivity, p) for p in task.policies
+            ]
+            sides = (task.sides.get(policy, 0.0) for policy in task.policies)
+            task = replace(
+                task, policies=reduced, sides=dict(zip(reduced, sides, strict=True))
+            )
+        else:
+            task, sensitivity = build_cancelled_task(task, sensitivity, pair)
         # A doubly robust bound has the correction of its estimate.
         multipliers = None if self.is_cross_fitted else task.multipliers
         task = replace(task, multipliers=multipliers, corrections=Cache())
@@ -177,11 +191,10 @@ class TightBound(PassBound, DoublyRobust):
             risks.residuals,
         )
         if (shifts := risks.shifts) is not None:
-            total = self.compute_residual_weights(task, policy) * shifts.residuals
-            for action, probability in merge_observed(fits, policy).items():
-                total += probability * shifts.fitted[action]
-            if policy[0].contrast is not None:
-                total *= next(iterate_differences(fits.data, policy[0].contrast))
+            reduced = remove_shared_part(fits, self.sensitivity, policy)
+            total = self.compute_residual_weights(task, reduced) * shifts.residuals
+            for action, probability in merge_observed(fits, reduced).items():
+                total += probability * shifts.fitted.get(action, 0.0)
             scores.values[1:] += total
             fitted = {a: fitted[a] + shifts.fitted[a] for a in fitted}
             residuals = residuals + shifts.residuals

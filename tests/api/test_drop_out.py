@@ -171,6 +171,49 @@ def test_the_tipping_plot_ends_where_drop_out_suffices(trial):
     assert (np.diff(y) < 0).all()
 
 
+@pytest.mark.parametrize("confounded", ["censoring", [1, "censoring"]])
+def test_an_arm_that_both_policies_share_cancels(trial, missing_model, confounded):
+    """In a trial, treating all minus practice is the controls' share of the effect."""
+    frame = missing_model.context.history.frame
+    rows = frame.assign(t=0, y=frame.y.round()), frame.assign(t=1).query("lost == 0")
+    visits = pd.concat(rows).rename_axis("id").reset_index()
+    options = {"censoring": "lost ~ a", "folds": 1}
+    models = (
+        cs.DecisionModel(frame, "a ~ 1", "y ~ 1", **options),
+        cs.DecisionModel(visits, "a ~ 1", "y ~ 1", episode="id", time="t", **options),
+        cs.DecisionModel(
+            trial, "a ~ 1", "Surv(time, status == 'event') ~ 1", horizon=1, folds=1
+        ),
+    )
+    for model in models:
+        options = {"gamma": 2, "confounded": confounded}
+        share = model.get_propensities()[0].iloc[0]
+        effect = get_bounds(
+            cs.treatment_effect(model, 1, 0, target="control", **options)
+        )
+        gain = get_bounds(cs.compare_policies(model, cs.always(1), **options))
+        # Two confounded choices use the grid, whose knots depend on the policy.
+        tolerance = 1e-6 if confounded == "censoring" else 1e-3
+        assert gain == pytest.approx(share * effect, abs=tolerance)
+
+
+def test_a_power_enters_the_conclusion_and_the_benchmarks(missing_model):
+    options = {"confounded": "censoring", "gamma_power": {"censoring": 0.5}}
+    effect = cs.treatment_effect(
+        missing_model, 1, 0, gamma=[1, 1e4], n_boot=0, **options
+    )
+    assert "by the declared powers of a Gamma of" in " ".join(
+        str(effect.summary()).split()
+    )
+    benchmarks = cs.benchmark_gamma(missing_model, "a", step="censoring", n_boot=0)
+    ax = effect.plot(benchmarks=benchmarks)
+    expected = pytest.approx(benchmarks.tidy().gamma.item() ** 2)
+    assert any(list(line.get_xdata()) == [expected] * 2 for line in ax.lines)
+    plt.close("all")
+    with pytest.raises(cs.ConfsensError, match="measure a decision"):
+        effect.plot(benchmarks=cs.benchmark_gamma(missing_model, "x", n_boot=0))
+
+
 def test_the_summary_names_drop_out(missing_model):
     text = str(
         cs.treatment_effect(
@@ -236,12 +279,13 @@ def test_a_negative_controls_strength_is_its_odds_ratio():
     )
     frame = frame.assign(y=np.arange(1000) % 7, noise=np.arange(1000) % 2, fixed=1)
     model = cs.DecisionModel(frame, "a ~ 1", "y ~ 1", folds=1)
-    result = cs.benchmark_gamma(model, negative_controls=["fracture", "noise"])
-    strong, absent = (row for _, row in result.tidy().iterrows())
+    result = cs.benchmark_gamma(model, negative_controls="fracture")
+    both = cs.benchmark_gamma(model, negative_controls=["fracture", "noise"]).tidy()
+    strong = result.tidy().iloc[0]
     assert strong.gamma == pytest.approx(3, rel=0.002)
     # Woolf's lower limit of the odds ratio is 2.18.
     assert strong.ci_lower == pytest.approx(2.18, rel=0.03)
-    assert absent.ci_lower == 1
+    assert both.ci_lower[1] == 1 < both.ci_lower[0] < strong.ci_lower  # joint limits
     assert "by at least 2.1" in " ".join(str(result.summary()).split())
     cs.treatment_effect(model, 1, 0, gamma=[1, 4]).plot(benchmarks=result)
     result.plot()
@@ -249,6 +293,7 @@ def test_a_negative_controls_strength_is_its_odds_ratio():
     for name, message in (
         ("fixed", "constant"),
         ("a", "formulas"),
+        ("y", "another outcome"),
         ("fractur", "fracture"),
     ):
         with pytest.raises(cs.ConfsensError, match=message):

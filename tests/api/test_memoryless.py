@@ -133,6 +133,12 @@ def test_a_lasting_frailty_is_reported_with_terms_that_remove_the_warning(frame)
     )
 
 
+def test_a_state_that_only_the_propensity_reads_is_named(frame):
+    model = build_model(frame[frame.t < 2], "r ~ lag(r, initial=0)")
+    with pytest.warns(cs.ConfsensWarning, match="Add x to that formula"):
+        cs.policy_bounds(model, cs.always(1), 2, **MEMORYLESS)
+
+
 @pytest.mark.filterwarnings("ignore::confsens.ConfsensWarning")
 @pytest.mark.parametrize("is_stationary", [False, True])
 def test_learning_and_selection_confirm_a_gain_only_if_memoryless(frame, is_stationary):

@@ -177,6 +177,25 @@ def test_cancellation_narrows_a_contrast_and_keeps_the_truth(outcome, seed, sett
     assert same == pytest.approx([0, 0], abs=1e-12)
 
 
+@pytest.mark.parametrize("outcome", ["continuous", "event"])
+def test_policies_that_differ_only_at_first_keep_the_truth(outcome):
+    mechanism = Mechanism(7, outcome, 3, 2, 2, is_worst=outcome == "event")
+    later = [cs.always(1)] * 2
+    policy, baseline = (
+        cs.by_step([cs.stochastic({0: 1 - p, 1: p}), *later]) for p in (0.9, 0.6)
+    )
+    difference = mechanism.compute_value(ALWAYS[1]) - mechanism.compute_value(
+        lambda step, _: int(step > 0)
+    )
+    model = mechanism.build_model()
+    bounds = compute_bounds(model, policy, 2, BOTH, baseline)
+    assert_inside(0.3 * difference, bounds)
+    whole = compute_bounds(
+        model, ALWAYS[0], 2, BOTH, cs.by_step([cs.always(0), *later])
+    )
+    assert bounds == pytest.approx(0.3 * whole, abs=1e-3)
+
+
 def test_cancellation_equals_the_bound_of_those_who_differ():
     mechanism = Mechanism(6, "event", 3, 2, is_worst=True)
     model, rule = mechanism.build_model(), cs.rule("first(s) == 1", 0, 1)
