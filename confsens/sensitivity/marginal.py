@@ -194,6 +194,8 @@ def _build_tilt(problem: TiltProblem, solution: QuantileSolution) -> Tilt:
 class _ThresholdRule:
     """κ is M(c)/Λ plus the maximum over q ≤ c of φ(q) = (Λ − 1/Λ)·M(q) − (Λ − 1)·q."""
 
+    keeps_kinks = True
+
     def compute_kappa(self, lookup: Lookup, gamma: float) -> FloatArray:
         best, is_below = _find_cutoffs(lookup, gamma)
         means = np.take_along_axis(lookup.means, best, axis=1)

@@ -200,6 +200,8 @@ def _build_tilt(problem: TiltProblem, solution: ExpectileSolution) -> Tilt:
 class _ThresholdRule:
     """κ solves Γκ − (Γ − 1)·M(κ) = M(c)."""
 
+    keeps_kinks = False
+
     def compute_kappa(self, lookup: Lookup, gamma: float) -> FloatArray:
         root_values = evaluate_root_function(lookup.means, lookup.knots, gamma)
         return invert_rows(root_values, lookup.knots, lookup.values)

@@ -40,6 +40,8 @@ _MIN_KNOTS = 48
 _KNOTS_PER_ROOT_STEP = 10
 _DISCRETE_KNOTS = 256  # over all steps, for a return with few values
 _MAX_DISCRETE_VALUES = 250
+_MAX_EXACT_ENTRIES = 1_000_000  # returns × decisions, up to which each gets a knot
+_SPARE_KNOTS = 4  # for the ends of the range
 _MAX_QUANTILE_ROWS = 20_000  # more rows hardly move the knots
 _MIN_SPACING = 1e-8  # closer knots differ only by rounding
 # Rows × knots in one block. Its arrays then fit in the processor's cache, and are under
@@ -48,7 +50,12 @@ _BLOCK_ENTRIES = 16_000
 
 
 class ThresholdRule(Protocol):
-    """A model's worst mean κ of min(return, c), given M at the knots."""
+    """A model's worst mean κ of min(return, c), given M at the knots.
+
+    With `keeps_kinks`, κ has kinks only where M does, so knots there make it exact.
+    """
+
+    keeps_kinks: bool
 
     def compute_kappa(self, lookup: Lookup, gamma: float) -> FloatArray:
         """Return κ at `lookup.points`."""
@@ -76,6 +83,10 @@ def run_threshold_pass(
     states = request.run_steps(record_choice)
     returns = request.outcome.returns / request.outcome.get_return_to_go(0).scale.item()
     knot_count = count_knots(len(request.steps), returns)
+    max_count = _MAX_EXACT_ENTRIES // request.outcome.data.n_decisions
+    exact_count = len(_find_distinct(returns)) + _SPARE_KNOTS
+    if rule.keeps_kinks and exact_count <= min(max_count, _DISCRETE_KNOTS):
+        knot_count = max(knot_count, exact_count)
     log, results = FitLog(SolverReport(threshold_count=knot_count)), []
     for fold, state, by_choice in zip(request.folds, states, nodes, strict=True):
         shifts = []
@@ -113,7 +124,7 @@ def choose_knots(
     """
     stride = len(residuals) // _MAX_QUANTILE_ROWS + 1
     knots = _find_distinct(residuals[::stride])
-    if len(knots) > count - 4:
+    if len(knots) > count - _SPARE_KNOTS:
         levels = (1 - np.cos(np.linspace(0, np.pi, count - 2)[1:-1])) / 2
         levels += 1e-9  # so that rounding does not decide a tie
         knots = np.quantile(
@@ -299,11 +310,12 @@ type _Located = tuple[Lookup, Interpolation]
 class BranchFit:
     """The `fit` of M − center at the thresholds center + `knots`, the last being ∞.
 
-    `center` is each row's mean without confounding, and `mean_shift` is how far the
-    later steps' confounding lowers it on average.
+    `mean` is each row's mean without confounding, and usually its `center`.
+    `mean_shift` is how far the later steps' confounding lowers it on average.
     """
 
     branch: Branch
+    mean: FloatArray
     center: FloatArray
     knots: FloatArray
     fit: LinearFit
@@ -437,8 +449,8 @@ class _Recursion:
         values = node.unsupported * lowest
         residuals = np.zeros(len(episodes))
         for fit in branch_fits:
-            values += fit.branch.probability * fit.center
-            residuals += fit.branch.ratio * (later_scores - fit.center)
+            values += fit.branch.probability * fit.mean
+            residuals += fit.branch.ratio * (later_scores - fit.mean)
         self.plain_values[episodes] = values
         self.plain_scores[episodes] = values + residuals
         row_of_episode = np.full(fits.n_episodes, -1)
@@ -467,7 +479,13 @@ class _Recursion:
         fitted = mean_fit.predict(branch.design, branch.extra)[0]
         # A fit on few rows can extrapolate far beyond every knot.
         spread = np.ptp(target)
-        center = accrued + fitted.clip(target.min() - spread, target.max() + spread)
+        center = mean = accrued + fitted.clip(
+            target.min() - spread, target.max() + spread
+        )
+        if self.rule.keeps_kinks and not basis.n_dense:
+            # Cells need no common center, so the knots can be the returns themselves.
+            to_go = _find_distinct(self.returns[episodes] - accrued[basis.rows])
+            center = accrued if len(to_go) + _SPARE_KNOTS <= self.knot_count else mean
         training_center = center[basis.rows]
         knots = choose_knots(
             self.returns[episodes] - training_center,
@@ -483,8 +501,8 @@ class _Recursion:
                 self._evaluate_future(episodes[block], thresholds) - centers
             ).T
         fit = basis.build_fit(basis.fit_least_squares(targets))
-        mean_shift = targets[-1] @ basis.weights
-        return BranchFit(branch, center, knots, fit, self.rule, gamma, mean_shift)
+        mean_shift = (targets[-1] + (center - mean)[basis.rows]) @ basis.weights
+        return BranchFit(branch, mean, center, knots, fit, self.rule, gamma, mean_shift)
 
     def _evaluate_future(
         self, episodes: IntArray, thresholds: FloatArray

@@ -318,7 +318,7 @@ def test_logged_and_sklearn_propensities_use_logistic_fit():
 @pytest.mark.parametrize(
     ("formula", "covariates", "message"),
     [
-        ("a ~ x", "b", "'b' is not in the propensity formula.*pass formula="),
+        ("a ~ x", "b", "'b' is not in the formula.*pass formula="),
         ("a ~ x", "sight", "no column 'sight'. Did you mean 'site'"),
         ("a ~ x", [], "covariates is empty"),
         ("a ~ I(x * b)", "x", r"mixes 'x' with 'b'.*\[\['x', 'b'\]\]"),

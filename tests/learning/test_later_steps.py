@@ -44,8 +44,7 @@ def test_resumed_passes_equal_full_passes(monkeypatch, is_binary, options):
 
     monkeypatch.setattr(Objective, "compute_fitted_values", compare_passes)
     cs.learn_policy(build_model(4, is_binary), "~ x", "q", n_boot=0, **options)
-    # The marginal model's cutoffs need the inputs of every later step.
-    assert resumed_steps == ({1, 2} if "sensitivity_model" in options else {0, 1, 2})
+    assert resumed_steps == {0, 1, 2}
 
 
 def test_update_count_is_linear_in_step_count(monkeypatch):
