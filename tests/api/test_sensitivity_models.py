@@ -45,7 +45,16 @@ def test_20_steps_match_dynamic_programming(name, outcome):
 
 
 @both_models
-@pytest.mark.parametrize("feature", ["censoring", "sklearn", "logged", "clusters"])
+@pytest.mark.parametrize(
+    "feature",
+    [
+        "censoring",
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("sklearn", "logged", "clusters")
+        ),
+    ],
+)
 def test_cross_fitted_bounds_match_dynamic_programming(name, feature):
     chain, rng = Chain(3, "continuous"), np.random.default_rng(1)
     data = chain.simulate_data(30_000, rng)

@@ -73,7 +73,9 @@ def test_bounds_among_those_with_a_first_action_equal_a_linear_program(
     assert [row.lower, row.upper] == pytest.approx(list(expected.values()), abs=1e-6)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(x, marks=pytest.mark.slow) for x in (2, 3))]
+)
 @pytest.mark.parametrize("binary", [False, True])
 @pytest.mark.parametrize("sensitivity_model", ["rosenbaum", "marginal"])
 @pytest.mark.parametrize("steps", [[2], [1, 3], [2, 3], [1, 2, 3]])

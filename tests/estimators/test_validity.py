@@ -52,7 +52,12 @@ MODEL_COUNT = 50
 
 @pytest.mark.parametrize("case", range(len(STRUCTURES)))
 @pytest.mark.parametrize(
-    ("gamma", "name"), [(2, "rosenbaum"), (12, "rosenbaum"), (3, "marginal")]
+    ("gamma", "name"),
+    [
+        pytest.param(2, "rosenbaum", marks=pytest.mark.slow),
+        (12, "rosenbaum"),
+        (3, "marginal"),
+    ],
 )
 @allow_warnings("inestimable_terms")
 def test_bounds_contain_true_contrast(case, gamma, name):
