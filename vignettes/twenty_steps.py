@@ -100,7 +100,6 @@ print(memoryless.tidy()[columns].round(2))
 # ## What may be concluded
 #
 # The usual estimate overstates the gain, and each model's interval contains it at that
-# model's true strength.
-# The critical value applies at each of the 20 visits. Name the
+# model's true strength. The critical value applies at each of the 20 visits. Name the
 # model whenever you quote one: [Γ and Λ](../docs/sensitivity-models.md) are not on the
 # same scale.

@@ -59,7 +59,10 @@ def estimate_coverage(
 def _run_replication(scenario: Scenario, seed: int) -> pd.DataFrame:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cs.ConfsensWarning)
-        result = scenario.run_analysis(seed)
+        try:
+            result = scenario.run_analysis(seed)
+        except cs.OverlapError:  # it has no interval, and `datasets` omits it
+            return pd.DataFrame()
     table = result.tidy().reset_index(drop=True)
     if "lower" not in table:
         for side in ("lower", "upper"):

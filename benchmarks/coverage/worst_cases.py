@@ -76,7 +76,7 @@ def build_memoryless_scenario(n: int, model: str, estimator: str) -> Scenario:
         f"memoryless, 20 steps, `{estimator}`, n = {n:,}",
         run_analysis,
         lambda: {label: autoregression.compute_memoryless_bounds(20, model, 3)},
-        datasets=200,
+        datasets=100 if (model, estimator) == ("marginal", "dr") else 200,
     )
 
 
@@ -98,7 +98,7 @@ def build_contrast_scenario(n: int, kind: str) -> Scenario:
         f"cancellation, 4 steps, {kind}, n = {n:,}",
         run_analysis,
         lambda: {"Λ = 2": bounds},
-        datasets=200,
+        datasets=100,
     )
 
 

@@ -124,6 +124,7 @@ def test_undefined_critical_gamma_raises():
 
 
 @pytest.mark.filterwarnings("ignore::confsens.ConfsensWarning")
+@pytest.mark.slow
 def test_a_limit_with_jumps_gives_the_first_crossing_for_any_table():
     rng = np.random.default_rng(20)
     x, z = rng.normal(size=800), rng.integers(0, 2, 800)

@@ -136,6 +136,7 @@ def test_later_costs_affect_earlier_decisions(method):
 
 @allow_warnings("few_tail_episodes", "heavy_tail")
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_deferral_rate_increases_with_gamma(method):
     data = simulate_trial(noise=1.0)
     model, features = build_trial_model(data), "~ I(age > 50) * site"

@@ -172,5 +172,4 @@ def test_the_persistent_marginal_bound_stays_near_sharp_at_20_steps():
     ratios = np.median(distances, axis=0) / autoregression.compute_persistent_bounds(
         20, 5
     )
-    print(ratios, np.round(distances, 1).T)
     assert ((ratios > 0.95) & (ratios < 1.25)).all()

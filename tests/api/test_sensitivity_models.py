@@ -149,6 +149,7 @@ def test_summary_plot_and_critical_value_are_on_the_scale_of_lambda():
 
 
 @pytest.mark.parametrize("bootstrap", ["scores", "refit"])
+@pytest.mark.slow
 def test_marginal_benchmark_compares_full_and_reduced_odds(bootstrap):
     rng = np.random.default_rng(0)
     data = pd.DataFrame({"old": rng.random(3000) < 0.3, "y": rng.normal(size=3000)})

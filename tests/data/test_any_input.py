@@ -457,6 +457,7 @@ def test_malformed_formulas_fail_cleanly(draw, steps):
 
 @settings(max_examples=MAX_EXAMPLES)
 @given(st.data())
+@pytest.mark.slow
 def test_corrupt_wide_frames_fail_cleanly(draw):
     data = draw.draw(wide_frames().flatmap(corrupt_frames))
     keywords = draw.draw(wide_models())

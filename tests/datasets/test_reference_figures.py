@@ -72,6 +72,7 @@ def test_sepsis_importance_sampling_is_biased_as_in_the_reference(sepsis_gamma_2
         ("tight", 1.0, {"with": [0.119, 0.242], "without": [-0.011, 0.096]}),
     ],
 )
+@pytest.mark.slow
 def test_sepsis_bounds_match_the_reference(
     sepsis_bounds, bound, asymptotic_sd, expected
 ):

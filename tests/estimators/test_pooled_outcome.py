@@ -150,6 +150,7 @@ def test_an_action_that_a_state_never_has_is_refused():
 
 @pytest.mark.parametrize("sensitivity_model", ["rosenbaum", "marginal"])
 @pytest.mark.parametrize("confounded", [1, "all"])
+@pytest.mark.slow
 def test_bounds_agree_with_those_of_full_tables(sensitivity_model, confounded):
     data = TabularProblem(3, 2, 3).simulate_data(6000, 0)
     options = {"episode": "id", "time": "t", "terminal": True}

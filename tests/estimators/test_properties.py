@@ -71,6 +71,7 @@ def test_bounds_swap_under_outcome_negation(bound, confounded):
 @pytest.mark.parametrize(
     ("shift", "scale"), [(1e6, 1), (3e6, 1), (0, 1e-9), (-5e9, 1e9)]
 )
+@pytest.mark.slow
 def test_tight_bound_is_affine_equivariant(model, confounded, shift, scale):
     transformed_model = build_wide_model(
         DATA.assign(y=shift + scale * DATA.y), repeats=1
@@ -160,6 +161,7 @@ def test_integer_weights_equal_row_replication(steps, is_binary):
         for seed in range(12)
     ],
 )
+@pytest.mark.slow
 def test_rounding_does_not_decide_a_tie_on_the_threshold_grid(seed):
     """In a cell of few episodes, κ falls exactly on a knot."""
     data = simulate_wide_data(60, steps=2, seed=seed)

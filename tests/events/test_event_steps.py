@@ -86,6 +86,7 @@ def test_crude_wis_is_aalen_johansen_censored_at_deviation():
 
 @pytest.mark.parametrize("is_lost_after", [False, True])
 @pytest.mark.parametrize("is_carried_forward", [False, True])
+@pytest.mark.slow
 def test_wide_data_equal_long_data(is_lost_after, is_carried_forward):
     population = Visits(3, is_lost_after)
     data = simulate_visits(population)

@@ -67,6 +67,7 @@ def build_visits_model(times, **options):
         (COHORT, "time * 1e-9", TIMES * 1e-9),
     ],
 )
+@pytest.mark.slow
 def test_rounding_error_does_not_change_the_risk(data, duration, times):
     model = build_cohort_model(data, duration, horizon=times[1])
     actual, expected = (

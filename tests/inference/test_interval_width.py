@@ -76,6 +76,7 @@ def test_small_p_values_are_near_those_of_the_exact_test(events):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_every_scale_reaches_the_null_at_the_level_of_the_p_value(seed):
     rng = np.random.default_rng(seed)
     results = {"difference": [], "ratio": [], "odds_ratio": []}

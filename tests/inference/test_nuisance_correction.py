@@ -72,6 +72,7 @@ def test_effect_standard_errors_match_jackknife(options):
 
 
 @pytest.mark.parametrize(("steps", "confounded"), [(1, 1), (2, 1), (2, 2)])
+@pytest.mark.slow
 def test_published_bound_standard_errors_match_jackknife(steps, confounded):
     options = {"gamma": 2, "confounded": confounded, "solver": "newton"}
     compute_bounds = partial(

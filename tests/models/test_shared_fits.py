@@ -120,6 +120,7 @@ def test_a_repeated_analysis_fits_no_cox_model(monkeypatch):
         (build_long, cs.sklearn("r ~ x", Ridge()), LONG_ANALYSES),
     ],
 )
+@pytest.mark.slow
 def test_results_do_not_depend_on_earlier_analyses(build_model, outcome, analyses):
     model = build_model(outcome)
     pickled = pickle.dumps(model)
