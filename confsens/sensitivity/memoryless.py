@@ -116,7 +116,7 @@ class _Fit:
         limits = self.target.min(1, keepdims=True), self.target.max(1, keepdims=True)
         return LinearModel(self.terms.basis.build_fit(self.coefficients), limits)
 
-    def predict(self, terms: ActionTerms) -> FloatArray:
+    def predict_values(self, terms: ActionTerms) -> FloatArray:
         return self._model.predict(terms.design, terms.appended)
 
 
@@ -262,7 +262,9 @@ class _Choice:
         """Return the estimate's (1, rows) `values`, followed by the bounds'."""
         for fit in self.distances:
             if action in fit.terms.actions:
-                distances = fit.predict(self.select_terms(fit.terms, action, rows))
+                distances = fit.predict_values(
+                    self.select_terms(fit.terms, action, rows)
+                )
                 return np.vstack([values, values + distances])
         return values
 
@@ -341,13 +343,13 @@ class _Decision:
         self._terms = (
             choice.list_terms(self._weights) if inputs.censoring else choice.terms
         )
-        self._targets = self._center(self._later.history_value)
+        self._targets = self._center_values(self._later.history_value)
         self._is_lost: BoolArray = np.zeros(len(self._weights), dtype=bool)
         if self._drop_out is not None:
             update = inputs.censoring[self._drop_out]
             assert update.regression.stage is not None
             self._is_lost = choice.data.find_censored(update.regression.stage)
-            imputed = self._center(update.state.fitted_value)
+            imputed = self._center_values(update.state.fitted_value)
             self._targets = np.where(self._is_lost, imputed, self._targets)
 
     def _multiply_weights(self, count: int) -> FloatArray:
@@ -359,7 +361,7 @@ class _Decision:
         factors = (x.weights for i, x in enumerate(updates) if i != self._drop_out)
         return prod(factors, start=weights)
 
-    def _center(self, values: FloatArray) -> FloatArray:
+    def _center_values(self, values: FloatArray) -> FloatArray:
         """Return the signed, standardised distances from the outcome model's fit."""
         choice, step = self._choice, self._choice.step
         distances = step.take_bounds(values) - choice.taken_fitted
@@ -399,7 +401,7 @@ class _Decision:
             for action in tilted.keys() & terms.actions:
                 mass = np.broadcast_to(tilted[action], odds.shape)
                 index = np.flatnonzero(mass)
-                gaps = fit.predict(choice.select_terms(terms, action, index))
+                gaps = fit.predict_values(choice.select_terms(terms, action, index))
                 gaps = grid.sign * np.minimum(grid.sign * gaps, 0)
                 is_taken = choice.data.actions[index] == action
                 values[1:, index] += gaps * (mass[index] * ~is_taken)
@@ -421,14 +423,14 @@ class _Decision:
         step, targets = self._choice.step, take_rows(self._targets, rows)
         intercepts, slopes = tilt(targets)
         slopes = slopes - 1
-        scores = take_rows(self._center(self._later.dr_score), rows)
+        scores = take_rows(self._center_values(self._later.dr_score), rows)
         losses, scores = intercepts + slopes * targets, intercepts + slopes * scores
         if self._drop_out is None:
             scores *= self._weights[rows]
         else:
             # With two returns, the loss is linear in the return of those who drop out.
             ends = [
-                take_rows(self._center(end), rows)
+                take_rows(self._center_values(end), rows)
                 for end in (step.returns.minimum, step.returns.maximum)
             ]
             lines = [tilt(end) for end in ends]
@@ -456,7 +458,7 @@ class _Decision:
         assert self._drop_out is not None
         updates = self._choice.inputs.censoring[self._drop_out :]
         with_lost, stayed = (
-            self._center(state.dr_score)
+            self._center_values(state.dr_score)
             for state in [*(each.state for each in updates), self._later][:2]
         )
         weights = self._multiply_weights(self._drop_out)
