@@ -20,12 +20,10 @@ from confsens.api.plan import (
 )
 from confsens.api.result import Diagnostics, Result
 from confsens.arrays import FloatArray
+from confsens.data.context import resolve_propensity_formula
 from confsens.data.covariates import find_factors, split_design
-from confsens.data.episodes import Ending
-from confsens.data.preprocessing import (
-    find_propensity_group,
-    resolve_propensity_formula,
-)
+from confsens.data.follow_up import Ending
+from confsens.data.preprocessing import find_propensity_group
 from confsens.diagnostics.benchmarks import (
     Covariate,
     estimate_log_gammas,

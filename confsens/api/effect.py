@@ -38,11 +38,7 @@ from confsens.inference.significance import (
 )
 from confsens.policies.declarations import Always, PolicyLike
 from confsens.policies.evaluation import Policy
-from confsens.reporting.plots import (
-    PlotSpec,
-    plot_conditional_effect,
-    plot_forest,
-)
+from confsens.reporting.plots import PlotSpec, plot_conditional_effect, plot_forest
 from confsens.reporting.summary import Block
 from confsens.reporting.wording import (
     Wording,

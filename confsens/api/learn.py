@@ -20,8 +20,8 @@ from confsens.api.plan import (
 )
 from confsens.api.result import Diagnostics
 from confsens.api.results import tabulate_analysis
+from confsens.data.context import FormulaContext
 from confsens.data.features import build_decision_view, check_complete_history
-from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError
 from confsens.formula.frames import NewData, coerce_new_data

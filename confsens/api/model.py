@@ -10,6 +10,7 @@ import pandas as pd
 
 from confsens import validation
 from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.data.context import FormulaContext
 from confsens.data.declaration import Settings
 from confsens.data.episodes import (
     OBSERVED_STEP,
@@ -18,11 +19,7 @@ from confsens.data.episodes import (
     Outcome,
     Stage,
 )
-from confsens.data.preprocessing import (
-    FormulaContext,
-    assemble_outcome,
-    preprocess_data,
-)
+from confsens.data.preprocessing import assemble_outcome, preprocess_data
 from confsens.errors import ConfsensError, DataError, LimitError
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.horizons import (
@@ -81,6 +78,9 @@ class DecisionModel:
     calendar_time : bool, default False
         `time` is a calendar, and each episode's clock starts at its first row. Dates
         imply it. Otherwise, with an event outcome, all episodes must start at one time.
+    decisions : column name or condition, optional
+        Marks the rows of long data that hold a decision, such as ``"visit == 1"``. The
+        other rows may have a missing action, and a grace period does not count them.
     returns : {"sum", "final", "event"}, optional
         Add the rewards up, use the last one, or end the episode at its first 1. By
         default long data are summed, and wide data with one left side use it once.
@@ -114,6 +114,8 @@ class DecisionModel:
         The time by which analyses read the risk of an event: by default the last step.
         With `Surv`, every analysis of the outcome but `estimate_risk` requires it,
         and the Cox models ignore later follow-up.
+    origin : float, optional
+        With `Surv`, risks are those given survival to this time; by default, time 0.
     missing : {"raise", "drop"}, default "raise"
         With "drop", episodes that lack a value in use are left out and counted.
     min_propensity : float, optional
@@ -162,6 +164,7 @@ class DecisionModel:
         episode: Hashable | None = None,
         time: Hashable | None = None,
         calendar_time: bool = False,
+        decisions: Hashable | None = None,
         returns: str | None = None,
         discount: float = 1.0,
         family: str | None = None,
@@ -174,6 +177,7 @@ class DecisionModel:
         competing: Any = None,
         competing_effect: str = "total",
         horizon: float | None = None,
+        origin: float | None = None,
         missing: str = "raise",
         min_propensity: float | None = None,
         max_weight: float | None = None,
@@ -199,6 +203,8 @@ class DecisionModel:
             horizon,
             validation.validate_flag("calendar_time", calendar_time),
             administrative,
+            None if origin is None else validation.validate_number("origin", origin),
+            decisions,
         )
         data = coerce_frame(data, "data (the first argument of DecisionModel)")
         _check_frame(data, settings)

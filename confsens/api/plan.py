@@ -15,8 +15,8 @@ from confsens import validation
 from confsens.api.model import DecisionModel
 from confsens.arrays import BoolArray
 from confsens.data.declaration import FittedModel, LoggedModel, PropensitySpec, StepSpec
-from confsens.data.episodes import Regressors
 from confsens.data.modifiers import Subgroup, evaluate_target_condition, read_subgroups
+from confsens.data.regressors import Regressors
 from confsens.errors import ConfsensError, DataError, LimitError, PolicyError
 from confsens.estimators.base import Estimator
 from confsens.estimators.importance_sampling import (

@@ -17,7 +17,8 @@ from confsens.arrays import (
     RowIndex,
     make_chunks,
 )
-from confsens.data.preprocessing import FormulaContext, group_propensity_specs
+from confsens.data.context import FormulaContext
+from confsens.data.preprocessing import group_propensity_specs
 from confsens.errors import FormulaError
 from confsens.formula.history import ColumnReference, HistoryView
 from confsens.formula.matrices import (

@@ -159,6 +159,8 @@ class Settings:
     horizon: Any = None
     calendar_time: bool = False
     administrative: Any = None
+    origin: float | None = None
+    decisions: Any = None
 
     @property
     def is_direct(self) -> bool:
@@ -455,7 +457,7 @@ def _declare_events(
             f"competing has {len(entries)} entries, but the data have {len(specs)} "
             "steps. Wide data need one for each step (None for a step without it)."
         )
-    conditions = _parse_conditions("competing", entries, frame, is_long, len(specs))
+    conditions = parse_conditions("competing", entries, frame, is_long, len(specs))
     results = []
     for spec, competing in zip(specs, conditions, strict=True):
         defaults = _list_default_censoring_models(frame, spec, is_long)
@@ -516,9 +518,7 @@ def _declare_planned_censoring(
         return list(specs)
     is_long = settings.episode is not None
     entries = list_entries("administrative", settings.administrative)
-    conditions = _parse_conditions(
-        "administrative", entries, frame, is_long, len(specs)
-    )
+    conditions = parse_conditions("administrative", entries, frame, is_long, len(specs))
     if not any(spec.censoring for spec in specs):
         raise ConfsensError(
             "administrative= marks the part of the censoring that is planned, but the "
@@ -549,7 +549,7 @@ def _declare_planned_censoring(
     ]
 
 
-def _parse_conditions(
+def parse_conditions(
     role: str, entries: Sequence[Any], frame: pd.DataFrame, is_long: bool, n_steps: int
 ) -> list[Expression | None]:
     """Parse column names or conditions into one for each step."""

@@ -5,14 +5,12 @@ are zero-based. An action code is an index into the action labels, or is negativ
 an action that never occurs.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, partial, reduce
-from itertools import pairwise
 from operator import or_
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,14 +21,14 @@ from confsens.arrays import (
     FloatArray,
     IntArray,
     RowIndex,
-    divide_or_zero,
     sum_by_group,
     take_rows,
 )
 from confsens.cache import Cache, Digestible
+from confsens.data.follow_up import FollowUp
+from confsens.data.regressors import Regressors
 from confsens.errors import DataError
 from confsens.formula.design import Design
-from confsens.formula.parsing import Term
 
 type Probability = FloatArray | float
 
@@ -40,8 +38,6 @@ MAX_UNSUPPORTED = 0.01
 MIN_EXPECTED_COUNT = 10
 # A censoring model is shrunk or reduced to this many events per effective parameter.
 MIN_EVENTS_PER_PARAMETER = 2
-# The most intervals in a sweep through time, whose cost is intervals × episodes.
-MAX_KNOTS = 200
 # Below this discount factor, a step's rewards have underflowed.
 MIN_DISCOUNT_FACTOR = 1e-200
 # With fewer rows for each distinct state, a table of states saves no time.
@@ -163,30 +159,6 @@ def stack_stage_rows(steps: Sequence[Step], stage: Stage | None) -> RowIndex:
 
 
 @dataclass(frozen=True, eq=False)
-class Regressors(Digestible):
-    """The design of an outcome model or a basis at one step.
-
-    If the formula names the current action, `counterfactual_designs` holds the design
-    with every row's action set to each code. A scikit-learn `estimator` is fitted to
-    `features`, the same columns before whitening, and recalibrated on `level_terms`.
-    """
-
-    design: Design
-    counterfactual_designs: Mapping[int, Design] = field(default_factory=dict)
-    estimator: Any = None
-    features: Regressors | None = None
-    level_terms: FloatArray | None = None
-
-    def list_content(self) -> list[object]:
-        """Omit the counterfactual columns, which follow from the same formula."""
-        actions = list(self.counterfactual_designs)
-        return [self.design, actions, self.features, self.level_terms]
-
-    def get_design(self, action: int) -> Design:
-        return self.counterfactual_designs.get(action, self.design)
-
-
-@dataclass(frozen=True, eq=False)
 class PropensityDesign(Digestible):
     """The design of a propensity or censoring model on the stacked rows of `steps`.
 
@@ -207,119 +179,6 @@ class Propensities(Digestible):
 
     taken: FloatArray
     by_action: Mapping[int, FloatArray] | None
-
-
-class Ending(IntEnum):
-    """Why follow-up ends, in the order that applies at a tied time."""
-
-    EVENT = 0
-    COMPETING = 1
-    PREVENTED = 2  # a competing event that a direct effect treats as censoring
-    PLANNED = 3  # administrative censoring
-    CENSORED = 4
-
-
-@dataclass(frozen=True, eq=False)
-class FollowUp(Digestible):
-    """Each episode's `Ending`, and the index of its time among the distinct `times`.
-
-    With `Surv`, `regressors` and `censoring_designs` are those of the Cox models.
-    The `stratified` censoring is fitted for each action, and each of `subgroups` needs
-    its own follow-up. The Cox models and the `knots` ignore times after `horizon`. A
-    requested time is tied with one of `times` within its entry of `tolerances`. The
-    default censoring models exclude `omitted_terms`. Without `Surv`, the times are the
-    steps, counted from 1.
-    """
-
-    times: FloatArray
-    ranks: IntArray
-    endings: IntArray
-    tolerances: FloatArray
-    regressors: Regressors | None = None
-    censoring_designs: Mapping[Ending, Design] = field(default_factory=dict)
-    stratified: frozenset[Ending] = frozenset()
-    subgroups: tuple[BoolArray, ...] = ()
-    horizon: float = np.inf
-    omitted_terms: Mapping[Ending, tuple[Term, ...]] = field(
-        default_factory=dict, compare=False
-    )
-
-    @cached_property
-    def durations(self) -> FloatArray:
-        return self.times[self.ranks]
-
-    @cached_property
-    def is_event(self) -> BoolArray:
-        return self.endings == Ending.EVENT
-
-    @cached_property
-    def is_censored(self) -> BoolArray:
-        return self.endings > Ending.COMPETING
-
-    @cached_property
-    def is_lost(self) -> BoolArray:
-        """Mark the drop-out before the horizon."""
-        is_early = self.ranks < self.count_times(self.horizon)
-        return (self.endings == Ending.CENSORED) & is_early
-
-    @cached_property
-    def knots(self) -> FloatArray:
-        """At most `MAX_KNOTS` quantiles of the distinct times; all steps."""
-        count = self.count_times(self.horizon, "right")
-        if count <= MAX_KNOTS or self.regressors is None:
-            return self.times[:count]
-        return self.times[np.arange(1, MAX_KNOTS + 1) * count // MAX_KNOTS - 1]
-
-    def count_times(self, time: Any, side: Literal["left", "right"] = "left") -> Any:
-        """Count the `times` before each `time`; with side="right", a tied one too."""
-        limits = self._tie_limits[side == "left"]
-        return np.searchsorted(limits, time, side)
-
-    def get_tolerance(self, time: float) -> float:
-        """Return the tolerance of the entry of `times` that is nearest to `time`."""
-        return float(self.tolerances[np.abs(self.times - time).argmin()])
-
-    @cached_property
-    def _tie_limits(self) -> tuple[FloatArray, FloatArray]:
-        return self.times - self.tolerances, self.times + self.tolerances
-
-    def is_exhausted(self, rows: RowIndex = ALL_ROWS) -> bool:
-        """Return whether none of `rows` is censored at their last time.
-
-        Their survival curve is then 0, so the risk is constant at later times.
-        """
-        ranks = self.ranks[rows]
-        return not self.is_censored[rows][ranks == ranks.max()].any()
-
-    def add_terms(self, terms: FloatArray) -> FollowUp:
-        """Append (terms, episodes) `terms` to the design of every Cox model."""
-        assert self.regressors is not None
-        terms = divide_or_zero(
-            terms - terms.mean(1, keepdims=True), terms.std(1)[:, None]
-        )
-
-        def extend_design(design: Design) -> Design:
-            return Design(np.vstack([design.dense, terms]))
-
-        by_action = self.regressors.counterfactual_designs
-        regressors = Regressors(
-            extend_design(self.regressors.design),
-            {action: extend_design(d) for action, d in by_action.items()},
-        )
-        designs = {key: extend_design(d) for key, d in self.censoring_designs.items()}
-        return replace(self, regressors=regressors, censoring_designs=designs)
-
-    def list_intervals(self, horizons: Sequence[float]) -> list[tuple[int, int, int]]:
-        """Split the ranks of the times at the knots, and at increasing `horizons`.
-
-        Return each interval's start and stop, and the number of horizons that it ends.
-        """
-        assert horizons[-1] <= self.horizon, "the Cox models end at the horizon"
-        ends = self.count_times(horizons, "right")
-        knots = np.searchsorted(self.times, self.knots, side="right")
-        stops = np.union1d(ends, knots[knots < ends[-1]]).tolist()
-        counts = Counter(ends.tolist())
-        return [(a, b, counts[b]) for a, b in pairwise([0, *stops])]
 
 
 @dataclass(frozen=True, eq=False)
@@ -465,18 +324,6 @@ def build_transitions(
         discount,
         bool(is_cut_off),
         *find_states(regressors),
-    )
-
-
-def slice_regressors(regressors: Regressors, rows: slice) -> Regressors:
-    """Return one step's part of stacked `regressors`, without a copy."""
-    return replace(
-        regressors,
-        design=regressors.design.take_rows(rows),
-        counterfactual_designs={
-            a: d.take_rows(rows) for a, d in regressors.counterfactual_designs.items()
-        },
-        features=regressors.features and slice_regressors(regressors.features, rows),
     )
 
 

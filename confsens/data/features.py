@@ -16,7 +16,7 @@ import pandas as pd
 import scipy
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, make_chunks
-from confsens.data.preprocessing import FormulaContext
+from confsens.data.context import FormulaContext
 from confsens.errors import DataError
 from confsens.formula.frames import (
     Timeline,

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import BoolArray, FloatArray
+from confsens.data.context import FormulaContext
 from confsens.data.features import build_decision_view
-from confsens.data.preprocessing import FormulaContext
 from confsens.errors import ConfsensError, DataError, FormulaError
 from confsens.formula.design import fit_whitening
 from confsens.formula.frames import (
@@ -19,11 +19,7 @@ from confsens.formula.frames import (
     restore_integer_label,
 )
 from confsens.formula.history import HistoryView, repeat_value
-from confsens.formula.matrices import (
-    DesignEncoding,
-    build_design,
-    check_row_wise,
-)
+from confsens.formula.matrices import DesignEncoding, build_design, check_row_wise
 from confsens.formula.parsing import list_references, parse_condition
 from confsens.formula.rewriting import capture_caller_scope
 from confsens.validation import (

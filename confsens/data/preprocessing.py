@@ -1,13 +1,14 @@
 """From a data frame and its declared models to `EpisodeData` and an `Outcome`."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, IndexedColumns, IntArray
+from confsens.arrays import ALL_ROWS, FloatArray, IndexedColumns, IntArray
+from confsens.data.context import FormulaContext, resolve_propensity_formula
 from confsens.data.declaration import (
     LoggedModel,
     ModelsByStep,
@@ -16,13 +17,10 @@ from confsens.data.declaration import (
     StepSpec,
     build_leakage_checker,
     declare_steps,
-    expand_to_steps,
     find_outcome_columns,
-    list_entries,
 )
 from confsens.data.endings import (
     Records,
-    build_follow_up,
     check_event_data,
     check_planned_censoring,
     check_termination,
@@ -33,20 +31,18 @@ from confsens.data.endings import (
 from confsens.data.episodes import (
     MIN_EVENTS_PER_PARAMETER,
     Censoring,
-    Ending,
     EpisodeData,
-    FollowUp,
     Outcome,
     Propensities,
     PropensityDesign,
-    Regressors,
     Stage,
     Step,
     build_outcome,
     build_transitions,
-    slice_regressors,
     stack_stage_rows,
 )
+from confsens.data.hazard_designs import assemble_follow_up
+from confsens.data.regressors import Regressors, slice_regressors
 from confsens.data.sample import (
     Sample,
     drop_episodes,
@@ -57,8 +53,7 @@ from confsens.data.sample import (
     read_sampling_weights,
     sort_episodes,
 )
-from confsens.errors import DataError, FormulaError, LimitError
-from confsens.formula.design import MAX_ENTRIES, Design, Whitening, fit_whitening
+from confsens.errors import DataError, LimitError
 from confsens.formula.frames import (
     build_long_timeline,
     build_wide_timeline,
@@ -70,182 +65,15 @@ from confsens.formula.frames import (
     restore_integer_label,
 )
 from confsens.formula.history import History, HistoryView
-from confsens.formula.matrices import (
-    ActionColumns,
-    CounterfactualDesign,
-    DesignEncoding,
-    build_design,
-    iterate_action_columns,
-)
-from confsens.formula.parsing import Formula, Term, list_references, parse_formula
-from confsens.formula.rewriting import capture_caller_scope
 from confsens.validation import format_items, unwrap_scalar, validate_step
 
 MAX_ACTIONS = 1_000  # action codes are stored as int16, and each action has a fit
-
-# A term above this hazard ratio determines censoring, as the date of entry does.
-_MAX_HAZARD_RATIO = 30
-# Quantiles of a term's score that delimit the two groups of that hazard ratio.
-_REFERENCE_QUANTILE, _HIGH_RISK_QUANTILE = 0.75, 0.9
-# With fewer censored episodes per coefficient, a term must lower the AIC.
-_MIN_CENSORED_PER_COEFFICIENT = 10
 
 
 _CENSORING_LABELS = (0, 1)
 # Admits probabilities that were rounded to three decimals.
 _SUM_TOLERANCE = 2e-3
 _MIN_PROBABILITY = 1e-30  # a smaller logged probability counts as 0
-
-
-@dataclass(frozen=True, eq=False)
-class WhitenedDesign:
-    """A whitened design, with the encoding and whitening that produced it."""
-
-    design: Design
-    encoding: DesignEncoding
-    whitening: Whitening
-
-
-@dataclass(frozen=True, eq=False)
-class FormulaContext(Sample):
-    """The sorted analysis sample, on which formulas and policies are evaluated.
-
-    With `rule_step`, a policy applies that step's rule at every step after the first,
-    and `original` is the model's own context. With `rule_fold`, a learned policy
-    applies that fold's rule to every episode.
-    """
-
-    weights: FloatArray  # with a mean of 1
-    actions: tuple[IntArray, ...]  # the codes at each step
-    action_labels: tuple[Any, ...]
-    n_incomplete: int
-    n_zero_weight: int
-    has_uneven_gaps: bool
-    rule_step: int | None = None
-    rule_fold: int | None = None
-    original: FormulaContext | None = None
-    # The results of `build_whitened`, by terms and steps.
-    designs: dict[Hashable, WhitenedDesign] = field(default_factory=dict)
-    # The results of `Fingerprints.match_episodes`, by digest.
-    episode_matches: dict[bytes, IntArray] = field(default_factory=dict)
-
-    def get_rule_step(self, step: int) -> int:
-        """Return the step whose rule a policy applies to the decisions of `step`."""
-        return step if self.rule_step is None or not step else self.rule_step
-
-    def restrict_formula(
-        self, formula: Formula, step: int, may_read_action: bool = False
-    ) -> Formula:
-        """Return the terms that are defined at `step`. Raise on future leakage."""
-        return self.resolve_formula(formula, [step], may_read_action)
-
-    def parse_right_sides(self, role: str, declared: Any) -> list[Formula]:
-        """Parse a one-sided formula, or a list of them, into one for each step."""
-        texts = list_entries(role, declared)
-        scope = capture_caller_scope(text for text in texts if isinstance(text, str))
-        frame, is_long = self.history.frame, self.timeline.is_long
-        indices = expand_to_steps(role, range(len(texts)), len(self.specs))
-        # Only a basis may use by_action(), which reads the step's action column.
-        actions = [spec.action if role == "basis" else None for spec in self.specs]
-        keys = list(zip(indices, actions, strict=True))
-        formulas = {
-            (i, action): parse_formula(texts[i], frame, scope, is_long, False, action)
-            for i, action in dict.fromkeys(keys)
-        }
-        return [formulas[key] for key in keys]
-
-    def build_whitened(
-        self, formula: Formula, steps: Sequence[int], use_groups: bool = True
-    ) -> WhitenedDesign:
-        """Build the whitened design on the stacked decisions of `steps`, once."""
-        key = (formula.right_side, *(f.key for f in formula.factors), *steps)
-        grouped = self.designs.get((key, True))
-        if grouped is not None and grouped.design.group_codes is None:
-            return grouped
-        if (key, use_groups) not in self.designs:
-            view = self.history.build_view(steps)
-            raw, encoding = build_design(formula, view, use_groups)
-            weights = [self.weights[self.timeline.get_episodes(t)] for t in steps]
-            whitening = fit_whitening(raw.dense, np.concatenate(weights))
-            design = whitening.transform_design(raw, overwrite=True)
-            self.designs[key, use_groups] = WhitenedDesign(design, encoding, whitening)
-        return self.designs[key, use_groups]
-
-    def build_features(
-        self, formula: Formula, steps: Sequence[int]
-    ) -> tuple[Design, DesignEncoding]:
-        """Build the dense, unwhitened design for a scikit-learn estimator."""
-        view = replace(self.history.build_view(steps), keeps_nan=True)
-        design, encoding = build_design(formula, view, use_groups=False)
-        # A numeric column keeps its own name, without Q().
-        names = tuple(
-            name
-            if len(term) > 1 or term[0].column is None or term[0] in encoding.levels
-            else str(term[0].column)
-            for name, term in zip(encoding.names, encoding.terms, strict=True)
-        )
-        is_weighted = bool(np.ptp(self.weights) > 0)
-        design = replace(design, column_names=names, has_sampling_weights=is_weighted)
-        return design, encoding
-
-    def build_regressors(
-        self,
-        formula: Formula,
-        steps: Sequence[int],
-        estimator: Any = None,
-        use_groups: bool = True,
-    ) -> Regressors:
-        """Build an outcome or basis design, per action if it includes the action."""
-        formula = self.resolve_formula(formula, steps, may_read_action=True)
-        whitened = self.build_whitened(formula, steps, use_groups)
-        design, matrix = whitened.design, whitened.whitening.matrix
-        view = self.history.build_view(steps)
-        actions = np.concatenate([self.actions[t] for t in steps])
-        counterfactuals: dict[int, Design] = {}
-        if columns := self._build_action_columns(whitened.encoding, view, actions):
-            base = _remove_action_columns(design, matrix, columns, actions)
-            counterfactuals = {
-                a: CounterfactualDesign(base, c, matrix) for a, c in columns.items()
-            }
-        if estimator is None:
-            return Regressors(design, counterfactuals)
-        raw, encoding = self.build_features(formula, steps)
-        view = replace(view, keeps_nan=True)
-        columns = self._build_action_columns(encoding, view, actions)
-        features = Regressors(
-            raw, {a: CounterfactualDesign(raw, c) for a, c in columns.items()}
-        )
-        return Regressors(design, counterfactuals, estimator, features)
-
-    def _build_action_columns(
-        self, encoding: DesignEncoding, view: HistoryView, actions: IntArray
-    ) -> dict[int, ActionColumns]:
-        """Return the columns that depend on the action, by action; none if none do."""
-        step, _ = view.parts[-1]
-        action = self.specs[step].action
-        factors = [
-            factor
-            for factor in encoding.formula.factors
-            if (action, step) in list_references(factor, step)
-        ]
-        if not factors:
-            return {}
-        encoding.check_row_wise_factors(replace(view, parts=view.parts[:1]), factors)
-        codes = np.flatnonzero(np.bincount(actions)).tolist()
-        overrides = [{action: self.action_labels[code]} for code in codes]
-        all_columns = iterate_action_columns(encoding, view, factors, overrides)
-        by_action = {}
-        for code, columns in zip(codes, all_columns, strict=True):
-            width = len(columns.varying) + (columns.group_codes is not None)
-            if len(codes) * width * len(view) > MAX_ENTRIES:
-                raise LimitError(
-                    f"{encoding.formula.text!r} includes the action, so it requires "
-                    f"{len(codes)} designs of {len(view):,} × {width:,}, above the "
-                    f"limit of {MAX_ENTRIES:,} entries. Remove {action!r} to fit each "
-                    "action separately."
-                )
-            by_action[code] = columns
-        return by_action
 
 
 def preprocess_data(
@@ -315,15 +143,6 @@ def group_propensity_specs(
     return list(groups.values())
 
 
-def resolve_propensity_formula(
-    context: FormulaContext, spec: PropensitySpec, steps: Sequence[int]
-) -> Formula:
-    """Return the formula to fit on `steps`. A censoring model may read the action."""
-    assert spec.formula is not None
-    is_censoring = spec is not context.specs[steps[0]].propensity
-    return context.resolve_formula(spec.formula, steps, is_censoring)
-
-
 def _build_records(
     frame: pd.DataFrame,
     propensity: ModelsByStep,
@@ -389,25 +208,6 @@ def _encode_actions(
     return tuple(by_step), tuple(label_codes)
 
 
-def _remove_action_columns(
-    whitened: Design,
-    matrix: FloatArray,
-    by_action: Mapping[int, ActionColumns],
-    actions: IntArray,
-) -> Design:
-    """Return `whitened` as it would be with the action's own columns set to 0."""
-    if not len(next(iter(by_action.values())).index):
-        return whitened
-    dense = whitened.dense.copy()
-    for action, columns in by_action.items():
-        rows = np.flatnonzero(actions == action)
-        shift = matrix[:, columns.varying_index] @ columns.varying[:, rows]
-        dense[:, rows] -= (
-            shift + (matrix[:, columns.index] @ columns.constants)[:, None]
-        )
-    return replace(whitened, dense=dense)
-
-
 def assemble_outcome(context: FormulaContext) -> Outcome:
     """Build every design. The result's `data` holds them."""
     specs, settings = context.specs, context.settings
@@ -433,7 +233,7 @@ def assemble_outcome(context: FormulaContext) -> Outcome:
         tuple(design for designs, _ in censoring_inputs for design in designs),
         logged_propensities,
         censoring_inputs[Stage.BEFORE_OUTCOME][1],
-        _build_follow_up(context) if specs[0].is_event else None,
+        assemble_follow_up(context) if specs[0].is_event else None,
         dropped_count=context.n_incomplete,
     )
     if pooled is not None:
@@ -507,11 +307,6 @@ def _build_pooled_regressors(context: FormulaContext) -> Regressors | None:
     spec, steps = context.specs[0], range(len(context.specs))
     if not spec.is_pooled or len(steps) == 1:
         return None
-    if spec.is_event:
-        raise FormulaError(
-            "An outcome model cannot be pooled() with returns='event'. Remove "
-            "pooled(), or make the event a reward: returns='sum', terminal=True."
-        )
     return context.build_regressors(spec.outcome, steps, spec.estimator)
 
 
@@ -678,109 +473,3 @@ def _collapse_constant_actions(data: EpisodeData) -> EpisodeData:
         logged_propensities={**data.logged_propensities, **known},
         is_point_treatment=True,
     )
-
-
-def _build_follow_up(context: FormulaContext) -> FollowUp:
-    """Add the designs of the Cox models, which have no fixed effects."""
-    follow_up, spec = build_follow_up(context), context.specs[0]
-    if spec.outcome.duration is None:
-        return follow_up
-    competing_model = spec.competing_models[-1] if spec.competing_models else None
-    models = {
-        Ending.PREVENTED: competing_model,
-        Ending.PLANNED: spec.planned_model,
-        Ending.CENSORED: spec.censoring,
-    }
-    designs, omitted_terms, stratified = {}, {}, set()
-    for ending, model in models.items():
-        if model is None or model.formula is None:
-            continue
-        if spec.action in dict(model.formula.list_references(0)):
-            stratified.add(ending)
-        if (follow_up.endings == ending).any():
-            omitted_terms[ending] = _list_omitted_terms(
-                context, model, follow_up, ending
-            )
-            formula = resolve_propensity_formula(context, model, [0])
-            formula = formula.remove_terms(omitted_terms[ending])
-            designs[ending] = context.build_whitened(
-                formula, [0], use_groups=False
-            ).design
-    regressors = context.build_regressors(spec.outcome, [0], use_groups=False)
-    return replace(
-        follow_up,
-        regressors=regressors,
-        censoring_designs=designs,
-        omitted_terms=omitted_terms,
-        stratified=frozenset(stratified),
-    )
-
-
-def _list_omitted_terms(
-    context: FormulaContext, model: PropensitySpec, follow_up: FollowUp, ending: Ending
-) -> tuple[Term, ...]:
-    """Return the `optional_terms` of `model` that would make `ending` almost certain.
-
-    Such a term either determines it, or has too many coefficients and overfits.
-    """
-    formula = resolve_propensity_formula(context, model, [0])
-    terms = [term for term in model.optional_terms if term in formula.terms]
-    if not terms:
-        return ()
-    is_censored = follow_up.endings == ending
-    # An episode that ends earlier in the order of `Ending` is not at risk at that time.
-    exits = follow_up.ranks + (follow_up.endings >= ending)
-    counts, at_risk = _count_risk_sets(exits, is_censored)
-    residuals = is_censored - np.cumsum(counts / at_risk)[exits]
-    count_per_action = is_censored.sum() / len(context.action_labels)
-    omitted = []
-    for term in terms:
-        single = replace(formula, terms=(term,))
-        uncached = replace(context, designs={})
-        design = uncached.build_whitened(single, [0], use_groups=False).design.dense
-        # The score test of a Cox model with this term alone, on whitened columns.
-        gradient, column_count = design @ residuals, len(design)
-        is_overfitted = (
-            count_per_action < _MIN_CENSORED_PER_COEFFICIENT * column_count
-            and gradient @ gradient / is_censored.sum() < 2 * column_count
-        )
-        scores = gradient @ design
-        if is_overfitted or _determines_censoring(scores, exits, is_censored):
-            omitted.append(term)
-    return tuple(omitted)
-
-
-def _determines_censoring(
-    scores: FloatArray, exits: IntArray, is_censored: BoolArray
-) -> bool:
-    """Return whether censoring ends the follow-up of the highest `scores` abruptly.
-
-    The hazard ratio covers only that group's last exits. There it diverges under
-    administrative censoring, even with drop-out, but not under proportional hazards.
-    """
-    low, high = np.quantile(
-        scores, [_REFERENCE_QUANTILE, _HIGH_RISK_QUANTILE], method="lower"
-    )
-    is_high_risk = (scores >= high) & (scores > scores.min())
-    if not is_high_risk.any():
-        return False
-    last_exits = np.sort(exits[is_high_risk])[-int(2 * is_high_risk.sum() ** 0.5) :]
-    is_reference = (scores <= low) & ~is_high_risk & (exits >= last_exits[0])
-    if not is_reference.any():
-        return False
-
-    def sum_hazards(mask: BoolArray) -> float:
-        counts, at_risk = _count_risk_sets(exits[mask], is_censored[mask])
-        hazards = -np.log1p(-counts / (at_risk + 0.5))  # finite if all are censored
-        return float(hazards[last_exits[0] : last_exits[-1] + 1].sum())
-
-    # One pseudo-count keeps a small reference group from inflating the ratio.
-    reference_hazard = sum_hazards(is_reference) + 1 / is_reference.sum()
-    return bool(sum_hazards(is_high_risk) > _MAX_HAZARD_RATIO * reference_hazard)
-
-
-def _count_risk_sets(
-    exits: IntArray, is_censored: BoolArray
-) -> tuple[np.ndarray, IntArray]:
-    """Count the censored episodes, and those at risk, at each value of `exits`."""
-    return np.bincount(exits, is_censored), np.bincount(exits)[::-1].cumsum()[::-1]

@@ -18,7 +18,8 @@ from confsens.data.declaration import (
     StepSpec,
     find_outcome_columns,
 )
-from confsens.data.endings import Records, evaluate_response, read_durations
+from confsens.data.durations import read_durations
+from confsens.data.endings import Records, evaluate_response
 from confsens.errors import DataError
 from confsens.formula.frames import (
     Column,

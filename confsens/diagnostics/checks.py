@@ -10,8 +10,8 @@ import numpy as np
 import scipy
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, sum_by_group
+from confsens.data.context import FormulaContext
 from confsens.data.episodes import EvaluatedPolicy
-from confsens.data.preprocessing import FormulaContext
 from confsens.estimators.horizons import measure_unobservable
 from confsens.estimators.scores import BoundGrid, ResidualTrace
 from confsens.estimators.weights import MIN_ESS, compute_effective_size

@@ -13,8 +13,8 @@ import numpy as np
 import scipy
 
 from confsens.arrays import ALL_ROWS, FloatArray, take_rows
+from confsens.data.context import FormulaContext
 from confsens.data.episodes import EvaluatedPolicy
-from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import BASIS_P_VALUE, Finding, build_finding
 from confsens.estimators.backward_pass import DEFAULT_OPTIONS, StepInputs
 from confsens.estimators.base import ScoringTask

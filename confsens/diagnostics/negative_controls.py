@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from confsens.arrays import FloatArray
+from confsens.data.context import FormulaContext
 from confsens.data.declaration import find_outcome_columns
 from confsens.data.endings import evaluate_optional_response
 from confsens.data.episodes import OBSERVED_STEP, Outcome, StepPolicy, build_outcome
-from confsens.data.preprocessing import FormulaContext
 from confsens.errors import DataError, FormulaError
 from confsens.estimators.weights import truncate_weights
 from confsens.formula.frames import convert_to_floats

@@ -10,10 +10,10 @@ from confsens.data.episodes import (
     MAX_UNSUPPORTED,
     EpisodeData,
     EvaluatedPolicy,
-    FollowUp,
     Horizon,
     Outcome,
 )
+from confsens.data.follow_up import FollowUp
 from confsens.errors import ConfsensError, DataError, LimitError, OverlapError
 from confsens.estimators.scores import BoundGrid, Scores
 from confsens.estimators.weights import (

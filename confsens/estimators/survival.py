@@ -10,7 +10,8 @@ from itertools import islice
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray, divide_or_zero, take_rows
-from confsens.data.episodes import Ending, EvaluatedPolicy, FollowUp, Probability
+from confsens.data.episodes import EvaluatedPolicy, Probability
+from confsens.data.follow_up import Ending, FollowUp
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import Scores
 from confsens.estimators.weights import Weights, require_followers, sum_unsupported

@@ -9,12 +9,8 @@ import numpy as np
 import scipy
 
 from confsens.arrays import FloatArray, divide_or_zero
-from confsens.data.episodes import (
-    MAX_UNSUPPORTED,
-    FollowUp,
-    Outcome,
-    build_final_rewards,
-)
+from confsens.data.episodes import MAX_UNSUPPORTED, Outcome, build_final_rewards
+from confsens.data.follow_up import FollowUp
 from confsens.errors import ConfsensError
 from confsens.estimators.horizons import (
     count_at_risk,
@@ -125,8 +121,7 @@ class Times(Axis):
         return replace(self, values=_list_times(get_follow_up(estimand.fits), horizon))
 
     def select_estimand(self, estimand: Estimand, value: float) -> Estimand:
-        outcome = restrict_outcome(estimand.fits, estimand.outcome, value)
-        return estimand.replace_outcome(outcome)
+        return estimand.select_time(value)
 
     def format_value(self, value: float) -> str:
         return f" by {self.label} = {value:g}" if self.label else f" by step {value:g}"
@@ -143,7 +138,7 @@ class Times(Axis):
         self, estimand: Estimand, request: ScoreRequest
     ) -> Iterator[tuple[Estimand, list[Scores]]]:
         request = replace(request, is_traced=False)
-        if estimand.fits.data.has_durations:
+        if estimand.is_swept:
             return estimand.iterate_risk_scores(request, self.values)
         return super().iterate_scores(estimand, request)
 

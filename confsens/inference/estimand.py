@@ -133,6 +133,11 @@ class Estimand:
         )
 
     @property
+    def is_swept(self) -> bool:
+        """Whether one sweep scores the event by every time."""
+        return self.fits.data.has_durations
+
+    @property
     def zero_tolerance(self) -> float:
         """The size below which a mean is rounding error, far less than one event."""
         largest = np.abs(self.outcome.uncensored_returns).max() or 1
@@ -204,6 +209,10 @@ class Estimand:
         # What cancels, and what lacks support, depend on the steps that remain.
         declared = tuple(tuple(p[:count] for p in each) for each in self.declared)
         return replace(estimand, declared=declared).prepare_contrasts()
+
+    def select_time(self, time: float) -> Estimand:
+        """Return the same contrasts for the event by `time`, as part of a curve."""
+        return self.replace_outcome(restrict_outcome(self.fits, self.outcome, time))
 
     def replace_returns(self, returns: FloatArray) -> Estimand:
         """Return the same contrasts for other (episodes,) returns, paid at the end."""
@@ -294,8 +303,7 @@ class Estimand:
         for time, tables in zip(
             times, self._iterate_tables(request, times), strict=True
         ):
-            outcome = restrict_outcome(self.fits, self.outcome, time)
-            estimand = self.replace_outcome(outcome)
+            estimand = self.select_time(time)
             yield estimand, estimand._combine_tables(request.grid, *tables)
 
     def project_scores(self, scores: Sequence[Scores], grid: BoundGrid) -> FloatArray:

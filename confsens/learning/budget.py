@@ -14,14 +14,7 @@ import scipy
 from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
 from confsens.learning.cut_search import BinnedFeatures, find_shortest_decimal
 from confsens.learning.rules import DEFER, LinearRule, Rule, TableRule, TreeRule
-from confsens.learning.tree import (
-    Leaf,
-    Path,
-    Split,
-    Tree,
-    get_path_mask,
-    list_nodes,
-)
+from confsens.learning.tree import Leaf, Path, Split, Tree, get_path_mask, list_nodes
 
 # Maps an action code to the largest weighted share of decisions that may get it.
 type Budget = Mapping[int, float]

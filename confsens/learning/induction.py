@@ -11,11 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray, divide_or_zero
-from confsens.data.episodes import (
-    OBSERVED_STEP,
-    StepPolicy,
-    stack_rule,
-)
+from confsens.data.episodes import OBSERVED_STEP, StepPolicy, stack_rule
 from confsens.learning.budget import Budget, compute_excess
 from confsens.learning.cut_search import BinnedFeatures
 from confsens.learning.objective import (

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, IntArray
+from confsens.data.context import FormulaContext
 from confsens.data.episodes import EpisodeData, LearningFolds, StepPolicy
 from confsens.data.features import UNKNOWN, Features, Fingerprints
-from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import DataError
 from confsens.formula.history import ColumnReference

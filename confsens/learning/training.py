@@ -8,6 +8,7 @@ import numpy as np
 
 from confsens import validation
 from confsens.arrays import FloatArray, IntArray
+from confsens.data.context import FormulaContext
 from confsens.data.declaration import expand_to_steps, list_entries
 from confsens.data.episodes import EpisodeData
 from confsens.data.features import (
@@ -16,7 +17,6 @@ from confsens.data.features import (
     read_covariates,
     read_features,
 )
-from confsens.data.preprocessing import FormulaContext
 from confsens.diagnostics.checks import Finding, build_finding
 from confsens.errors import ConfsensError, issue_warning
 from confsens.formula.frames import convert_to_floats

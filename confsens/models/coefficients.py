@@ -15,12 +15,9 @@ import pandas as pd
 import scipy
 
 from confsens.arrays import FloatArray, IntArray, RowIndex, make_chunks
+from confsens.data.context import FormulaContext, resolve_propensity_formula
 from confsens.data.episodes import Stage, stack_stage_rows
-from confsens.data.preprocessing import (
-    FormulaContext,
-    find_propensity_group,
-    resolve_propensity_formula,
-)
+from confsens.data.preprocessing import find_propensity_group
 from confsens.errors import ConfsensError, SolverError
 from confsens.formula.design import Design, Whitening, fit_whitening
 from confsens.formula.history import HistoryView

@@ -14,12 +14,8 @@ from confsens.arrays import (
     take_rows,
 )
 from confsens.cache import FitStore, compute_digest
-from confsens.data.episodes import (
-    MIN_EVENTS_PER_PARAMETER,
-    Ending,
-    EpisodeData,
-    FollowUp,
-)
+from confsens.data.episodes import MIN_EVENTS_PER_PARAMETER, EpisodeData
+from confsens.data.follow_up import Ending, FollowUp
 from confsens.formula.design import Design
 from confsens.solvers.cox import (
     CoxProblem,

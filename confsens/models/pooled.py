@@ -24,13 +24,13 @@ from confsens.cache import Cache, compute_digest
 from confsens.data.episodes import (
     EvaluatedPolicy,
     Outcome,
-    Regressors,
     StackedRule,
     Stage,
     StepPolicy,
     Transitions,
     stack_rule,
 )
+from confsens.data.regressors import Regressors
 from confsens.models.folds import FoldContext, RowSelection
 from confsens.models.regressions import (
     EstimatorRegression,

@@ -16,14 +16,13 @@ from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.cache import compute_digest
 from confsens.data.episodes import (
     EpisodeData,
-    FollowUp,
     Outcome,
     Propensities,
     PropensityDesign,
-    Regressors,
     build_transitions,
-    slice_regressors,
 )
+from confsens.data.follow_up import FollowUp
+from confsens.data.regressors import Regressors, slice_regressors
 from confsens.formula.design import Design, fit_whitening
 from confsens.formula.matrices import CounterfactualDesign
 from confsens.models.fits import NuisanceFits, ProbabilityModels, read_responses

@@ -22,7 +22,8 @@ from confsens.arrays import (
     take_rows,
 )
 from confsens.cache import ENTRY_BYTES, Cache, compute_digest
-from confsens.data.episodes import Outcome, Probability, Regressors, Stage
+from confsens.data.episodes import Outcome, Probability, Stage
+from confsens.data.regressors import Regressors
 from confsens.errors import ConfsensError
 from confsens.formula.design import Design
 from confsens.models import sklearn_models

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray, divide_or_zero
-from confsens.data.episodes import Ending
+from confsens.data.follow_up import Ending
 from confsens.formula.design import Design
 from confsens.models.folds import FoldSet
 from confsens.models.hazards import HazardFit, HazardSample, build_hazard_sample

@@ -12,8 +12,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from confsens.arrays import BoolArray, FloatArray, IndexedColumns, IntArray
+from confsens.data.context import FormulaContext
 from confsens.data.episodes import StepPolicy
-from confsens.data.preprocessing import FormulaContext, find_action_code
+from confsens.data.preprocessing import find_action_code
 from confsens.errors import PolicyError
 from confsens.formula.frames import (
     Column,

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import BoolArray
+from confsens.data.context import FormulaContext
 from confsens.data.episodes import (
     MAX_UNSUPPORTED,
     EvaluatedPolicy,
@@ -23,7 +24,7 @@ from confsens.data.episodes import (
     could_be_unsampled,
     stack_rule,
 )
-from confsens.data.preprocessing import MAX_ACTIONS, FormulaContext, find_action_code
+from confsens.data.preprocessing import MAX_ACTIONS, find_action_code
 from confsens.errors import ConfsensError, PolicyError
 from confsens.formula.frames import (
     Column,

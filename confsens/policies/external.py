@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import BoolArray, IntArray
-from confsens.data.preprocessing import FormulaContext
+from confsens.data.context import FormulaContext
 from confsens.errors import ConfsensError, DataError, FormulaError, PolicyError
 from confsens.formula.frames import (
     CategoricalValues,

@@ -16,8 +16,9 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import FloatArray
-from confsens.data.episodes import Regressors, find_states
-from confsens.data.preprocessing import FormulaContext
+from confsens.data.context import FormulaContext
+from confsens.data.episodes import find_states
+from confsens.data.regressors import Regressors
 from confsens.errors import ConfsensError
 from confsens.formula.history import ColumnReference, History, broadcast_to_rows
 from confsens.formula.parsing import (
@@ -38,11 +39,7 @@ from confsens.policies.declarations import (
     Rule,
     Stochastic,
 )
-from confsens.policies.evaluation import (
-    Policy,
-    SelfEvaluatingPolicy,
-    has_common_times,
-)
+from confsens.policies.evaluation import Policy, SelfEvaluatingPolicy, has_common_times
 from confsens.policies.external import FromEstimator
 
 

@@ -7,14 +7,13 @@ import numpy as np
 import scipy
 
 from confsens.arrays import FloatArray
+from confsens.data.context import FormulaContext, resolve_propensity_formula
 from confsens.data.declaration import PropensitySpec
 from confsens.data.episodes import Outcome, Stage
 from confsens.data.preprocessing import (
-    FormulaContext,
     group_propensity_specs,
     list_censoring_specs,
     list_propensity_specs,
-    resolve_propensity_formula,
 )
 from confsens.formula.parsing import format_term
 from confsens.models.coefficients import (
@@ -33,11 +32,7 @@ from confsens.reporting.summary import (
     format_count,
     format_steps,
 )
-from confsens.reporting.wording import (
-    KeyValuePairs,
-    describe_folds,
-    describe_model,
-)
+from confsens.reporting.wording import KeyValuePairs, describe_folds, describe_model
 from confsens.validation import format_items, unwrap_scalar
 
 _TITLES = {

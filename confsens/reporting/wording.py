@@ -9,10 +9,12 @@ from typing import Protocol
 import numpy as np
 import pandas as pd
 
+from confsens.data.context import FormulaContext
 from confsens.data.declaration import LoggedModel, PropensitySpec
 from confsens.data.endings import list_censored_labels
-from confsens.data.episodes import Ending, FollowUp, Outcome
-from confsens.data.preprocessing import FormulaContext, list_propensity_specs
+from confsens.data.episodes import Outcome
+from confsens.data.follow_up import Ending, FollowUp
+from confsens.data.preprocessing import list_propensity_specs
 from confsens.diagnostics.checks import Finding
 from confsens.formula.frames import has_common_time, read_time_values
 from confsens.formula.parsing import Formula, format_term

@@ -19,10 +19,10 @@ from confsens.data.episodes import (
     EpisodeData,
     EvaluatedPolicy,
     Outcome,
-    Regressors,
     StepPolicy,
     build_final_rewards,
 )
+from confsens.data.regressors import Regressors
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.outcome_based import predict_action_values
 from confsens.estimators.weights import Weights, get_inverse_propensities, select_taken

@@ -13,13 +13,8 @@ from functools import cached_property
 import numpy as np
 
 from confsens.arrays import BoolArray, FloatArray, RowIndex, make_chunks, take_rows
-from confsens.data.episodes import (
-    EvaluatedPolicy,
-    Probability,
-    Regressors,
-    ReturnToGo,
-    Stage,
-)
+from confsens.data.episodes import EvaluatedPolicy, Probability, ReturnToGo, Stage
+from confsens.data.regressors import Regressors
 from confsens.estimators.backward_pass import PassState, StepInputs, apply_policies
 from confsens.estimators.outcome_based import PassRequest
 from confsens.estimators.scores import BoundGrid, FitLog, ResidualTrace

@@ -12,7 +12,8 @@ from itertools import pairwise
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray, divide_or_zero, take_rows
-from confsens.data.episodes import Ending, FollowUp, Stage
+from confsens.data.episodes import Stage
+from confsens.data.follow_up import Ending, FollowUp
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.survival import Risks
 from confsens.sensitivity.model import Sensitivity

@@ -9,7 +9,8 @@ from typing import ClassVar
 import numpy as np
 
 from confsens.arrays import FloatArray
-from confsens.data.episodes import Outcome, Regressors, Stage
+from confsens.data.episodes import Outcome, Stage
+from confsens.data.regressors import Regressors
 from confsens.errors import ConfsensError
 from confsens.estimators.backward_pass import PassState
 from confsens.estimators.base import Estimator

@@ -6,7 +6,7 @@ import pytest
 
 import confsens as cs
 from benchmarks.coverage.event_populations import Cohort, Visits
-from confsens.data.endings import rank_durations
+from confsens.data.durations import rank_durations
 
 COHORT = Cohort(interval=0.1).simulate_data(400, np.random.default_rng(1)).round(1)
 COHORT["entry"] = np.random.default_rng(1).uniform(20, 90, 400).round(1)

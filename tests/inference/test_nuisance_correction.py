@@ -9,10 +9,7 @@ from scipy.special import expit
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import confsens as cs
-from confsens.models.propensity_influence import (
-    PropensityGradient,
-    PropensityInfluence,
-)
+from confsens.models.propensity_influence import PropensityGradient, PropensityInfluence
 from tests.expected_warnings import allow_warnings
 
 pytestmark = allow_warnings(
