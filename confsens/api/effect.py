@@ -330,9 +330,10 @@ def treatment_effect(
     by : str, optional
         Baseline covariates such as ``"~ age + C(sex)"``. The result is then the best
         linear projection of the effect on them, with `predict`.
-    scale : {"difference", "ratio", "odds_ratio"}
+    scale : {"difference", "ratio", "odds_ratio", "hazard_ratio"}
         How the two means are compared. A ratio needs returns of 0 or more, and an odds
-        ratio returns between 0 and 1. Their standard errors are on the log scale.
+        ratio returns between 0 and 1. A hazard ratio needs a time to an event, and is
+        log(1 − risk) over the control's. Standard errors are on the log scale.
     trim : (float, float), optional
         Keep only the episodes whose first propensity of `treated` is in this closed
         range, such as (0.1, 0.9). The models are still fitted on everyone.
@@ -403,7 +404,7 @@ def treatment_effect(
         "Treatment effect under hidden confounding",
         f"{measure.capitalize()} {preposition} {outcome} of {contrast}",
         subjects,
-        (("Effect", text), *describe_scale(scale)),
+        (("Effect", text), *describe_scale(scale, model.fits.data.follow_up)),
     )
     return EffectResult.from_analysis(analysis, wording)
 

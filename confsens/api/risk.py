@@ -32,7 +32,7 @@ from confsens.arrays import FloatArray, IntArray
 from confsens.errors import ConfsensError
 from confsens.estimators.horizons import count_at_risk, validate_times
 from confsens.inference.axes import RestrictedMean, Times, get_follow_up
-from confsens.inference.estimate import DIFFERENCE, ODDS_RATIO, RATIO
+from confsens.inference.estimate import DIFFERENCE, RATIO
 from confsens.inference.sampling_error import find_members
 from confsens.models.fits import NuisanceFits
 from confsens.policies.declarations import NamedPolicies, PolicyLike
@@ -43,10 +43,12 @@ from confsens.reporting.wording import (
     Wording,
     describe_contrast,
     describe_contrasts,
+    describe_scale,
     describe_target,
     describe_times,
     describe_values,
     format_event_name,
+    format_measure,
     get_time_label,
     select_listed_times,
 )
@@ -55,11 +57,7 @@ from confsens.sensitivity.model import SensitivityModel
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CONTRAST_LABELS = {
-    DIFFERENCE: "Risk difference",
-    RATIO: "Risk ratio",
-    ODDS_RATIO: "Odds ratio",
-}
+_CONTRAST_LABELS = {DIFFERENCE: "Risk difference", RATIO: "Risk ratio"}
 
 _MAX_POINTS = 12  # with more times, step curves are a fair picture
 
@@ -86,8 +84,8 @@ class RiskResult(AnalysisResult):
         """Return the mean time free of the event up to `horizon`, or its contrasts.
 
         It is the area under one minus the risk. Under a total effect, that includes
-        the time after a competing event. A time has no odds, so curves of odds ratios
-        give the ratio of the two means.
+        the time after a competing event. A time has no odds or hazard, so curves on any
+        ratio scale give the ratio of the two means.
 
         Parameters
         ----------
@@ -347,8 +345,10 @@ def estimate_risk(
     target, trim, subgroups
         As in `treatment_effect`. Here "treated", "control", "overlap" and `trim` need
         first actions of 0 and 1. With `subgroups`, tables have a `subgroup` column.
-    scale : {"difference", "ratio", "odds_ratio"}
-        Of a contrast.
+    scale : {"difference", "ratio", "odds_ratio", "hazard_ratio"}
+        Of a contrast. The hazard ratio is log(1 − risk) over the baseline's: the
+        marginal cumulative hazard ratio by each time. Under a total effect with a
+        competing event, it is of subdistribution hazards.
     estimator : str or list of them
         As in `policy_value`. "wis" is the weighted Kaplan–Meier or Aalen–Johansen
         curve. "dr" has bounds, and for a memoryless confounder "regression" too.
@@ -414,10 +414,15 @@ def estimate_risk(
         direction,
     )
     for name in named.baseline:
+        measure = _CONTRAST_LABELS.get(scale, format_measure(scale).capitalize())
         wording = replace(
             wording,
-            axis_label=f"{_CONTRAST_LABELS[scale]} for {event}, against {name}",
+            axis_label=f"{measure} for {event}, against {name}",
             subjects=describe_contrasts(terms, "", direction, scale),
-            lines=(*wording.lines, describe_contrast(name, "", direction, scale)),
+            lines=(
+                *wording.lines,
+                describe_contrast(name, "", direction, scale),
+                *describe_scale(scale, model.fits.data.follow_up),
+            ),
         )
     return RiskResult.from_analysis(analysis, wording)

@@ -133,27 +133,57 @@ def _combine_arrays(
     )
 
 
-RATIO, ODDS_RATIO = "ratio", "odds_ratio"
-EFFECT_SCALES = (DIFFERENCE, RATIO, ODDS_RATIO)
+@dataclass(frozen=True)
+class Link:
+    """A ratio scale, which divides an increasing `transform` of two means.
 
-_MAX_RETURN = {RATIO: np.inf, ODDS_RATIO: 1.0}
+    `inverse_slope` is the reciprocal of the derivative of the transform's logarithm.
+    It is 0 where that logarithm is infinite.
+    """
+
+    transform: Callable[[FloatArray], FloatArray]
+    inverse_slope: Callable[[FloatArray], FloatArray]
+    max_return: float = 1.0
+    requires_follow_up: bool = False
+
+
+RATIO, ODDS_RATIO, HAZARD_RATIO = "ratio", "odds_ratio", "hazard_ratio"
+_LINKS = {
+    RATIO: Link(lambda mean: mean, lambda mean: mean, max_return=np.inf),
+    ODDS_RATIO: Link(lambda risk: risk / (1 - risk), lambda risk: risk * (1 - risk)),
+    HAZARD_RATIO: Link(
+        lambda risk: -np.log1p(-risk),
+        lambda risk: -scipy.special.xlog1py(1 - risk, -risk),
+        requires_follow_up=True,
+    ),
+}
+EFFECT_SCALES = (DIFFERENCE, *_LINKS)
+
 _ANGLES = np.linspace(0, 2 * np.pi, 256, endpoint=False)
 
 
 def is_scale_defined(outcome: Outcome, scale: str) -> bool:
-    returns = outcome.uncensored_returns
-    return scale == DIFFERENCE or bool(
-        returns.min() >= 0 and returns.max() <= _MAX_RETURN[scale]
-    )
+    if scale == DIFFERENCE:
+        return True
+    link, returns = _LINKS[scale], outcome.uncensored_returns
+    if link.requires_follow_up and outcome.data.follow_up is None:
+        return False
+    return bool(returns.min() >= 0 and returns.max() <= link.max_return)
 
 
 def require_scale_defined(outcome: Outcome, scale: str) -> None:
-    """Raise DataError if the returns are outside the domain of `scale`."""
+    """Raise DataError if `outcome` is outside the domain of `scale`."""
     if is_scale_defined(outcome, scale):
         return
-    returns = outcome.uncensored_returns
-    domain = "of 0 or more" if scale == RATIO else "between 0 and 1"
+    link, returns = _LINKS[scale], outcome.uncensored_returns
     other = RATIO if is_scale_defined(outcome, RATIO) else DIFFERENCE
+    if link.requires_follow_up and outcome.data.follow_up is None:
+        raise DataError(
+            f"scale={scale!r} needs a time to an event. Write the outcome as "
+            "'Surv(time, event) ~ ...', pass returns='event' to DecisionModel, or use "
+            f"scale={other!r}."
+        )
+    domain = "of 0 or more" if np.isinf(link.max_return) else "between 0 and 1"
     raise DataError(
         f"scale={scale!r} needs returns {domain}, but they range from "
         f"{returns.min():g} to {returns.max():g}. Code an event as 1 and its absence "
@@ -173,7 +203,7 @@ def convert_from_additive(values: FloatArray, scale: str) -> FloatArray:
 
 def clip_means(means: FloatArray, scale: str, tolerance: float = 0.0) -> FloatArray:
     """Clip `means` to the domain of `scale`, and round those near an end to it."""
-    maximum = _MAX_RETURN[scale]
+    maximum = _LINKS[scale].max_return
     means = np.where(means >= maximum - tolerance, maximum, means)
     return np.where(means <= tolerance, 0.0, means)
 
@@ -181,10 +211,8 @@ def clip_means(means: FloatArray, scale: str, tolerance: float = 0.0) -> FloatAr
 @np.errstate(divide="ignore", invalid="ignore", over="ignore")
 def divide_means(first: FloatArray, second: FloatArray, scale: str) -> FloatArray:
     """Return the ratio on `scale`, which may be 0 or infinite, and is NaN for 0 / 0."""
-    first, second = clip_means(first, scale), clip_means(second, scale)
-    if scale == ODDS_RATIO:
-        return first * (1 - second) / (second * (1 - first))
-    return first / second
+    transform = _LINKS[scale].transform
+    return transform(clip_means(first, scale)) / transform(clip_means(second, scale))
 
 
 def convert_to_ratio(difference: Estimate, scale: str, tolerance: float) -> Estimate:
@@ -194,7 +222,7 @@ def convert_to_ratio(difference: Estimate, scale: str, tolerance: float) -> Esti
     """
     first, second = difference.arms
     means = clip_means(np.array([first.value, second.value]), scale, tolerance)
-    inverse_slopes = means * (1 - means) if scale == ODDS_RATIO else means
+    inverse_slopes = _LINKS[scale].inverse_slope(means)
     is_finite = (inverse_slopes > 0).all(axis=0)
     # Where the logarithm is infinite, max-t uses the errors of the difference.
     slopes = 1 / np.where(is_finite, inverse_slopes, 1.0)

@@ -21,7 +21,7 @@ from confsens.formula.parsing import Formula, format_term
 from confsens.inference.axes import Times
 from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.critical import SEARCH_LIMIT, CriticalGamma
-from confsens.inference.estimate import DIFFERENCE, ODDS_RATIO
+from confsens.inference.estimate import DIFFERENCE, HAZARD_RATIO
 from confsens.inference.estimation import Estimation
 from confsens.inference.limits import BoundCurves
 from confsens.models.fits import NuisanceFits
@@ -542,10 +542,18 @@ def describe_contrast(
     return "Contrast", f"{text}; {direction}"
 
 
-def describe_scale(effect_scale: str) -> list[tuple[str, str]]:
-    measure = "odds ratio" if effect_scale == ODDS_RATIO else "ratio"
-    text = f"{measure} of the two means; standard errors are of its logarithm"
-    return [] if effect_scale == DIFFERENCE else [("Scale", text)]
+def describe_scale(
+    effect_scale: str, follow_up: FollowUp | None = None
+) -> KeyValuePairs:
+    if effect_scale == DIFFERENCE:
+        return []
+    text = f"{format_measure(effect_scale)} of the two means"
+    if effect_scale == HAZARD_RATIO:
+        text = "marginal cumulative hazard ratio by that time"
+        if follow_up is not None and Ending.COMPETING in follow_up.endings:
+            text += ", of subdistribution hazards"
+        text += " (not a Cox coefficient)"
+    return [("Scale", f"{text}; standard errors are of its logarithm")]
 
 
 def build_conclusion_block(sentences: Sequence[str], warning_count: int) -> TextBlock:

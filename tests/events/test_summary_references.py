@@ -1,0 +1,28 @@
+"""Hazard ratios and medians, against R's survival package."""
+
+import numpy as np
+import pytest
+
+import confsens as cs
+from benchmarks.coverage.events import POLICIES
+
+pytestmark = pytest.mark.reference
+
+
+@pytest.fixture(scope="module")
+def rotterdam(reference):
+    return cs.DecisionModel(
+        reference("rotterdam.csv").query("nodes > 0"),
+        """hormon ~ age + meno + size + C(grade) + np.log1p(nodes) + np.log1p(pgr)
+        + np.log1p(er) + chemo""",
+        "Surv(dtime, death) ~ 1",
+        censoring="~ hormon",
+    )
+
+
+def test_rotterdam_hazard_ratio(rotterdam):
+    curves = cs.estimate_risk(
+        rotterdam, POLICIES, 1826, 0, estimator="wis", scale="hazard_ratio"
+    )
+    expected = np.log(0.726623) / np.log(0.606811)
+    assert curves.tidy().estimate.item() == pytest.approx(expected, abs=3e-6)
