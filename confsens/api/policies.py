@@ -265,7 +265,7 @@ def compare_policies(
         By default, observed practice.
     gamma : float or list of them, optional
         As in `policy_bounds`. By default (1, 1.5, 2, 3), or 1 if `estimator` is given.
-    scale : {"difference", "ratio", "odds_ratio"}
+    scale : {"difference", "ratio", "odds_ratio", "hazard_ratio"}
         As in `treatment_effect`. Nothing cancels in a ratio, so for policies that
         often agree its critical Γ can be lower than that of the difference.
     target, trim, subgroups
@@ -324,7 +324,7 @@ def compare_policies(
         (
             describe_contrast(baseline_name, outcome, direction, scale),
             *describe_target(analysis.population),
-            *describe_scale(scale),
+            *describe_scale(scale, model.fits.data.follow_up),
         ),
         direction,
     )
