@@ -69,6 +69,26 @@ columns = ["gamma", "estimate", "lower", "upper", "ci_lower", "ci_upper"]
 print(difference.compute_restricted_mean(120)[columns].round(1))
 
 # %% [markdown]
+# ## The hazard ratio, a quantile and one test
+#
+# The hazard ratio compares the two cumulative hazards by each time, so it does not
+# assume proportional hazards. The p-value is for equal risks in all 120 months.
+
+# %%
+hazards = cs.estimate_risk(
+    model, arms, baseline="continue", gamma=[1, 1.5], scale="hazard_ratio"
+)
+print(hazards.select_time(120).tidy()[columns].round(2))
+print(hazards.compute_p_value().round(2))
+
+# %% [markdown]
+# Fewer than half died, so the medians are only known to exceed 120 months. These are
+# the months by which a tenth would have died.
+
+# %%
+print(curves.compute_quantile(0.1)[["policy", *columns]])
+
+# %% [markdown]
 # ## Subgroups
 
 # %%

@@ -1,7 +1,7 @@
 """`estimate_risk`: the risk of an event over time, under each policy."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -29,11 +29,14 @@ from confsens.api.results import (
     select_gamma,
 )
 from confsens.arrays import FloatArray, IntArray
-from confsens.errors import ConfsensError
+from confsens.diagnostics.overlap import MIN_ESS_FOR_VERDICT
+from confsens.errors import ConfsensError, issue_warning
 from confsens.estimators.horizons import count_at_risk, validate_times
 from confsens.inference.axes import RestrictedMean, Times, get_follow_up
 from confsens.inference.estimate import DIFFERENCE, RATIO
+from confsens.inference.event_quantiles import estimate_quantiles
 from confsens.inference.sampling_error import find_members
+from confsens.inference.significance import compute_curve_p_values
 from confsens.models.fits import NuisanceFits
 from confsens.policies.declarations import NamedPolicies, PolicyLike
 from confsens.reporting.plots import plot_risk_curves
@@ -49,6 +52,7 @@ from confsens.reporting.wording import (
     describe_values,
     format_event_name,
     format_measure,
+    format_quantile_warning,
     get_time_label,
     select_listed_times,
 )
@@ -108,6 +112,66 @@ class RiskResult(AnalysisResult):
             for result in analysis.results
         )
         return self._build_table(replace(analysis, results=results))
+
+    def compute_quantile(self, probability: float = 0.5) -> pd.DataFrame:
+        """Return the first time by which the risk reaches `probability`, or contrasts.
+
+        It uses the exact times and all of each policy's follow-up, whatever the
+        table's times are. A contrast is the difference of two such times, or their
+        ratio on any ratio scale.
+
+        Parameters
+        ----------
+        probability : float, default 0.5
+            Between 0 and 1. The default gives the median.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The labels of `tidy()`, with `quantile`, `gamma`, `estimate`, `lower`,
+            `upper`, `ci_lower` and `ci_upper`. A time that is not reached is infinite,
+            but its lower bound and limit are at most the end of follow-up. A contrast
+            has an estimate of NaN if the data do not show which time is earlier.
+        """
+        probability = validation.validate_fraction("probability", probability)
+        analysis, columns = self._analysis, []
+        for result in analysis.results:
+            quantiles = estimate_quantiles(result, probability)
+            columns.append([asdict(bounds) for bounds, _ in quantiles])
+            for cell, (_, size) in zip(analysis.cells, quantiles, strict=True):
+                if size < MIN_ESS_FOR_VERDICT and result is analysis.verdict_result:
+                    issue_warning(format_quantile_warning(cell.name, probability, size))
+        table = self._tabulate_curves(columns)
+        table.insert(list(table).index("gamma"), "quantile", probability)
+        return table
+
+    def compute_p_value(self) -> pd.DataFrame:
+        """Test that a contrast is null at all of the table's times, at each Γ.
+
+        Above Γ = 1, the hypothesis is that the null lies between the bounds at every
+        time. The p-value is the smallest 1 − level at which the contrast's own joint
+        band excludes the null at some time, so curves that cross do not cancel. It
+        uses the default limits also with ``interval="wald"``, whose band is too narrow
+        at early times with few events.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each contrast, subgroup, estimator and `gamma`, with `p_value`.
+            The rows are not adjusted for each other. It is NaN with ``n_boot=0``, and
+            for a contrast that the data cannot estimate.
+        """
+        if not self._analysis.baseline:
+            raise ConfsensError(
+                "compute_p_value() tests a contrast, but these curves have no baseline."
+                " Run estimate_risk() again with baseline=."
+            )
+        return self._tabulate_curves(
+            [
+                [{"p_value": values} for values in compute_curve_p_values(result)]
+                for result in self._analysis.results
+            ]
+        )
 
     def select_time(self, time: float | None = None) -> BoundsResult:
         """Return the bounds at one time, to summarise or to plot against Γ.
@@ -284,6 +348,20 @@ class RiskResult(AnalysisResult):
     @property
     def _fits(self) -> NuisanceFits:
         return self._analysis.results[0].estimand.fits
+
+    def _tabulate_curves(
+        self, columns: Sequence[Sequence[Mapping[str, FloatArray | float]]]
+    ) -> pd.DataFrame:
+        """Label `columns`, which are by method and cell, with values from Γ = 1."""
+        table, count = self._table, len(self._analysis.gammas)
+        labels = table[table.time == table.time.max()].loc[:, :"gamma"]
+        frames = [
+            pd.DataFrame(values).tail(count)
+            for by_method in zip(*columns, strict=True)
+            for values in by_method
+        ]
+        labels = labels.drop(columns="time").reset_index(drop=True)
+        return labels.join(pd.concat(frames, ignore_index=True))
 
     def _count_at_risk(self, times: FloatArray) -> dict[Hashable, IntArray]:
         """Count each policy's followers in each group, and then the baseline's."""

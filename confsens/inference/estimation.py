@@ -91,15 +91,19 @@ class Estimation:
     def estimate(self) -> Estimate:
         return self._pool_samples([sample.estimate for sample in self.samples])
 
+    @property
+    def adjusted_estimate(self) -> Estimate:
+        """The estimate from which `curves` come, after the axis has adjusted it."""
+        return self._pool_samples(
+            [self.axis.adjust_estimate(s.estimand, s.estimate) for s in self.samples]
+        )
+
     @cached_property
     def curves(self) -> BoundCurves:
         """The bounds and limits of every term, as they are reported."""
         if self.selected_curves is not None:
             return self.selected_curves
-        estimand, axis = self.estimand, self.axis
-        estimate = self._pool_samples(
-            [axis.adjust_estimate(s.estimand, s.estimate) for s in self.samples]
-        )
+        estimand, axis, estimate = self.estimand, self.axis, self.adjusted_estimate
         is_clipped = axis.is_clipped or (
             estimand.estimator.is_range_preserving and not estimand.target.has_design
         )
@@ -119,12 +123,7 @@ class Estimation:
 
     def replace_axis(self, axis: Axis) -> Estimation:
         """Estimate the same contrasts for the outcomes of another `axis`."""
-        estimands = []
-        for estimand in (sample.estimand for sample in self.samples):
-            fits, outcome = axis.restrict_data(estimand.fits, estimand.outcome)
-            if fits is not estimand.fits:
-                estimand = replace(estimand.replace_fits(fits), outcome=outcome)
-            estimands.append(estimand.prepare_contrasts())
+        estimands = [restrict_estimand(s.estimand, axis) for s in self.samples]
         return run_estimation(estimands, axis, self.gammas, self.options, self.scale)
 
     def select_value(self, index: int) -> Estimation:
@@ -202,7 +201,7 @@ class _CellSource:
     scale: str
 
     def build_grid(self, gammas: Sequence[float]) -> BoundGrid:
-        return _build_common_grid(self.estimands, gammas)
+        return build_common_grid(self.estimands, gammas)
 
     def compute_values(self, grid: BoundGrid) -> FloatArray:
         request = ScoreRequest(grid, parallel=self.options.parallel)
@@ -217,6 +216,14 @@ class _CellSource:
             for each in self.estimands
         ]
         return _pool_on_scale(estimates, self.scale, self.estimands[0])
+
+
+def restrict_estimand(estimand: Estimand, axis: Axis) -> Estimand:
+    """Return `estimand` on the part of the data that `axis` depends on."""
+    fits, outcome = axis.restrict_data(estimand.fits, estimand.outcome)
+    if fits is not estimand.fits:
+        estimand = replace(estimand.replace_fits(fits), outcome=outcome)
+    return estimand.prepare_contrasts()
 
 
 def resolve_bootstrap(
@@ -252,7 +259,7 @@ def run_estimation(
     ]
     for each in checked:
         require_scale_defined(each.outcome, scale)
-    grid = _build_common_grid(checked, gammas)
+    grid = build_common_grid(checked, gammas)
     count = len(axis.values) * len(estimands[0].cells) * grid.n_rows
     if axis.name is not None and count > MAX_STATISTICS:
         raise LimitError(
@@ -286,10 +293,12 @@ def estimate_sample(
     request: ScoreRequest,
     options: BootstrapOptions,
     terms: RowIndex = ALL_ROWS,
+    merges_blocks: bool = True,
 ) -> SampleEstimate:
     """Score `estimand`, and estimate the sampling error as resolved `options` say.
 
-    `terms` selects among the coefficients of a conditional effect.
+    `terms` selects among the coefficients of a conditional effect. Without
+    `merges_blocks`, the influence values of separate calls stay paired.
     """
     grid, has_scores = request.grid, estimand.has_influence_function
     request = replace(request, parallel=options.parallel, with_correction=has_scores)
@@ -305,7 +314,7 @@ def estimate_sample(
         last = _summarize_scores(selected, grid, scores, replicates, terms)
         estimates.append(last.estimate)
     estimate = concatenate_estimates(estimates)
-    if axis.name is not None and estimate.value.size > _MANY_STATISTICS:
+    if merges_blocks and axis.name and estimate.value.size > _MANY_STATISTICS:
         # A long curve's joint limits would dominate its time.
         merge = partial(merge_blocks, seed=estimand.fits.seed)
         estimate = estimate.map_field("influence", merge)
@@ -361,7 +370,7 @@ def _refit_values(
     return np.array([each.project_scores(scores, grid) for each, scores in pairs])
 
 
-def _build_common_grid(
+def build_common_grid(
     estimands: Sequence[Estimand], gammas: Sequence[float]
 ) -> BoundGrid:
     return max((estimand.build_grid(gammas) for estimand in estimands), key=len)

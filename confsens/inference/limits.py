@@ -126,56 +126,63 @@ def _compute_wald_limits(estimate: Estimate, level: FloatArray | float) -> Limit
     return lower, upper
 
 
+class JointErrors:
+    """The largest standardised error over all terms (max-t), for normal errors."""
+
+    def __init__(self, estimate: Estimate, seed: int) -> None:
+        loadings = estimate.compute_loadings()
+        norms = np.linalg.norm(loadings, axis=2, keepdims=True)
+        loadings = divide_or_zero(loadings, norms)
+        is_random = loadings.any(axis=(1, 2)) & (estimate.degrees_of_freedom > 0)
+        self._loadings = loadings[is_random]
+        rng, count = make_generator(seed, Stream.JOINT_LEVEL), DEFAULT_REPLICATES
+        size = min(2 * len(self._loadings), loadings.shape[2])
+        self._normals = rng.normal(size=(size, count))
+        self._uniforms = 1 - rng.random(count)
+
+    def build_level_finder(
+        self, lower_row: int, upper_row: int
+    ) -> Callable[[float], float]:
+        """Return the map from a joint level to the pointwise level that gives it.
+
+        Each draw is conditioned on one error being beyond its limit, and counts by the
+        reciprocal of the number that are (Owen, Maximov and Chertkov, 2019). That has
+        far less noise than a count of rare draws.
+        """
+        loadings, uniforms = self._loadings, self._uniforms
+        errors = np.vstack([loadings[:, lower_row], -loadings[:, upper_row]])
+        if len(loadings) < 2 or not len(errors := errors[errors.any(axis=1)]):
+            return lambda level: level
+        # The errors are `root` times standard normals.
+        root, count = np.linalg.qr(errors.T, mode="r").T, len(uniforms)
+        normals = self._normals[: root.shape[1]]
+        directions = root[(np.arange(count) * len(root) + len(root) // 2) // count].T
+        # Each error's correlation with the chosen one, and its independent part.
+        correlations = root @ directions
+        rest = root @ (normals - directions * np.vecdot(normals, directions, axis=0))
+
+        def find_level(level: float) -> float:
+            rate = union_rate = (1 - level) / len(root)
+            for _ in range(2):  # the limit hardly changes the mean
+                draws = rest + correlations * -scipy.special.ndtri(uniforms * rate)
+                counts = (draws >= -scipy.special.ndtri(rate) - 1e-9).sum(axis=0)
+                rate = min(union_rate / np.mean(1 / np.maximum(counts, 1)), 0.5)
+            return max(1 - 2 * float(rate), level)
+
+        return find_level
+
+
 def find_joint_levels(
     estimate: Estimate, grid: BoundGrid, options: BootstrapOptions, seed: int
 ) -> FloatArray:
-    """Return, by Γ, the pointwise level at which all terms' limits hold together.
-
-    It is that of the largest standardised error (max-t), for normal errors.
-    """
-    levels = np.full(len(grid.lower_rows), options.level)
+    """Return, by Γ, the pointwise level at which all terms' limits hold together."""
     if not options.n_boot or len(estimate.value) < 2:
-        return levels
-    loadings = estimate.compute_loadings()
-    loadings = divide_or_zero(loadings, np.linalg.norm(loadings, axis=2, keepdims=True))
-    loadings = loadings[loadings.any(axis=(1, 2)) & (estimate.degrees_of_freedom > 0)]
-    if len(loadings) < 2:
-        return levels
-    rng, count = make_generator(seed, Stream.JOINT_LEVEL), DEFAULT_REPLICATES
-    size = min(2 * len(loadings), loadings.shape[2])
-    normals, uniforms = rng.normal(size=(size, count)), 1 - rng.random(count)
-    for index, rows in enumerate(zip(grid.lower_rows, grid.upper_rows, strict=True)):
-        errors = np.vstack([loadings[:, rows[0]], -loadings[:, rows[1]]])
-        if len(errors := errors[errors.any(axis=1)]):
-            root = np.linalg.qr(errors.T, mode="r").T
-            rate = _find_error_rate(
-                root, normals[: root.shape[1]], uniforms, 1 - options.level
-            )
-            levels[index] = max(1 - 2 * rate, options.level)
-    return levels
-
-
-def _find_error_rate(
-    root: FloatArray, normals: FloatArray, uniforms: FloatArray, joint_rate: float
-) -> float:
-    """Return the rate of each error beyond its limit, if any is at `joint_rate`.
-
-    The errors are `root` times standard normals. Each draw is conditioned on one error
-    being beyond its limit, and counts by the reciprocal of the number that are (Owen,
-    Maximov and Chertkov, 2019). That has far less noise than a count of rare draws.
-    """
-    count = len(uniforms)
-    chosen = (np.arange(count) * len(root) + len(root) // 2) // count
-    directions = root[chosen].T
-    # Each error's correlation with the chosen one, and its part independent of that.
-    correlations = root @ directions
-    rest = root @ (normals - directions * np.vecdot(normals, directions, axis=0))
-    rate = joint_rate / len(root)
-    for _ in range(2):  # the limit hardly changes the mean
-        draws = rest + correlations * -scipy.special.ndtri(uniforms * rate)
-        counts = (draws >= -scipy.special.ndtri(rate) - 1e-9).sum(axis=0)
-        rate = min(joint_rate / len(root) / np.mean(1 / np.maximum(counts, 1)), 0.5)
-    return float(rate)
+        return np.full(len(grid.lower_rows), options.level)
+    errors = JointErrors(estimate, seed)
+    finders = map(
+        errors.build_level_finder, grid.lower_rows, grid.upper_rows, strict=True
+    )
+    return np.array([find_level(options.level) for find_level in finders])
 
 
 @dataclass(frozen=True, eq=False)

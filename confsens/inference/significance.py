@@ -1,11 +1,12 @@
-"""What a journal reports of an effect at Γ = 1: arms, tests and E-values."""
+"""What a journal reports of an effect: arms, tests and E-values."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import scipy
 
-from confsens.arrays import FloatArray, IntArray
+from confsens.arrays import BoolArray, FloatArray, IntArray
 from confsens.estimators.scores import BoundGrid
 from confsens.inference.bootstrap import BootstrapOptions
 from confsens.inference.estimate import (
@@ -14,12 +15,15 @@ from confsens.inference.estimate import (
     Estimate,
     convert_to_additive,
     is_scale_defined,
+    select_rows,
+    select_terms,
 )
 from confsens.inference.estimation import Estimation, run_estimation
-from confsens.inference.limits import BoundCurves, SamplingDistribution
+from confsens.inference.limits import BoundCurves, JointErrors, SamplingDistribution
 from confsens.inference.sampling_error import count_units, has_events
 
 _MIN_P_VALUE = 1e-15
+_MIN_JOINT_P_VALUE = 1e-10  # its pointwise level must still differ from 1
 _BISECTION_STEPS = 20
 # Chinn's conversion of a standardised difference, as VanderWeele and Ding use it.
 _LOG_RATIO_PER_SD = 0.91
@@ -76,15 +80,67 @@ def compute_p_values(
     if not options.n_boot:
         return np.full(len(difference.value), np.nan)
     distribution = SamplingDistribution(difference, options)
-    high = np.zeros(len(difference.value))
-    low = high + np.log(_MIN_P_VALUE)
+
+    def excludes_zero(levels: FloatArray) -> BoolArray:
+        lower, upper = distribution.compute_limits(levels[:, None])
+        return (lower[:, grid.lower_rows[0]] > 0) | (upper[:, grid.upper_rows[0]] < 0)
+
+    p_values = _bisect_levels(excludes_zero, len(difference.value), _MIN_P_VALUE)
+    return np.where(difference.degrees_of_freedom > 0, p_values, np.nan)
+
+
+def compute_curve_p_values(result: Estimation) -> FloatArray:
+    """Return the (cells, Γ) least 1 − level at which a cell's own band excludes 0.
+
+    The band is over the values of the axis.
+    """
+    estimate, grid = result.adjusted_estimate, result.grid
+    cell_count = len(result.estimand.cells)
+    p_values = np.full((cell_count, len(grid.lower_rows)), np.nan)
+    # Wald limits exclude 0 too often where one arm has had no event yet.
+    options = replace(result.options, is_wald=False)
+    for cell in range(cell_count):
+        curve = select_terms(estimate, slice(cell, None, cell_count))
+        if not options.n_boot or not curve.degrees_of_freedom.any():
+            continue
+        errors = JointErrors(curve, result.estimand.fits.seed)
+        for index, rows in enumerate(
+            zip(grid.lower_rows, grid.upper_rows, strict=True)
+        ):
+            # A ratio's limits exclude 1 where those of its difference exclude 0.
+            bounds = select_rows(
+                curve.difference or curve, np.tile(rows, (len(curve.value), 1))
+            )
+            p_values[cell, index] = _invert_band(
+                SamplingDistribution(bounds, options), errors.build_level_finder(*rows)
+            )
+    # The bands are nested in Γ.
+    return np.maximum.accumulate(p_values, axis=1)
+
+
+def _invert_band(
+    distribution: SamplingDistribution, find_level: Callable[[float], float]
+) -> float:
+    """Return the p-value of a curve whose two rows are its lower and upper bound."""
+
+    def excludes_zero(levels: FloatArray) -> BoolArray:
+        lower, upper = distribution.compute_limits(find_level(levels.item()))
+        return ((lower[:, :1] > 0) | (upper[:, 1:] < 0)).any(axis=0)
+
+    return _bisect_levels(excludes_zero, 1, _MIN_JOINT_P_VALUE).item()
+
+
+def _bisect_levels(
+    excludes_zero: Callable[[FloatArray], BoolArray], count: int, minimum: float
+) -> FloatArray:
+    """Return the least 1 − level at which each of `count` tests rejects."""
+    high = np.zeros(count)
+    low = high + np.log(minimum)
     for _ in range(_BISECTION_STEPS):
         middle = (low + high) / 2
-        lower, upper = distribution.compute_limits(1 - np.exp(middle)[:, None])
-        excludes_zero = lower[:, grid.lower_rows[0]] > 0
-        excludes_zero |= upper[:, grid.upper_rows[0]] < 0
-        low, high = np.where(excludes_zero, [low, middle], [middle, high])
-    return np.where(difference.degrees_of_freedom > 0, np.exp(high), np.nan)
+        is_rejected = excludes_zero(1 - np.exp(middle))
+        low, high = np.where(is_rejected, [low, middle], [middle, high])
+    return np.exp(high)
 
 
 def compute_heterogeneity(

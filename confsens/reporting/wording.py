@@ -758,6 +758,14 @@ def describe_times(context: FormulaContext, times: Sequence[float]) -> tuple[str
     ) > _MAX_LISTED_TIMES else text
 
 
+def format_quantile_warning(name: Hashable, probability: float, size: float) -> str:
+    return (
+        f"The {probability:g} quantile for {name!r} rests on an effective sample size "
+        f"of {size:.1f}, so its interval may be too narrow. Ask for a lower "
+        "probability, or use compute_restricted_mean()."
+    )
+
+
 def select_listed_times(times: Sequence[float]) -> list[float]:
     """Return all of a few `times`, or else some that are evenly spread."""
     if len(times) <= _MAX_LISTED_TIMES:

@@ -26,3 +26,10 @@ def test_rotterdam_hazard_ratio(rotterdam):
     )
     expected = np.log(0.726623) / np.log(0.606811)
     assert curves.tidy().estimate.item() == pytest.approx(expected, abs=3e-6)
+
+
+def test_rotterdam_medians(rotterdam):
+    curves = cs.estimate_risk(rotterdam, POLICIES, 1826, estimator="wis")
+    table = curves.compute_quantile(0.5)
+    assert table.estimate.tolist() == [2475, np.inf]
+    assert table.lower.tolist() == [2475, 6270]  # the last treated patient's time
