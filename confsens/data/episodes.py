@@ -89,23 +89,62 @@ class EpisodeData(Digestible):
 
 @dataclass(frozen=True, eq=False)
 class Step(Digestible):
-    """One decision step. Arrays are aligned with `rows`, the episodes that decide."""
+    """One step. Arrays are aligned with `rows`, the episodes that have an action.
+
+    Outside `decision_rows`, an index into those, the action is in force but not chosen.
+    """
 
     rows: RowIndex
     actions: IntArray
     regressors: Regressors
     censoring: Mapping[Stage, Censoring] = field(default_factory=dict)
+    decision_rows: RowIndex = ALL_ROWS
+
+    @property
+    def decision_count(self) -> int:
+        return len(self.actions[self.decision_rows])
+
+    @property
+    def has_decision(self) -> BoolArray:
+        return self.expand_decisions(np.ones(self.decision_count, dtype=bool), False)
+
+    def expand_decisions(self, values: np.ndarray, default: Any) -> np.ndarray:
+        """Return (..., decisions) `values` on all rows, with `default` elsewhere."""
+        if isinstance(self.decision_rows, slice):
+            return values
+        shape = (*values.shape[:-1], len(self.actions))
+        expanded = np.full(shape, default, dtype=values.dtype)
+        expanded[..., self.decision_rows] = values
+        return expanded
+
+    def expand_propensities(self, fitted: Propensities) -> Propensities:
+        """Add the rows without a decision to `fitted`, with a propensity of 1."""
+        if isinstance(self.decision_rows, slice):
+            return fitted
+        by_action, zeros = fitted.by_action, np.zeros(len(fitted.taken))
+        if by_action is not None:
+            by_action = {
+                a: self.expand_decisions(by_action.get(a, zeros), self.actions == a)
+                for a in sorted({*by_action, *np.unique(self.actions).tolist()})
+            }
+        return Propensities(self.expand_decisions(fitted.taken, 1), by_action, fitted)
+
+    def build_constant_policy(self, action: int) -> StepPolicy:
+        """Return the policy that takes `action` at every decision."""
+        if isinstance(self.decision_rows, slice):
+            return StepPolicy({action: 1.0})
+        return StepPolicy({action: 1.0 * self.has_decision}, 1.0 * ~self.has_decision)
 
     def get_response(self, stage: Stage | None) -> tuple[RowIndex, IntArray]:
         """Return the rows and the codes of the censoring at `stage`, or the action."""
         if stage is None:
-            return ALL_ROWS, self.actions
+            return self.decision_rows, self.actions[self.decision_rows]
         censoring = self.censoring[stage]
         return censoring.rows, censoring.is_censored.astype(np.int8)
 
     def find_reached(self, stage: Stage | None) -> BoolArray:
-        """Mark the rows that reach `stage`."""
-        is_reached = np.zeros(len(self.actions), dtype=bool)
+        """Mark the rows that reach `stage`; all rows if there is none."""
+        is_reached = np.full(len(self.actions), stage is None)
         is_reached[self.get_response(stage)[0]] = True
         return is_reached
 
@@ -155,7 +194,8 @@ def stack_stage_rows(steps: Sequence[Step], stage: Stage | None) -> RowIndex:
     """Return the rows that reach `stage`, among the stacked decisions of `steps`."""
     if all(isinstance(step.get_response(stage)[0], slice) for step in steps):
         return ALL_ROWS
-    return np.flatnonzero(np.concatenate([step.find_reached(stage) for step in steps]))
+    masks = [s.has_decision if stage is None else s.find_reached(stage) for s in steps]
+    return np.flatnonzero(np.concatenate(masks))
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +219,7 @@ class Propensities(Digestible):
 
     taken: FloatArray
     by_action: Mapping[int, FloatArray] | None
+    at_decisions: Propensities | None = None  # if some rows hold no decision
 
 
 @dataclass(frozen=True, eq=False)
