@@ -14,6 +14,8 @@ from confsens.api.model import DecisionModel
 from confsens.api.policies import compare_policies, policy_bounds, policy_value
 from confsens.api.risk import estimate_risk
 from confsens.data.declaration import logged, pooled, sklearn
+from confsens.data.person_periods import build_person_periods
+from confsens.data.trials import stack_trials
 from confsens.errors import (
     ConfsensError,
     ConfsensWarning,
@@ -55,6 +57,7 @@ __all__ = [
     "allow_grace_period",
     "always",
     "benchmark_gamma",
+    "build_person_periods",
     "by_step",
     "check_balance",
     "compare_policies",
@@ -76,6 +79,7 @@ __all__ = [
     "pooled",
     "rule",
     "sklearn",
+    "stack_trials",
     "stochastic",
     "treatment_effect",
 ]

@@ -25,6 +25,7 @@ ANALYSES = [
 ]
 RESULTS = [inspect.get_annotations(f)["return"] for f in ANALYSES]
 SECTIONS = {
+    "Cohorts": [cs.build_person_periods, cs.stack_trials],
     "Models": [cs.DecisionModel, cs.pooled, cs.logged, cs.sklearn],
     "Policies": [
         cs.always,

@@ -1,12 +1,13 @@
 """The sorted analysis sample, on which designs are built."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray
+from confsens.data.decisions import DECISION_COLUMN
 from confsens.data.declaration import PropensitySpec, expand_to_steps, list_entries
 from confsens.data.regressors import Regressors
 from confsens.data.sample import Sample
@@ -20,7 +21,13 @@ from confsens.formula.matrices import (
     build_design,
     iterate_action_columns,
 )
-from confsens.formula.parsing import Formula, list_references, parse_formula
+from confsens.formula.parsing import (
+    Expression,
+    Formula,
+    list_references,
+    parse_expression,
+    parse_formula,
+)
 from confsens.formula.rewriting import capture_caller_scope
 
 
@@ -124,7 +131,9 @@ class FormulaContext(Sample):
     ) -> Regressors:
         """Build an outcome or basis design, per action if it includes the action."""
         formula = self.resolve_formula(formula, steps, may_read_action=True)
-        whitened = self.build_whitened(formula, steps, use_groups)
+        flags = self._list_decision_factors(steps)
+        # Rows without a decision get their own coefficients. An estimator gets a flag.
+        whitened = self.build_whitened(cross_terms(formula, flags), steps, use_groups)
         design, matrix = whitened.design, whitened.whitening.matrix
         view = self.history.build_view(steps)
         actions = np.concatenate([self.actions[t] for t in steps])
@@ -136,6 +145,7 @@ class FormulaContext(Sample):
             }
         if estimator is None:
             return Regressors(design, counterfactuals)
+        formula = replace(formula, terms=(*formula.terms, *zip(flags)))
         raw, encoding = self.build_features(formula, steps)
         view = replace(view, keeps_nan=True)
         columns = self._build_action_columns(encoding, view, actions)
@@ -143,6 +153,16 @@ class FormulaContext(Sample):
             raw, {a: CounterfactualDesign(raw, c) for a, c in columns.items()}
         )
         return Regressors(design, counterfactuals, estimator, features)
+
+    def _list_decision_factors(self, steps: Sequence[int]) -> list[Expression]:
+        """Return the indicator of a decision, if it varies on the rows of `steps`."""
+        if self.settings.decisions is None:
+            return []
+        mask = np.concatenate([self.find_decisions(t) for t in steps])
+        if mask.all() or not mask.any():
+            return []
+        text = f"C(Q({DECISION_COLUMN!r}))"
+        return [parse_expression(text, self.history.frame, {}, True)]
 
     def _build_action_columns(
         self, encoding: DesignEncoding, view: HistoryView, actions: IntArray
@@ -173,6 +193,16 @@ class FormulaContext(Sample):
                 )
             by_action[code] = columns
         return by_action
+
+
+def cross_terms(formula: Formula, factors: Iterable[Any]) -> Formula:
+    """Add each of `factors` to `formula`, alone and times each of its terms."""
+    products = [
+        (*term, factor)
+        for factor in dict.fromkeys(factors)
+        for term in ((), *formula.terms)
+    ]
+    return replace(formula, terms=(*formula.terms, *products))
 
 
 def resolve_propensity_formula(

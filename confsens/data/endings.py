@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from confsens.arrays import BoolArray, FloatArray
+from confsens.arrays import ALL_ROWS, BoolArray, FloatArray, RowIndex
+from confsens.data.decisions import DECISION_COLUMN
 from confsens.data.declaration import Settings, StepSpec
 from confsens.data.follow_up import Ending, FollowUp
 from confsens.errors import DataError
 from confsens.formula.frames import (
+    Column,
     Timeline,
     convert_series_to_floats,
     convert_to_flags,
@@ -26,6 +28,9 @@ from confsens.formula.frames import (
 from confsens.formula.history import History, broadcast_to_rows
 from confsens.formula.parsing import Expression
 from confsens.validation import format_row_count
+
+# The labels of a censoring column that places censoring relative to its row's outcome.
+CENSORING_LABELS = ("no", "before", "after")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,15 +68,50 @@ class Records:
         """Each step's endings, for an event outcome; otherwise an empty list."""
         return _find_endings(self) if self.specs[0].is_event else []
 
-    def find_censored(self, step: int) -> BoolArray:
-        """Mark the active episodes that are censored after the action at `step`."""
+    @cached_property
+    def late_censoring_columns(self) -> set[Hashable]:
+        """The censoring columns that have the label "after"."""
+        names = {spec.censoring.column for spec in self.specs if spec.censoring}
+        return {
+            name
+            for name in names - {None}
+            if _has_censoring_labels(column := self.history.get_column(name))
+            and (column == "after").any()
+        }
+
+    def has_late_censoring(self, step: int) -> bool:
+        """Return whether censoring can follow the outcome of `step`."""
+        spec = self.specs[step]
+        name = spec.censoring and spec.censoring.column
+        return spec.censors_after or name in self.late_censoring_columns
+
+    def find_decisions(self, step: int) -> BoolArray:
+        """Mark the active episodes that have a decision at `step`."""
+        if self.settings.decisions is None:
+            return self.timeline.get_decision_mask(step)
+        column = np.asarray(self.history.get_column(DECISION_COLUMN))
+        return column[self.timeline.rows[step]]
+
+    def get_decision_index(self, step: int) -> RowIndex:
+        """Return the rows of the view of `step` that `decisions=` selects."""
+        if self.settings.decisions is None or (mask := self.find_decisions(step)).all():
+            return ALL_ROWS
+        return np.flatnonzero(mask)
+
+    def read_censoring(self, step: int, label: str = "before") -> BoolArray:
+        """Mark the active episodes whose censoring column is `label`. 1 is "before"."""
         spec, rows = self.specs[step], self.timeline.rows[step]
         if spec.censoring is None or spec.censors_after:
             return np.zeros(len(rows), dtype=bool)
         name = spec.censoring.column
-        flags = self.history.get_column(name).take(rows)
-        is_censored = convert_to_flags(flags, name, "censoring column")
-        return is_censored & self.timeline.get_decision_mask(step)
+        values = self.history.get_column(name).take(rows)
+        if _has_censoring_labels(values):
+            return np.asarray(values == label)
+        return convert_to_flags(values, name, "censoring column") & (label == "before")
+
+    def find_censored(self, step: int) -> BoolArray:
+        """Mark the active episodes that are censored after the action at `step`."""
+        return self.read_censoring(step) & self.timeline.get_decision_mask(step)
 
     def find_planned(self, step: int) -> BoolArray:
         """Mark the active episodes whose censoring at `step`, if any, is planned."""
@@ -94,6 +134,12 @@ class Records:
             for rows in self.timeline.rows:
                 is_terminal[: len(rows)] = flags[rows]
         return is_terminal
+
+
+def _has_censoring_labels(values: Column) -> bool:
+    return isinstance(values, pd.Categorical) and set(values.categories) <= set(
+        CENSORING_LABELS
+    )
 
 
 def evaluate_response(
@@ -134,8 +180,10 @@ def _find_endings(records: Records) -> list[StepEndings]:
         is_observed = is_at_risk & ~is_censored & ~is_competing
         is_event = is_observed & (values == 1)
         is_last = (last_steps[active] == step) & (step < len(specs) - 1)
-        is_lost = is_observed & ~is_event & is_last & ~is_terminal[active]
-        is_lost &= spec.censors_after
+        is_lost = is_last & ~is_terminal[active] & spec.censors_after
+        if step < len(specs) - 1 and records.has_late_censoring(step):
+            is_lost |= records.read_censoring(step, "after")
+        is_lost &= is_observed & ~is_event
         is_continuing = is_observed & ~is_event & ~is_lost
         is_continuing &= ~(is_last & is_terminal[active])
         results.append(
@@ -192,7 +240,7 @@ def remove_ended_decisions(records: Records) -> History:
         causes = {
             "the event": previous.is_event,
             "the competing event": previous.is_competing,
-            "censoring": previous.is_censored,
+            "censoring": previous.is_censored | previous.is_lost,
         }
         for cause, mask in causes.items():
             if (is_late := mask[: len(timeline.rows[step])]).any():
@@ -277,6 +325,49 @@ def check_planned_censoring(records: Records) -> None:
             f"administrative={conditions[0].text!r} matches no row. Check its values "
             "against the data, or remove it if no censoring is planned."
         )
+
+
+def check_late_censoring(records: Records) -> None:
+    """Raise DataError if the label "after" is in a model that cannot use it."""
+    for spec in records.specs:
+        model = spec.censoring
+        is_late = model is not None and model.column in records.late_censoring_columns
+        if is_late and model and not (spec.is_event and model.formula):
+            raise DataError(
+                f"The censoring column {model.column!r} has the label 'after', which "
+                "requires returns='event' and a censoring formula. Otherwise, give a "
+                "0/1 column that marks the first row whose outcome is unknown."
+            )
+
+
+def check_wide_censoring(records: Records) -> None:
+    """Raise DataError if wide data censor an episode at a step without its action.
+
+    No model covers that step of the episode, so it would count as free of the outcome.
+    """
+    if records.timeline.is_long or not any(spec.censoring for spec in records.specs):
+        return
+    last_steps, is_terminal = (
+        records.timeline.compute_last_steps(),
+        records.find_terminal(),
+    )
+    is_at_risk = np.ones(len(last_steps), dtype=bool)
+    for step in range(len(records.specs)):
+        is_censored = records.read_censoring(step)
+        is_censored &= ~(is_terminal & (last_steps < step))
+        if records.endings:
+            is_at_risk = records.endings[step].is_at_risk
+            is_censored |= records.endings[step].is_lost
+        is_unmodelled = is_at_risk & is_censored & ~records.find_decisions(step)
+        if is_unmodelled.any():
+            raise DataError(
+                f"The episode at {records.history.describe_first(is_unmodelled, step)} "
+                "is censored, but has no action "
+                f"({format_row_count(is_unmodelled.sum())} at that step). In wide data"
+                " censoring is modelled only after an action. Give long data, and mark "
+                "the rows that have an action with decisions=."
+            )
+        is_at_risk = is_at_risk & ~is_censored
 
 
 def _check_common_origin(history: History, settings: Settings) -> None:

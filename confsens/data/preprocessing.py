@@ -9,6 +9,7 @@ import pandas as pd
 
 from confsens.arrays import ALL_ROWS, FloatArray, IndexedColumns, IntArray
 from confsens.data.context import FormulaContext, resolve_propensity_formula
+from confsens.data.decisions import mark_decisions
 from confsens.data.declaration import (
     LoggedModel,
     ModelsByStep,
@@ -22,8 +23,10 @@ from confsens.data.declaration import (
 from confsens.data.endings import (
     Records,
     check_event_data,
+    check_late_censoring,
     check_planned_censoring,
     check_termination,
+    check_wide_censoring,
     is_constant_within_episodes,
     remove_ended_decisions,
     resolve_return_type,
@@ -53,6 +56,7 @@ from confsens.data.sample import (
     read_sampling_weights,
     sort_episodes,
 )
+from confsens.data.trials import check_trial_clusters
 from confsens.errors import DataError, LimitError
 from confsens.formula.frames import (
     build_long_timeline,
@@ -85,20 +89,25 @@ def preprocess_data(
 ) -> FormulaContext:
     """Validate the data, and select and sort the episodes."""
     records = _build_records(frame, propensity, outcome, censoring, settings)
+    check_trial_clusters(frame, settings)
     # These episodes are dropped first, so that their values are not validated.
     has_zero_weight = find_zero_weight_episodes(records.history, settings.weights)
     if has_zero_weight.any():
         records = drop_episodes(records, has_zero_weight, "has a weight of 0")
     check_planned_censoring(records)
+    check_late_censoring(records)
     if records.specs[0].is_event:
         check_event_data(records)
         records = _apply_horizon(records, remove_ended_decisions(records))
     check_termination(records)
 
     sample, reason = _build_sample(records), "has a missing value"
+    if settings.missing == "raise":  # first, since the later outcomes are missing too
+        check_wide_censoring(sample)
     sample = drop_episodes(sample, find_incomplete_episodes(sample), reason)
     if settings.missing == "drop":
         sample = drop_episodes(sample, find_missing_terms(sample), reason)
+        check_wide_censoring(sample)
     # Validate before sorting, so that an error names the first invalid row.
     read_sampling_weights(sample.history, settings.weights)
 
@@ -158,7 +167,9 @@ def _build_records(
     n_long_steps = timeline.n_steps if timeline.is_long else None
     specs = declare_steps(frame, propensity, outcome, censoring, settings, n_long_steps)
     history = History(frame, timeline, settings.episode)
-    if not timeline.is_long and len(specs) > 1:
+    if settings.decisions is not None:
+        history = mark_decisions(history, specs, settings)
+    elif not timeline.is_long and len(specs) > 1:
         masks = [~is_missing(history.get_column(spec.action)) for spec in specs]
         history = replace(history, timeline=build_wide_timeline(masks))
     return Records(history, specs, settings)
@@ -220,9 +231,15 @@ def assemble_outcome(context: FormulaContext) -> Outcome:
         for censoring in step.censoring.values():
             episodes = np.arange(len(is_complete))[step.rows][censoring.rows]
             is_complete[episodes[censoring.is_censored]] = False
+    propensities = _list_decision_specs(context, steps)
     propensity_designs, logged_propensities = _build_inputs(
-        context, steps, [spec.propensity for spec in specs], None
+        context, steps, propensities, None
     )
+    logged_propensities |= {
+        t: _build_certain_propensities(steps[t].actions)
+        for t, spec in enumerate(propensities)
+        if spec is None
+    }
     censoring_inputs = [_build_inputs(context, steps, models[s], s) for s in Stage]
     data = EpisodeData(
         steps,
@@ -247,9 +264,27 @@ def list_propensity_specs(
 ) -> list[PropensitySpec | None]:
     """Return each step's propensity model, or None where there is no decision."""
     return [
-        None if t and data.is_point_treatment else spec.propensity
-        for t, spec in enumerate(context.specs)
+        None if t and data.is_point_treatment else spec
+        for t, spec in enumerate(_list_decision_specs(context, data.steps))
     ]
+
+
+def _list_decision_specs(
+    context: FormulaContext, steps: Sequence[Step]
+) -> list[PropensitySpec | None]:
+    return [
+        spec.propensity if step.decision_count else None
+        for spec, step in zip(context.specs, steps, strict=True)
+    ]
+
+
+def require_decisions(context: FormulaContext, step: int) -> None:
+    """Raise DataError if `step` has no decision, and so no propensity model."""
+    if not context.find_decisions(step).any():
+        raise DataError(
+            f"decisions={context.settings.decisions!r} matches no row at step "
+            f"{step + 1}, so it has no propensity model. Choose another step."
+        )
 
 
 def find_propensity_group(
@@ -259,6 +294,7 @@ def find_propensity_group(
     for spec, steps in group_propensity_specs(list_propensity_specs(context, data)):
         if step in steps:
             return spec, steps
+    require_decisions(context, step)
     raise DataError(
         f"No episode ever changes its action, so step {step + 1} has no decision. Use"
         " step=1."
@@ -273,9 +309,13 @@ def list_censoring_specs(
     if stage != Stage.COMPETING:
         models = [
             (spec.planned_model if stage.is_planned else spec.censoring)
-            if spec.censors_after == stage.follows_outcome
+            if (
+                context.has_late_censoring(t)
+                if stage.follows_outcome
+                else not spec.censors_after
+            )
             else None
-            for spec in specs
+            for t, spec in enumerate(specs)
         ]
         return [*models[:-1], None] if stage.follows_outcome else models
     if not context.settings.is_direct or specs[0].outcome.duration:
@@ -330,7 +370,8 @@ def _build_steps(
             regressors = slice_regressors(pooled, slice(start, start + len(actions)))
         start += len(actions)
         rows = context.timeline.get_episodes(t)
-        steps.append(Step(rows, actions, regressors, censoring))
+        decision_rows = context.get_decision_index(t)
+        steps.append(Step(rows, actions, regressors, censoring, decision_rows))
     return tuple(steps)
 
 
@@ -376,9 +417,12 @@ def _build_inputs(
     for spec, shared in group_propensity_specs(specs):
         if isinstance(spec.model, LoggedModel):
             (t,) = shared
-            view = context.history.build_view([t])
-            _, codes = steps[t].get_response(stage)
+            index, codes = steps[t].get_response(stage)
+            rows = context.timeline.get_decision_rows(t)[index]
+            view = HistoryView(context.history, ((t, rows),))
             logged[t] = _read_logged_propensities(view, spec.model, codes, labels)
+            if stage is None:
+                logged[t] = steps[t].expand_propensities(logged[t])
             continue
         formula, unwhitener = resolve_propensity_formula(context, spec, shared), None
         if spec.estimator is None:
@@ -441,13 +485,18 @@ def _read_probabilities(view: HistoryView, name: Hashable) -> FloatArray:
     return np.minimum(values, 1.0)
 
 
+def _build_certain_propensities(actions: IntArray) -> Propensities:
+    by_action = {int(a): 1.0 * (actions == a) for a in np.unique(actions)}
+    return Propensities(np.ones(len(actions)), by_action)
+
+
 def _collapse_constant_actions(data: EpisodeData) -> EpisodeData:
     """Give the later actions a propensity of 1 if they all repeat the first.
 
     Otherwise the propensity of the one decision would enter the weights at every step.
     """
     first, *later = data.steps
-    if not later or len(first.actions) < data.n_episodes or not np.ptp(first.actions):
+    if not later or first.decision_count < data.n_episodes or not np.ptp(first.actions):
         return data
     if not all(
         np.array_equal(step.actions, first.actions[step.rows]) for step in later
@@ -461,10 +510,7 @@ def _collapse_constant_actions(data: EpisodeData) -> EpisodeData:
         if 0 in model.steps
     )
     known = {
-        t: Propensities(
-            np.ones(len(step.actions)),
-            {int(a): 1.0 * (step.actions == a) for a in np.unique(step.actions)},
-        )
+        t: _build_certain_propensities(step.actions)
         for t, step in enumerate(later, start=1)
     }
     return replace(

@@ -188,6 +188,10 @@ class Condition:
             view, step = replace(view, transform_state={}), view.step
             checker.check_references(self.subject, list_references(parsed, step), step)
             is_true = parsed.evaluate_condition(view, self.subject)
+            if context.settings.decisions is not None and not (
+                view.find_missing_rows(parsed.references).any()
+            ):
+                view = replace(view, required_mask=None)
             if len(context.specs) > 1 and view.required_mask is None:
                 check_row_wise(parsed, view)  # x.median() would differ between steps
             return is_true
@@ -330,7 +334,8 @@ def allow_grace_period(
 
     The grace period starts with the decision at which `condition` first holds, and
     continues even if the condition stops holding. Its decisions are left as observed.
-    If none of them was `action`, the next decision is set to `action`.
+    If none of them was `action`, the next decision is set to `action`. With
+    `decisions=` in the model, the other rows are neither tested nor counted.
 
     Parameters
     ----------
@@ -454,6 +459,8 @@ class GracePeriodTracker:
         """Add the decision at `step` to the state of the selected episodes."""
         context, episodes = self._context, self._context.timeline.get_episodes(step)
         is_selected = is_selected[episodes]
+        self._is_taken_earlier[episodes] |= is_selected & self._is_taken[episodes]
+        is_selected = is_selected & context.find_decisions(step)[episodes]
         has_held = self._decision_counts[episodes] > 0
         if evaluate := self._conditions[min(step, len(self._conditions) - 1)]:
             mask = is_selected & ~has_held & (not self._allows_missing)
@@ -464,7 +471,6 @@ class GracePeriodTracker:
         is_active = is_selected & has_held
         is_action = context.actions[step] == self._action_code
         self._decision_counts[episodes] += is_active
-        self._is_taken_earlier[episodes] |= is_active & self._is_taken[episodes]
         self._is_taken[episodes] |= is_active & is_action
 
 

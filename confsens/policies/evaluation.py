@@ -15,6 +15,7 @@ from confsens.arrays import BoolArray
 from confsens.data.context import FormulaContext
 from confsens.data.episodes import (
     MAX_UNSUPPORTED,
+    OBSERVED_STEP,
     EvaluatedPolicy,
     LearningFolds,
     Probability,
@@ -100,7 +101,16 @@ def evaluate_policy(policy: Policy, context: FormulaContext) -> EvaluatedPolicy:
     """Evaluate a policy at every step."""
     history = replace(context.history)  # so the model does not keep its running sums
     evaluate = policy.build_evaluator(replace(context, history=history))
-    return tuple(evaluate(history.build_view([t])) for t in range(len(context.specs)))
+
+    def evaluate_step(step: int) -> StepPolicy:
+        view = history.build_view([step])
+        if isinstance(context.get_decision_index(step), slice):
+            return evaluate(view)
+        mask = context.find_decisions(step)
+        branches = [(evaluate, mask), (lambda _: OBSERVED_STEP, ~mask)]
+        return combine_branches(branches, view)
+
+    return tuple(map(evaluate_step, range(len(context.specs))))
 
 
 def attach_stacked_rules(

@@ -16,14 +16,13 @@ import numpy as np
 import pandas as pd
 
 from confsens.arrays import FloatArray
-from confsens.data.context import FormulaContext
+from confsens.data.context import FormulaContext, cross_terms
 from confsens.data.episodes import find_states
 from confsens.data.regressors import Regressors
 from confsens.errors import ConfsensError
 from confsens.formula.history import ColumnReference, History, broadcast_to_rows
 from confsens.formula.parsing import (
     Expression,
-    Formula,
     list_references,
     normalize_source,
     parse_expression,
@@ -90,7 +89,7 @@ def add_policy_terms(
         name: parse_expression(f"Q({name!r})", frame, {}, False) for name in columns
     }
     specs = [
-        replace(spec, outcome=_cross_terms(spec.outcome, map(factors.get, names)))
+        replace(spec, outcome=cross_terms(spec.outcome, map(factors.get, names)))
         for spec, names in zip(context.specs, names_by_step, strict=True)
     ]
     extended = replace(
@@ -165,15 +164,6 @@ def _merge_categories(
     if codes := [terms[each] for each in categorical]:
         cells = codes[0].groupby(codes, sort=False).ngroup()
         yield ", ".join(each.text for each in categorical), cells.astype("category")
-
-
-def _cross_terms(formula: Formula, factors: Iterable[Any]) -> Formula:
-    products = [
-        (*term, factor)
-        for factor in dict.fromkeys(factors)
-        for term in ((), *formula.terms)
-    ]
-    return replace(formula, terms=(*formula.terms, *products))
 
 
 def _list_inputs(policy: Policy, step: int, history: History) -> Iterator[_Input]:
