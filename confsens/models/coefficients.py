@@ -72,7 +72,16 @@ def build_drop_out_data(
     With `Surv` they are short, so that an odds ratio is nearly a hazard ratio.
     """
     if (follow_up := fits.data.follow_up) is None or not fits.data.has_durations:
-        (stage,) = (s for s in fits.steps[steps[0]].censoring if s.is_drop_out)
+        # Censoring before and after the outcome has the same terms: use the larger.
+        stage = max(
+            (s for s in fits.steps[steps[0]].censoring if s.is_drop_out),
+            key=lambda s: sum(
+                fits.steps[t].find_censored(s).sum()
+                for t in steps
+                if s in fits.steps[t].censoring
+            ),
+        )
+        steps = [t for t in steps if stage in fits.steps[t].censoring]
         data = build_propensity_data(context, fits, formula, steps, stage, False)
         sizes = [fits.steps[t].find_reached(stage).sum() for t in steps]
     else:
@@ -281,8 +290,9 @@ def fit_with_statsmodels(context: FormulaContext, fits: NuisanceFits, step: int)
     is_binary, is_weighted = len(data.classes) == 2, bool(np.ptp(data.weights) > 0)
     exog = _build_exog(data, step, is_weighted)
 
-    order = np.argsort(data.view.rows, kind="stable")
-    exog = exog.take(order).set_axis(context.history.frame.index[data.view.rows[order]])
+    rows = data.view.rows[data.rows]
+    order = np.argsort(rows, kind="stable")
+    exog = exog.take(order).set_axis(context.history.frame.index[rows[order]])
     endog = pd.Series(data.class_codes[order], exog.index, name=str(spec.column))
     options: dict[str, Any] = {"cov_type": "HC0"} if is_weighted else {}
     if fits.data.clusters is not None:

@@ -145,8 +145,10 @@ class NuisanceFits:
         )
 
     def get_probabilities(self, stage: Stage | None) -> Mapping[int, Propensities]:
-        """Return the fits of the censoring at `stage`, or of the actions."""
-        return self.propensities if stage is None else self.stage_censoring[stage]
+        """Return the fits of the censoring at `stage`, or of the decisions."""
+        if stage is not None:
+            return self.stage_censoring[stage]
+        return {t: each.at_decisions or each for t, each in self.propensities.items()}
 
     @cached_property
     def has_alternative(self) -> list[BoolArray]:
@@ -281,6 +283,9 @@ def _fit_model(
         by_step.append(Propensities(taken[start:stop], by_action))
     if len(by_step) > 1:
         by_step = list(map(_remove_absent_actions, by_step, codes, strict=True))
+    if model.stage is None:
+        pairs = zip(model.steps, by_step, strict=True)
+        by_step = [fits.steps[t].expand_propensities(each) for t, each in pairs]
     return dict(zip(model.steps, by_step, strict=True))
 
 
@@ -450,10 +455,11 @@ def find_rows_beyond_range(
             continue
         if model.unwhitener is not None:
             columns = model.unwhitener @ columns
-        ends = np.cumsum([len(data.steps[t].actions) for t in model.steps])
+        ends = np.cumsum([data.steps[t].decision_count for t in model.steps])
         for t, part in zip(model.steps, np.hsplit(columns, ends[:-1]), strict=True):
-            by_action = propensities[t].by_action or {}
-            for action, is_beyond in _find_empty_tails(data, t, part, by_action):
+            by_action = (propensities[t].at_decisions or propensities[t]).by_action
+            for action, mask in _find_empty_tails(data, t, part, by_action or {}):
+                is_beyond = data.steps[t].expand_decisions(mask, False)
                 masks[t, action] = masks.get((t, action), False) | is_beyond
     return masks
 
@@ -465,13 +471,13 @@ def _find_empty_tails(
 
     If it is expected c times in the tail, it is absent with probability e^−c.
     """
-    step = data.steps[t]
+    (episodes,), (taken,) = read_responses(data, [t], None)
     test_count = 2 * len(columns) * len(by_action) * len(data.steps)
     limit = MIN_EXPECTED_COUNT + math.log(test_count or 1)
-    weights = data.weights[step.rows]
-    units = None if data.clusters is None else data.clusters[step.rows]
-    actions = np.flatnonzero(np.bincount(step.actions)).tolist()
-    action_rows = [np.flatnonzero(step.actions == action) for action in actions]
+    weights = data.weights[episodes]
+    units = None if data.clusters is None else data.clusters[episodes]
+    actions = np.flatnonzero(np.bincount(taken)).tolist()
+    action_rows = [np.flatnonzero(taken == action) for action in actions]
     # The largest weight is one episode, and a cluster counts at most once.
     scaled = weights / np.array([[weights[rows].max()] for rows in action_rows])
     counts = scaled * [by_action[action] for action in actions]
@@ -486,7 +492,7 @@ def _find_empty_tails(
             if expected.sum() > limit and _ends_abruptly(
                 values[~is_beyond],
                 counts[index, ~is_beyond],
-                (scaled[index] * (step.actions == action))[~is_beyond],
+                (scaled[index] * (taken == action))[~is_beyond],
             ):
                 yield action, is_beyond
 

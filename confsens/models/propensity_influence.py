@@ -82,9 +82,13 @@ class PropensityInfluence:
                 term = propensity * (fits.target_masks[action] | (actions == action))
                 by_action[0, action] = by_action.get((0, action), 0.0) - scaled * term
         influence = np.zeros((batch, fits.n_episodes))
+        taken = {
+            t: take_rows(values, fits.steps[t].decision_rows)
+            for t, values in gradient.taken.items()
+        }
         for model in self._models:
             if model.stage is None:
-                model.add_influence(influence, gradient.taken, by_action, split)
+                model.add_influence(influence, taken, by_action, split)
             else:
                 reached = {
                     t: take_rows(values, fits.steps[t].get_response(stage)[0])
