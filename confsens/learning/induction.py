@@ -24,7 +24,14 @@ from confsens.learning.objective import (
 from confsens.learning.occupancy import Occupancy
 from confsens.learning.policy import FOLDS, get_training_folds
 from confsens.learning.rule_fitting import Decisions, Learner, RuleFit
-from confsens.learning.rules import DEFER, Rule, build_step_policy
+from confsens.learning.rules import (
+    DEFER,
+    Rule,
+    TreeRule,
+    build_step_policy,
+    split_actions,
+)
+from confsens.learning.tree import Leaf
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet
 
@@ -89,6 +96,8 @@ def _induct_backward(
     fits: list[list[RuleFit]] = [[] for _ in decisions]
     for t in reversed(range(len(decisions))):
         weights = decisions[t].weights
+        if not len(weights):  # no row of this step holds a decision
+            rules[t] = [WeightedRule(TreeRule(Leaf(DEFER)), weights)] * (FOLDS + 1)
         for fit in _fit_step(objective, learner, decisions[t], t, folds, later):
             rules[t].append(WeightedRule(fit.constrain_rule(budget, weights), weights))
             if budget:  # otherwise no fit is repeated, and its scores can be freed
@@ -106,6 +115,8 @@ def _induct_backward(
             previous = rules[t - 1][index].rule
             actions = previous.predict_actions(decisions[t - 1].features)
             occupancy = occupancy.advance_step(actions)
+            if not fits[t]:
+                continue
             initial = rules[t][index].rule
             rules[t][index] = _refit_rule(fits[t][index], initial, budget, occupancy)
     return rules
@@ -121,6 +132,8 @@ def _fit_step(
 ) -> Iterator[RuleFit]:
     """Score each rule under its own later rules, so no test fold leaks back."""
     masks, sign = get_training_folds(), objective.sign
+    if not len(decisions.weights):
+        return
     if learner.method == "q":
         for index, fold_set in enumerate(folds.by_q_rule):
             scores = sign * objective.compute_fitted_values(
@@ -147,14 +160,14 @@ def _apply_rule(
 ) -> StepPolicy:
     """Return `rule` as a later step of the policies that the earlier steps score."""
     fits = objective.fits
-    policy = build_step_policy(rule.predict_actions(decisions.features))
+    actions = rule.predict_actions(decisions.features)
+    policy = build_step_policy(fits.steps[step].expand_decisions(actions, DEFER))
     scale = np.minimum(objective.max_later_ratio / fits.inverse_propensities[step], 1)
     policy = replace(policy, action_scale=scale)
     if decisions.stacked_features is None:
         return policy
     actions = rule.predict_actions(decisions.stacked_features)
-    starts = fits.transitions.starts
-    by_step = np.split(actions, starts[2:-1] - starts[1])
+    by_step = split_actions(fits.steps[1:], actions)
     stacked_rule = stack_rule(fits.transitions, list(map(build_step_policy, by_step)))
     return replace(policy, stacked_rule=stacked_rule)
 

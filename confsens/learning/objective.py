@@ -16,6 +16,7 @@ from confsens.data.episodes import (
     Outcome,
     StepPolicy,
     stack_rule,
+    stack_stage_rows,
 )
 from confsens.estimators.backward_pass import (
     BackwardPass,
@@ -34,7 +35,7 @@ from confsens.estimators.weights import (
     truncate_weights,
 )
 from confsens.learning.budget import Budget, compute_excess, compute_shares
-from confsens.learning.rules import DEFER, build_step_policy
+from confsens.learning.rules import DEFER, build_step_policy, split_actions
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext, FoldSet
 from confsens.models.regressions import LinearModel
@@ -258,7 +259,12 @@ class Objective:
         before = Weights(fits, (OBSERVED_STEP,) * self.costs.n_steps).before
         for steps in self.step_groups:
             weights = np.concatenate(
-                [fits.weights[fits.steps[t].rows] * before[t] for t in steps]
+                [
+                    fits.weights[fits.steps[t].rows]
+                    * before[t]
+                    * fits.steps[t].has_decision
+                    for t in steps
+                ]
             )
             taken = np.concatenate([fits.steps[t].actions for t in steps])
             shares.append(compute_shares(self.budget, taken, taken, weights))
@@ -300,7 +306,7 @@ class Objective:
             # A late step may have too few decisions to show every action.
             for row, option in zip(is_supported, self.get_options(step), strict=True):
                 row |= option != DEFER and is_unsampled_action(self.fits, step, option)
-        return is_supported
+        return take_rows(is_supported, self.fits.steps[step].decision_rows)
 
     def compute_scores(
         self, folds: FoldSet, step: int, later: LaterSteps
@@ -308,7 +314,8 @@ class Objective:
         """Return (options, decisions) doubly robust scores under the `later` policy."""
         policies = self._build_policies(step, later.policy)
         results = self._run_passes(folds, policies, PassOptions(first_step=step), later)
-        return np.array([values[-1] for values in results])
+        scores = np.array([values[-1] for values in results])
+        return take_rows(scores, self.fits.steps[step].decision_rows)
 
     def compute_fitted_values(
         self, folds: FoldSet, step: int, later: LaterSteps
@@ -324,7 +331,7 @@ class Objective:
             taken = np.searchsorted(self.fits.observed_actions[step], actions)
             deferred = results[taken, 0, range(len(taken))]
             values = np.vstack([deferred + self.costs.get_reward(DEFER, step), values])
-        return values
+        return take_rows(values, self.fits.steps[step].decision_rows)
 
     def prepend_step(
         self,
@@ -367,9 +374,10 @@ class Objective:
     def _build_policies(
         self, step: int, later: EvaluatedPolicy
     ) -> list[EvaluatedPolicy]:
+        build_policy = self.fits.steps[step].build_constant_policy
         return [
             (OBSERVED_STEP,) * step
-            + (OBSERVED_STEP if option == DEFER else StepPolicy({option: 1.0}), *later)
+            + (OBSERVED_STEP if option == DEFER else build_policy(option), *later)
             for option in self.get_options(step)
         ]
 
@@ -463,7 +471,7 @@ def evaluate_options(
     """Score each option, if the stacked decisions after it are `actions`."""
     fits, outcome, options = fold.fits, objective.outcome, objective.get_options(0)
     counts = [len(taken) for taken in objective.costs.taken]
-    by_step = np.split(actions, np.cumsum(counts)[:-1])
+    by_step = split_actions(fits.steps[: len(counts)], actions)
     policy = _build_policy(fits, by_step)
     steps = _score_steps(fold, outcome, policy, options, use_residuals)[: len(counts)]
     # Costs and the allowance for confounding are known once the option is chosen.
@@ -499,7 +507,10 @@ def evaluate_options(
     )
     noise = np.repeat([step.noise for step in steps], counts)
     scores *= objective.sign
-    return OptionValues(scores, noise, float(objective.sign * value))
+    rows = stack_stage_rows(fits.steps[: len(counts)], None)
+    return OptionValues(
+        take_rows(scores, rows), noise[rows], float(objective.sign * value)
+    )
 
 
 def _build_policy(fits: NuisanceFits, by_step: list[IntArray]) -> EvaluatedPolicy:

@@ -68,18 +68,22 @@ class Occupancy:
         of any `others`.
         """
         recorded, target = self._get_step_weights()
+        data = self.fits.steps[self.step]
         if not self.step or not recorded.any():
-            return recorded
-        margins = [*(other - DEFER for other in others), *self._list_margins(actions)]
+            return recorded[data.decision_rows]
+        margins = [data.expand_decisions(other, DEFER) - DEFER for other in others]
+        margins += self._list_margins(data.expand_decisions(actions, DEFER))
         raked = _rake_weights(recorded, target, margins)
         # One pseudo-observation of the recorded histories, so that no state is free.
         size = compute_effective_size(target)
-        return (size * raked + recorded * target.sum() / recorded.sum()) / (size + 1)
+        weights = (size * raked + recorded * target.sum() / recorded.sum()) / (size + 1)
+        return weights[data.decision_rows]
 
     def advance_step(self, actions: IntArray) -> Self:
         """Return the distribution at the next step, if this one takes `actions`."""
         fits, step = self.fits, self.step
         recorded, target = self._get_step_weights()
+        actions = fits.steps[step].expand_decisions(actions, DEFER)
         is_followed = actions == fits.steps[step].actions
         ratios = np.where(
             actions == DEFER, 1.0, is_followed * fits.inverse_propensities[step]
@@ -96,7 +100,7 @@ class Occupancy:
 
     def compute_stacked_weights(self, actions: IntArray) -> FloatArray:
         """Return `compute_weights` for all steps, whose stacked `actions` are given."""
-        counts = [len(step.actions) for step in self.fits.steps[: len(self.covariates)]]
+        counts = [s.decision_count for s in self.fits.steps[: len(self.covariates)]]
         *earlier, last = np.split(actions, np.cumsum(counts)[:-1])
         occupancy, by_step = self, []
         for step_actions in earlier:

@@ -1,12 +1,12 @@
 """Learned rules for one step, which map each row to an action code or `DEFER`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from confsens.arrays import FloatArray, IntArray
-from confsens.data.episodes import StepPolicy
+from confsens.data.episodes import Step, StepPolicy
 from confsens.learning.cut_search import NO_ACTION
 from confsens.learning.tree import Leaf, Tree, predict_tree
 
@@ -96,6 +96,12 @@ def build_step_policy(actions: IntArray) -> StepPolicy:
     }
     observed_probability = probabilities.pop(DEFER, 0.0)
     return StepPolicy(probabilities, observed_probability)
+
+
+def split_actions(steps: Sequence[Step], actions: IntArray) -> list[IntArray]:
+    """Split the stacked decisions' `actions` by step. The other rows get `DEFER`."""
+    parts = np.split(actions, np.cumsum([step.decision_count for step in steps])[:-1])
+    return [s.expand_decisions(x, DEFER) for s, x in zip(steps, parts, strict=True)]
 
 
 def _recode_leaves(tree: Tree, options: tuple[int, ...]) -> Tree:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from confsens import validation
-from confsens.arrays import FloatArray, IntArray
+from confsens.arrays import FloatArray, IntArray, take_rows
 from confsens.data.context import FormulaContext
 from confsens.data.declaration import expand_to_steps, list_entries
-from confsens.data.episodes import EpisodeData
+from confsens.data.episodes import EpisodeData, stack_stage_rows
 from confsens.data.features import (
     Features,
     compute_fingerprints,
@@ -34,6 +34,7 @@ from confsens.learning.policy import (
 )
 from confsens.learning.rule_fitting import Decisions, Learner, check_rule_size
 from confsens.learning.rules import DEFER
+from confsens.models.fits import read_responses
 from confsens.policies.declarations import Observed
 
 _DEFAULT_DEPTH = 2  # the greatest at which the search is exact
@@ -126,16 +127,21 @@ def _encode_keys(
 
 
 def _read_cost(entry: Any, context: FormulaContext, step: int) -> FloatArray | float:
+    """Return the cost at each row of `step`, which is 0 without a decision."""
+    is_all = isinstance(context.get_decision_index(step), slice)
+    mask = None if is_all else context.find_decisions(step)
     if not isinstance(entry, str):
         if np.ndim(entry):
             raise ConfsensError(
                 "A cost must be a number or a column name, not an array. Add the "
                 "values to the data as a column, and give its name."
             )
-        return validation.validate_number("A cost", entry)
+        cost = validation.validate_number("A cost", entry)
+        return cost if mask is None else np.where(mask, cost, 0.0)
     context.leakage_checker.check_references("cost", [(entry, step)], step)
-    values = context.history.build_view([step]).get_values(entry)
-    return convert_to_floats(values, entry, "cost column")
+    view = replace(context.history.build_view([step]), required_mask=mask)
+    costs = convert_to_floats(view.get_values(entry), entry, "cost column")
+    return costs if mask is None else np.where(mask, costs, 0.0)
 
 
 def learn_rules(
@@ -161,6 +167,8 @@ def learn_rules(
         location = f" at step {t + 1}" if len(groups) > 1 else ""
         decisions[t].check_budget(budget, shares[-1], final.weights, labels, location)
         values, action = decisions[t].features, context.specs[t].action
+        if not values.shape[1]:  # without a decision, the rule defers on every row
+            values = np.zeros((len(values), len(context.actions[t])))
         steps.append(build_step_rule(final.rule, encodings[t], values, action, labels))
         fold_rules.append(tuple(weighted.rule for weighted in by_fold))
     fingerprints = compute_fingerprints(context, formulas)
@@ -225,14 +233,17 @@ def _read_decisions(
             start, stop = transitions.starts[t : t + 2] - transitions.starts[1]
             values = np.ascontiguousarray(stacked[:, start:stop])
         data = [fits.steps[step] for step in steps]
+        episodes, taken = read_responses(fits.data, steps, None)
+        if stacked is not None:
+            stacked = take_rows(stacked, stack_stage_rows(fits.steps[1:], None))
         decisions = Decisions(
-            values,
+            take_rows(values, stack_stage_rows(data, None)),
             tuple(map(len, encoding.levels.values())),
-            np.concatenate([fits.weights[step.rows] for step in data]),
-            np.concatenate([episode_folds[step.rows] for step in data]),
+            np.concatenate([fits.weights[rows] for rows in episodes]),
+            np.concatenate([episode_folds[rows] for rows in episodes]),
             objective.get_options(t),
             np.hstack([objective.find_supported(step) for step in steps]),
-            np.concatenate([step.actions for step in data]),
+            np.concatenate(taken),
             stacked,
         )
         yield encoding, decisions
@@ -243,10 +254,11 @@ def _bin_covariates(
 ) -> Iterator[BinnedFeatures]:
     """Yield each step's distinct covariates and features, for `Occupancy`."""
     for steps, group in zip(objective.step_groups, decisions, strict=True):
-        ends = np.cumsum([len(objective.fits.steps[t].actions) for t in steps])
+        ends = np.cumsum([objective.fits.steps[t].decision_count for t in steps])
         by_step = np.split(group.features, ends[:-1], axis=1)
         for t, features in zip(steps, by_step, strict=True):
             encoding, covariates = read_covariates(context, t)
+            features = objective.fits.steps[t].expand_decisions(features, 0)
             values = np.vstack([covariates, features])
             is_categorical = np.append(encoding.is_categorical, group.is_categorical)
             distinct = [*{row.tobytes(): i for i, row in enumerate(values)}.values()]
@@ -257,7 +269,10 @@ def check_rules(
     context: FormulaContext, objective: Objective, rules: LearnedRules
 ) -> Iterator[Finding]:
     """Report where positivity restricted the rules, and what their scores include."""
-    for steps in objective.step_groups:
+    for group in objective.step_groups:
+        steps = [t for t in group if objective.fits.steps[t].decision_count]
+        if not steps:
+            continue
         by_step = [1 - objective.find_supported(t).mean(axis=1) for t in steps]
         worst = int(np.argmax([fractions.max() for fractions in by_step]))
         t, fractions = steps[worst], by_step[worst]
