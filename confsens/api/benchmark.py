@@ -23,7 +23,7 @@ from confsens.arrays import FloatArray
 from confsens.data.context import resolve_propensity_formula
 from confsens.data.covariates import find_factors, split_design
 from confsens.data.follow_up import Ending
-from confsens.data.preprocessing import find_propensity_group
+from confsens.data.preprocessing import find_propensity_group, require_decisions
 from confsens.diagnostics.benchmarks import (
     Covariate,
     estimate_log_gammas,
@@ -398,6 +398,7 @@ def _resolve_formula(
     """Return the formula to fit, and the steps that share the fit."""
     context = model.context
     if declared is not None:
+        require_decisions(context, step)
         formula = context.parse_right_sides("formula", declared)[step]
         return context.restrict_formula(formula, step), [step]
     spec, steps = find_propensity_group(context, model.fits.data, step)

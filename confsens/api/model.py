@@ -557,7 +557,9 @@ def _build_action_frame(
     step_count = timeline.n_steps if is_wide else 1
     table = np.full((step_count, len(columns), len(frame)), np.nan)
     for t, values in enumerate(by_step):
-        table[t if is_wide else 0][:, timeline.get_decision_rows(t)] = values
+        index = context.get_decision_index(t)
+        rows = timeline.get_decision_rows(t)[index]
+        table[t if is_wide else 0][:, rows] = values[:, index]
     if is_wide:
         columns = pd.MultiIndex.from_product(
             [range(1, step_count + 1), columns], names=["step", "action"]

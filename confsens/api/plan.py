@@ -384,7 +384,7 @@ def _find_action_pair(
 def _require_first_propensities(model: DecisionModel, argument: str) -> None:
     """Raise unless every episode has a first decision, with all its propensities."""
     fits = model.fits
-    if count := fits.n_episodes - len(fits.steps[0].actions):
+    if count := fits.n_episodes - fits.steps[0].decision_count:
         raise DataError(
             f"{argument} refers to the first decision, but {count:,} of the episodes "
             "have no action at step 1. Leave those out of the data."

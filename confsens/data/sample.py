@@ -183,6 +183,17 @@ def _build_missing_error(
     remedy, hint = "Fill", ""
     if is_reward and not spec.outcome.duration:
         remedy = "Model drop-out with censoring=, fill"
+    if (
+        history.timeline.is_long
+        and not sample.find_decisions(step)[is_incomplete.argmax()]
+    ):
+        hint = " A row without a decision needs it too: carry the last value forward."
+    elif (
+        history.timeline.is_long
+        and name == spec.action
+        and sample.settings.decisions is None
+    ):
+        hint = " If such rows hold no decision, mark those that do with decisions=."
     if isinstance(value := history.frame[name].iloc[row], str) and value.strip():
         hint = " If it is a label, make the column a categorical."
     return DataError(

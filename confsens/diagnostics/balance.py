@@ -440,7 +440,7 @@ def _find_shown_decisions(
     fits: NuisanceFits, policies: Collection[EvaluatedPolicy]
 ) -> list[BoolArray]:
     """Mark reached decisions, except later ones that follow a policy with certainty."""
-    masks = [np.full(len(step.actions), t == 0) for t, step in enumerate(fits.steps)]
+    masks = [step.has_decision & (t == 0) for t, step in enumerate(fits.steps)]
     for weights in (Weights(fits, policy) for policy in policies):
         for t in weights.steps[1:]:
             is_open = fits.has_alternative[t] | (weights.ratios[t] == 0)

@@ -433,8 +433,10 @@ def _get_propensity_columns(
     for model in fits.data.propensity_designs:
         if step in model.steps and model.design is not excluded:
             earlier_steps = model.steps[: model.steps.index(step)]
-            offset = sum(len(fits.steps[t].actions) for t in earlier_steps)
-            return model.design.dense.take(rows + offset, axis=1)
+            start = sum(fits.steps[t].decision_count for t in earlier_steps)
+            data = fits.steps[step]
+            columns = model.design.dense[:, start : start + data.decision_count]
+            return data.expand_decisions(columns, 0).take(rows, axis=1)
     return np.zeros((0, len(rows)))
 
 

@@ -9,7 +9,7 @@ from confsens.arrays import FloatArray
 from confsens.data.context import FormulaContext
 from confsens.data.declaration import find_outcome_columns
 from confsens.data.endings import evaluate_optional_response
-from confsens.data.episodes import OBSERVED_STEP, Outcome, StepPolicy, build_outcome
+from confsens.data.episodes import OBSERVED_STEP, Outcome, build_outcome
 from confsens.errors import DataError, FormulaError
 from confsens.estimators.weights import truncate_weights
 from confsens.formula.frames import convert_to_floats
@@ -39,13 +39,16 @@ def estimate_control_strength(
 
     Each action at `step` is compared with the most frequent one, by joint limits.
     """
-    actions = fits.steps[step].actions
-    reference = int(np.bincount(actions).argmax())
+    data = fits.steps[step]
+    counts = np.bincount(data.get_response(None)[1], minlength=1)
+    reference = int(counts.argmax())
     fits = replace(fits, data=replace(fits.data, follow_up=None, transitions=None))
     outcome = _build_control_outcome(context, fits, name, step)
     policies = {
-        a: truncate_weights(fits, (*[OBSERVED_STEP] * step, StepPolicy({a: 1.0})))
-        for a in fits.observed_actions[step]
+        a: truncate_weights(
+            fits, (*[OBSERVED_STEP] * step, data.build_constant_policy(a))
+        )
+        for a in np.flatnonzero(counts).tolist()
     }
     contrasts = [
         (p, policies[reference]) for a, p in policies.items() if a != reference
@@ -101,7 +104,7 @@ def _read_control(context: FormulaContext, name: Hashable, step: int) -> FloatAr
     expression = parse_expression(
         quote_column(name), history.frame, {}, history.timeline.is_long
     )
-    is_deciding = context.timeline.get_decision_mask(step)
+    is_deciding = context.find_decisions(step)
     values = evaluate_optional_response(history, expression, step)
     is_unexplained = ~np.isfinite(values) & is_deciding
     is_unexplained &= ~(context.find_censored(step) & np.isnan(values))

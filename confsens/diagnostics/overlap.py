@@ -278,7 +278,7 @@ def _measure_step(
     factor = 1.0 if t else weights.first_factor
     return StepOverlap(
         step=t + 1,
-        decisions=len(reach),
+        decisions=fits.steps[t].decision_count,
         followers=int(np.count_nonzero(after != 0)),
         ess=compute_effective_size(after * fits.weights),
         mean_weight=float(fits.compute_mean(after)),

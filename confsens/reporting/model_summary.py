@@ -95,6 +95,8 @@ def _build_fit_blocks(
     """Return the coefficients and notes of the model that `steps` share."""
     title = _TITLES[stage]
     response = title.lower() if spec.column is None else str(spec.column)
+    if stage is not None and stage.follows_outcome and spec.column is not None:
+        title += " after the outcome"
     if len(context.specs) > 1:
         title += f", {format_steps(steps)}"
     if spec.estimator is not None:

@@ -150,7 +150,8 @@ def describe_data(context: FormulaContext, fits: NuisanceFits) -> str:
     data, settings = fits.data, context.settings
     parts = [format_count(fits.n_episodes, "episode")]
     if len(fits.steps) > 1:
-        parts.append(f"{data.n_decisions:,} decisions over {len(fits.steps)} steps")
+        count = sum(step.decision_count for step in data.steps)
+        parts.append(f"{count:,} decisions over {len(fits.steps)} steps")
     parts.append(f"actions {format_items(context.action_labels)}")
     if data.clusters is not None:
         clusters = format_count(int(data.clusters.max()) + 1, "cluster")
