@@ -131,10 +131,9 @@ def test_a_missing_action_is_the_one_in_force(visits, outcome):
         np.testing.assert_allclose(table, expected, 1e-6)
 
 
-@pytest.fixture(scope="module")
-def panel():
+def simulate_panel(n):
     """Three steps, at which treatment lasts only for that step."""
-    rng, n = np.random.default_rng(0), 600
+    rng = np.random.default_rng(0)
     data = pd.DataFrame({"id": np.repeat(range(n), 3), "t": np.tile([1, 2, 3], n)})
     x, is_visit = rng.normal(size=3 * n), rng.random(3 * n) < 0.6
     action = 1.0 * (rng.random(3 * n) < expit(0.5 * x))
@@ -142,6 +141,11 @@ def panel():
     return data.assign(
         x=x, visit=is_visit, a=np.where(is_visit, action, np.nan), y=reward
     )
+
+
+@pytest.fixture(scope="module")
+def panel():
+    return simulate_panel(600)
 
 
 def build_panel_model(data, outcome="y ~ x", **options):
@@ -192,7 +196,8 @@ def test_rules_are_learned_on_decisions_only(panel, method, stationary):
 
 
 @pytest.mark.slow
-def test_budget_is_a_share_of_the_decisions(panel):
+def test_budget_is_a_share_of_the_decisions():
+    panel = simulate_panel(6000)  # a later step's share is estimated with weights
     # Everyone gains. With the other rows in its denominator, the share would be 1/3.
     data = panel.assign(y=panel.a.fillna(0) * (10 + panel.x))
     policy = cs.learn_policy(
