@@ -61,12 +61,20 @@ def compute_population_bounds(population, table, options):
     return bounds
 
 
-def build_scenario(name, population, n, gamma=(1, 2), model_options=None, **options):
+def build_scenario(
+    name,
+    population,
+    n,
+    gamma=(1, 2),
+    model_options=None,
+    build_model=build_event_model,
+    **options,
+):
     """Check action 1's curve at three times, and the band for all curves and times."""
 
     def run_analysis(seed):
         data = population.simulate_data(n, np.random.default_rng(seed))
-        model = build_event_model(population, data, **(model_options or {}))
+        model = build_model(population, data, **(model_options or {}))
         result = cs.estimate_risk(
             model, POLICIES, gamma=gamma, confounded="all", **options
         )

@@ -55,6 +55,7 @@ class FormulaContext(Sample):
     n_incomplete: int
     n_zero_weight: int
     has_uneven_gaps: bool
+    n_unexposed: int = 0  # never at risk after the origin
     rule_step: int | None = None
     rule_fold: int | None = None
     original: FormulaContext | None = None

@@ -70,6 +70,10 @@ class EpisodeData(Digestible):
         return self.follow_up is not None and self.follow_up.regressors is not None
 
     @property
+    def has_late_entry(self) -> bool:
+        return self.follow_up is not None and self.follow_up.entry is not None
+
+    @property
     def has_outcome_estimator(self) -> bool:
         """Whether some outcome model is a scikit-learn estimator."""
         return any(step.regressors.estimator is not None for step in self.steps)

@@ -31,6 +31,7 @@ from confsens.data.endings import (
     remove_ended_decisions,
     resolve_return_type,
 )
+from confsens.data.entry import find_unexposed_episodes
 from confsens.data.episodes import (
     MIN_EVENTS_PER_PARAMETER,
     Censoring,
@@ -108,6 +109,9 @@ def preprocess_data(
     if settings.missing == "drop":
         sample = drop_episodes(sample, find_missing_terms(sample), reason)
         check_wide_censoring(sample)
+    n_incomplete = records.timeline.n_episodes - sample.timeline.n_episodes
+    is_unexposed = find_unexposed_episodes(sample)
+    sample = drop_episodes(sample, is_unexposed, "ends by the origin or at its entry")
     # Validate before sorting, so that an error names the first invalid row.
     read_sampling_weights(sample.history, settings.weights)
 
@@ -123,7 +127,8 @@ def preprocess_data(
         sample.leakage_checker,
         weights / weights.mean(),
         *_encode_actions(history, sample.specs),
-        n_incomplete=records.timeline.n_episodes - timeline.n_episodes,
+        n_incomplete=n_incomplete,
+        n_unexposed=int(is_unexposed.sum()),
         n_zero_weight=int(has_zero_weight.sum()),
         has_uneven_gaps=timeline.is_long
         and has_uneven_gaps(timeline, read_time_values(frame, settings.time)),

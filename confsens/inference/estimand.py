@@ -128,6 +128,8 @@ class Estimand:
 
     @property
     def has_influence_function(self) -> bool:
+        if self.fits.entry and not self.fits.entry.has_influence_function:
+            return False
         return self.estimator.has_influence_function(self.fits.data) and all(
             each.has_influence_function(self.fits) for each in self.target.populations
         )
@@ -249,7 +251,7 @@ class Estimand:
     def refit_models(self, multipliers: FloatArray) -> Estimand:
         """Return the estimand with each episode's weight times its multiplier."""
         needs_propensities = any(each.actions for each in self.target.populations)
-        if self.estimator.uses_propensities or needs_propensities:
+        if self.estimator.uses_propensities or needs_propensities or self.fits.entry:
             return self.replace_fits(self.fits.refit_models(multipliers))
         return self.replace_fits(self.fits.reweight(multipliers))
 

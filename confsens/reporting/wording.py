@@ -25,6 +25,7 @@ from confsens.inference.estimate import DIFFERENCE, HAZARD_RATIO
 from confsens.inference.estimation import Estimation
 from confsens.inference.limits import BoundCurves
 from confsens.models.fits import NuisanceFits
+from confsens.reporting.entry import describe_entry
 from confsens.reporting.summary import (
     Block,
     NumberFormat,
@@ -64,13 +65,16 @@ def describe_model(
     if len(specs) > 1 and context.settings.discount != 1:
         returns += f", discounted by {context.settings.discount:g} a step"
     family = "binomial" if outcome.is_binomial else "gaussian"
+    if fits.data.has_durations:
+        family = "discrete hazard" if fits.data.has_outcome_estimator else "Cox"
     return [
         ("Data", describe_data(context, fits)),
         (
             "Return",
-            f"{returns} ({'Cox' if fits.data.has_durations else family} models)",
+            f"{returns} ({family} models)",
         ),
         *_describe_follow_up(context, fits.data.follow_up),
+        *describe_entry(context, fits),
         *describe_by_step(
             "Propensity",
             [
