@@ -4,6 +4,7 @@ import argparse
 
 from benchmarks.coverage import (
     effects,
+    entry,
     events,
     horizons,
     irregular,
@@ -20,6 +21,7 @@ TABLES = {
     **scenarios.TABLES,
     "effects": effects.SCENARIOS,
     "events": events.SCENARIOS,
+    "entry": entry.SCENARIOS,
     "horizons": horizons.SCENARIOS,
     "worst_cases": worst_cases.SCENARIOS,
 }

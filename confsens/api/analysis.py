@@ -626,6 +626,13 @@ def prepare_inputs(
 ) -> Inputs:
     """Resolve the plan's target. `evaluated` has its policies, if they are at hand."""
     model, declared, levels = plan.model, plan.target, plan.target.list_levels()
+    if model.fits.entry is not None and (levels or declared.by is not None):
+        columns = [*levels]
+        if declared.by is not None:
+            columns += [
+                *read_modifiers(model.context, declared.by, model.fits.weights)[1]
+            ]
+        model, evaluated = model._extend_entry_weights(np.array(columns, float)), None
     policies = evaluated or evaluate_policies(model, plan.policies)
     if levels:
         steps = chain.from_iterable(policies.values())

@@ -72,7 +72,9 @@ class DecisionModel:
     outcome : formula, `pooled`, `sklearn`, or a list of them by step
         The reward, and what predicts the return to go. It is fitted for each
         action, unless it names the current action. For a time to an event after one
-        decision, write ``"Surv(months, status == 1) ~ age"``.
+        decision, write ``"Surv(months, status == 1) ~ age"``, or with delayed entry
+        ``"Surv(entry, exit, status == 1) ~ age"``. There and in its censoring formula,
+        ``strata(site)`` gives each level its own baseline hazard.
     episode, time : column names, optional
         Give both for long data. Steps count from 1 within an episode, in time order.
     calendar_time : bool, default False
@@ -116,6 +118,7 @@ class DecisionModel:
         and the Cox models ignore later follow-up.
     origin : float, optional
         With `Surv`, risks are those given survival to this time; by default, time 0.
+        Episodes that end by then are left out, and times do not restart at it.
     missing : {"raise", "drop"}, default "raise"
         With "drop", episodes that lack a value in use are left out and counted.
     min_propensity : float, optional
@@ -203,7 +206,7 @@ class DecisionModel:
             horizon,
             validation.validate_flag("calendar_time", calendar_time),
             administrative,
-            None if origin is None else validation.validate_number("origin", origin),
+            None if origin is None else validation.validate_number("origin", origin, 0),
             decisions,
         )
         data = coerce_frame(data, "data (the first argument of DecisionModel)")
@@ -294,6 +297,15 @@ class DecisionModel:
             )
         outcome, model = assemble_outcome(context), copy(self)
         model._store_fits(context, replace(self.fits, data=outcome.data), outcome)
+        return model
+
+    def _extend_entry_weights(self, terms: FloatArray) -> DecisionModel:
+        """Return the model whose weights of delayed entry also depend on `terms`."""
+        data, model = self.fits.data, copy(self)
+        assert data.follow_up is not None
+        extended = replace(data, follow_up=data.follow_up.add_terms(terms))
+        fits = self.fits.weight_entries(extended).refit_models()
+        model._store_fits(self.context, fits, self.outcome)
         return model
 
     def _recalibrate_fits(self, levels: BoolArray, actions: list[int]) -> DecisionModel:

@@ -18,6 +18,7 @@ from confsens.formula.parsing import (
     Term,
     parse_expression,
     parse_formula,
+    starts_with_surv,
 )
 from confsens.formula.rewriting import capture_caller_scope, quote_column
 from confsens.validation import (
@@ -99,9 +100,10 @@ def sklearn(formula: str, estimator: Any) -> FittedModel:
         Its right-hand side defines the features, which are passed as a data frame.
     estimator : scikit-learn estimator
         A classifier with `predict_proba` for a propensity or for censoring, and a
-        regressor for an outcome. It is cloned for each fit, and every nested
-        `random_state` that is None is set from the model's seed. If it accepts NaN,
-        the features may have missing values.
+        regressor for an outcome. With `Surv`, it is a classifier of the hazard in each
+        period, and gets the further feature "period". It is cloned for each fit, and
+        every nested `random_state` that is None is set from the model's seed. If it
+        accepts NaN, the features may have missing values.
     """
     if isinstance(estimator, type) or not hasattr(estimator, "get_params"):
         raise ConfsensError(
@@ -206,7 +208,8 @@ class StepSpec:
     """The models declared for one step.
 
     A direct effect uses one of the nested `competing_models`, which grow in size. The
-    censoring that meets the condition `administrative` has the `planned_model`.
+    censoring that meets the condition `administrative` has the `planned_model`. The
+    `entry_model` is for delayed entry.
     """
 
     propensity: PropensitySpec
@@ -220,6 +223,7 @@ class StepSpec:
     is_pooled: bool = False  # of the outcome model
     administrative: Expression | None = None
     planned_model: PropensitySpec | None = None
+    entry_model: PropensitySpec | None = None
 
     @property
     def censors_after(self) -> bool:
@@ -252,12 +256,19 @@ def declare_steps(
     is_long = n_long_steps is not None
     fitted = [m for each in models.values() for m in each if isinstance(m, FittedModel)]
     scope = capture_caller_scope(model.formula for model in fitted)
+    has_durations = any(
+        isinstance(m, FittedModel) and starts_with_surv(m.formula)
+        for m in models["outcome"]
+    )
 
     @cache
     def parse_text(text: str, role: str, action: Hashable | None) -> Formula:
         has_left_side = "~" in text and bool(text.split("~")[0].strip())
         is_two_sided = role != "censoring" or has_left_side
-        formula = parse_formula(text, frame, scope, is_long, is_two_sided, action)
+        is_hazard = has_durations and role != "propensity"
+        formula = parse_formula(
+            text, frame, scope, is_long, is_two_sided, action, is_hazard
+        )
         _warn_if_intercept_removed(formula)
         return formula
 
@@ -433,6 +444,11 @@ def _declare_events(
 ) -> list[StepSpec]:
     """Mark the outcome as an event if it is one, and add its other models."""
     has_durations = any(spec.outcome.duration for spec in specs)
+    if not has_durations and settings.origin is not None:
+        raise FormulaError(
+            "origin= is for an outcome written as 'Surv(time, event) ~ ...'. Remove "
+            "it, and keep only the episodes and rows from that time on."
+        )
     if not has_durations and settings.returns != "event":
         _reject_event_arguments(specs, settings)
         return list(specs)
@@ -468,6 +484,7 @@ def _declare_events(
                 censoring=spec.censoring or (defaults[-1] if has_durations else None),
                 competing=competing,
                 competing_models=defaults if competing else (),
+                entry_model=defaults[-1] if spec.outcome.entry else None,
             )
         )
     return results
@@ -492,12 +509,8 @@ def _check_durations(specs: Sequence[StepSpec], settings: Settings) -> None:
     problems = {
         "it needs one row and one decision for each episode. For a decision at each "
         "step, put the 0/1 event on the left and pass returns='event'": len(specs) > 1,
-        "the outcome is a Cox model. Give a formula, not sklearn()": (
-            spec.estimator is not None
-        ),
-        "censoring is a Cox model of the same times. Give a formula with no left side, "
-        "such as '~ age'": censoring is not None
-        and (not spec.censors_after or censoring.estimator is not None),
+        "censoring is a hazard model of the same times. Give a formula with no left "
+        "side, such as '~ age'": censoring is not None and not spec.censors_after,
         "terminal= does not apply. Use competing= for an event that precludes the "
         "outcome": settings.terminal is not None,
         f"returns={settings.returns!r} does not apply. Remove it": (
@@ -534,7 +547,7 @@ def _declare_planned_censoring(
             )
         if action in dict(formula.list_references(0)):
             return replace(censoring)
-        terms = _merge_terms(_parse_action_term(frame, action, is_long), *formula.terms)
+        terms = _merge_terms(parse_action_term(frame, action, is_long), *formula.terms)
         return replace(censoring, formula=replace(formula, terms=terms))
 
     return [
@@ -581,12 +594,12 @@ def _list_default_censoring_models(
     The last is the default, since the weights must be valid without the outcome model.
     """
     propensity_terms = spec.propensity.formula.terms if spec.propensity.formula else ()
-    action_term = _parse_action_term(frame, spec.action, is_long)
+    action_term = parse_action_term(frame, spec.action, is_long)
     all_terms, formulas = (), []
     for added in ([action_term], spec.outcome.terms, propensity_terms):
         all_terms = _merge_terms(*all_terms, *added)
         formulas.append(
-            replace(spec.outcome, response=None, duration=None, terms=all_terms)
+            Formula(spec.outcome.text, None, all_terms, spec.outcome.has_intercept)
         )
     *smaller, full = (
         PropensitySpec(None, FittedModel(f"~ {formula.right_side}"), formula)
@@ -595,7 +608,7 @@ def _list_default_censoring_models(
     return *smaller, replace(full, optional_terms=all_terms[len(formulas[1].terms) :])
 
 
-def _parse_action_term(frame: pd.DataFrame, action: Hashable, is_long: bool) -> Term:
+def parse_action_term(frame: pd.DataFrame, action: Hashable, is_long: bool) -> Term:
     return (parse_expression(f"C({quote_column(action)})", frame, {}, is_long),)
 
 
@@ -722,6 +735,7 @@ def _get_post_decision_columns(
     """Return the columns that `step` records at or after its decision."""
     responses = {
         "the competing event": step.competing,
+        "the time of entry": step.outcome.entry,
         "the follow-up time": step.outcome.duration,
         "the outcome": step.reward,
     }

@@ -1,12 +1,16 @@
 """The times of `Surv`: their validation, and which of them are tied."""
 
+import re
+from datetime import date
+
 import numpy as np
+import pandas as pd
 
 from confsens.arrays import FloatArray, IntArray
-from confsens.data.declaration import StepSpec
 from confsens.data.endings import evaluate_response
 from confsens.errors import DataError
-from confsens.formula.history import History
+from confsens.formula.frames import convert_series_to_floats
+from confsens.formula.history import History, broadcast_to_rows
 from confsens.formula.parsing import Expression
 from confsens.validation import format_row_count
 
@@ -18,11 +22,12 @@ _MAX_INFERRED_ERROR, _MAX_INFERRED_RELATIVE_ERROR = 2.0**-12, 0.01
 _MAX_DECIMALS = 6  # float32 has about seven significant digits
 
 
-def read_durations(history: History, spec: StepSpec) -> FloatArray:
+def read_durations(history: History, expression: Expression) -> FloatArray:
     """Return the times of `Surv`. Raise DataError if one is negative or not finite."""
-    expression = spec.outcome.duration
-    assert expression is not None
-    durations = evaluate_response(history, expression, 0, is_required=True)
+    view = history.build_episode_view(0)
+    values = broadcast_to_rows(expression.evaluate(view), len(view))
+    _reject_dates(values, expression.text)
+    durations = convert_series_to_floats(values, expression.text, "time")
     if (is_invalid := ~((durations >= 0) & np.isfinite(durations))).any():
         raise DataError(
             f"The time {expression.text!r} is {durations[is_invalid][0]:g} at "
@@ -31,6 +36,22 @@ def read_durations(history: History, spec: StepSpec) -> FloatArray:
             "so it must be finite and not negative. Correct it, or remove the episode."
         )
     return durations
+
+
+def _reject_dates(values: pd.Series, name: str) -> None:
+    """Raise DataError on dates, also as text, which need a common time 0 and a unit."""
+    if values.dtype.kind in "biuf":
+        return
+    example = values.iloc[0]
+    is_text = isinstance(example, str) and re.match(r"\d+[-/.]\w+[-/.]\d+", example)
+    if is_text or isinstance(example, date):
+        parsing = "parse them with pd.to_datetime, then " if is_text else ""
+        raise DataError(
+            f"The time {name!r} must be numeric, but it holds dates"
+            f"{' as text' if is_text else ''}, such as {str(example)!r}. To convert, "
+            f"{parsing}subtract each episode's time 0 and choose a unit, as in "
+            "(end - start).dt.days."
+        )
 
 
 def rank_durations(

@@ -37,25 +37,55 @@ class Ending(IntEnum):
     CENSORED = 4
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HazardRegressors(Regressors):
+    """The design of a hazard model, which has a baseline for each of the `strata`.
+
+    Strata that depend on the action have `counterfactual_strata`. With `is_by_action`,
+    each action has its own fit.
+    """
+
+    strata: IntArray
+    stratum_count: int
+    counterfactual_strata: Mapping[int, IntArray]
+    is_by_action: bool
+
+    def list_content(self) -> list[object]:
+        return [*super().list_content(), self.strata, self.is_by_action]
+
+    def get_strata(self, action: int | None) -> IntArray:
+        return self.counterfactual_strata.get(action, self.strata)
+
+
+@dataclass(frozen=True, eq=False)
+class Entry(Digestible):
+    """Each episode's time of entry, and the rank of its first time at risk."""
+
+    times: FloatArray
+    ranks: IntArray
+    regressors: HazardRegressors  # of the model of entry
+
+
 @dataclass(frozen=True, eq=False)
 class FollowUp(Digestible):
     """Each episode's `Ending`, and the index of its time among the distinct `times`.
 
-    With `Surv`, `regressors` and `censoring_designs` are those of the Cox models.
-    The `stratified` censoring is fitted for each action, and each of `subgroups` needs
-    its own follow-up. The Cox models and the `knots` ignore times after `horizon`. A
-    requested time is tied with one of `times` within its entry of `tolerances`. The
-    default censoring models exclude `omitted_terms`. Without `Surv`, the times are the
-    steps, counted from 1.
+    With `Surv`, `regressors` and `censoring_designs` are those of the hazard models,
+    and each of `subgroups` needs its own follow-up. Those models and the `knots` ignore
+    times after `horizon`. A requested time is tied with one of `times` within its entry
+    of `tolerances`. The default censoring models exclude `omitted_terms`. Risks are
+    given survival to `origin`, and `entry` is None unless an episode enters after the
+    first time. Without `Surv`, the times are the steps, counted from 1.
     """
 
     times: FloatArray
     ranks: IntArray
     endings: IntArray
     tolerances: FloatArray
-    regressors: Regressors | None = None
-    censoring_designs: Mapping[Ending, Design] = field(default_factory=dict)
-    stratified: frozenset[Ending] = frozenset()
+    regressors: HazardRegressors | None = None
+    censoring_designs: Mapping[Ending, HazardRegressors] = field(default_factory=dict)
+    origin: float = 0.0
+    entry: Entry | None = None
     subgroups: tuple[BoolArray, ...] = ()
     horizon: float = np.inf
     omitted_terms: Mapping[Ending, tuple[Term, ...]] = field(
@@ -73,6 +103,12 @@ class FollowUp(Digestible):
     @cached_property
     def is_censored(self) -> BoolArray:
         return self.endings > Ending.COMPETING
+
+    @cached_property
+    def causes(self) -> tuple[Ending, ...]:
+        """The endings that the outcome has a hazard model for."""
+        has_competing = (self.endings == Ending.COMPETING).any()
+        return (Ending.EVENT, Ending.COMPETING)[: 1 + has_competing]
 
     @cached_property
     def is_lost(self) -> BoolArray:
@@ -93,6 +129,16 @@ class FollowUp(Digestible):
         limits = self._tie_limits[side == "left"]
         return np.searchsorted(limits, time, side)
 
+    def compute_pooled_hazard(self, is_counted: BoolArray) -> FloatArray:
+        """Return the Nelson–Aalen hazard of `is_counted`, over 0 to all of `times`."""
+        size = len(self.times)
+        changes = np.bincount(self.ranks, minlength=size)
+        if self.entry is not None:
+            changes -= np.bincount(self.entry.ranks, minlength=size + 1)[1:]
+        counts = np.bincount(self.ranks, is_counted, size)
+        increments = divide_or_zero(counts, changes[::-1].cumsum()[::-1])
+        return np.cumulative_sum(increments, include_initial=True)
+
     def get_tolerance(self, time: float) -> float:
         """Return the tolerance of the entry of `times` that is nearest to `time`."""
         return float(self.tolerances[np.abs(self.times - time).argmin()])
@@ -110,22 +156,39 @@ class FollowUp(Digestible):
         return not self.is_censored[rows][ranks == ranks.max()].any()
 
     def add_terms(self, terms: FloatArray) -> FollowUp:
-        """Append (terms, episodes) `terms` to the design of every Cox model."""
+        """Append (terms, episodes) `terms` to the design of every hazard model."""
         assert self.regressors is not None
         terms = divide_or_zero(
             terms - terms.mean(1, keepdims=True), terms.std(1)[:, None]
         )
 
         def extend_design(design: Design) -> Design:
-            return Design(np.vstack([design.dense, terms]))
+            names = [f"modifier_{k}" for k in range(len(terms)) if design.column_names]
+            return Design(
+                np.vstack([design.dense, terms]),
+                column_names=(*design.column_names, *names),
+                has_sampling_weights=design.has_sampling_weights,
+            )
 
-        by_action = self.regressors.counterfactual_designs
-        regressors = Regressors(
-            extend_design(self.regressors.design),
-            {action: extend_design(d) for action, d in by_action.items()},
+        def extend_regressors[R: Regressors](regressors: R) -> R:
+            by_action, features = regressors.counterfactual_designs, regressors.features
+            return replace(
+                regressors,
+                design=extend_design(regressors.design),
+                counterfactual_designs={
+                    action: extend_design(d) for action, d in by_action.items()
+                },
+                features=features and extend_regressors(features),
+            )
+
+        designs, entry = self.censoring_designs, self.entry
+        return replace(
+            self,
+            regressors=extend_regressors(self.regressors),
+            censoring_designs={k: extend_regressors(r) for k, r in designs.items()},
+            entry=entry
+            and replace(entry, regressors=extend_regressors(entry.regressors)),
         )
-        designs = {key: extend_design(d) for key, d in self.censoring_designs.items()}
-        return replace(self, regressors=regressors, censoring_designs=designs)
 
     def list_intervals(self, horizons: Sequence[float]) -> list[tuple[int, int, int]]:
         """Split the ranks of the times at the knots, and at increasing `horizons`.

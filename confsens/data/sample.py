@@ -222,7 +222,8 @@ def _iter_required_values(sample: Sample) -> Iterator[RequiredValues]:
                     checked_until[name, steps.start] = max(start, steps.stop)
                 yield from ((name, t, mask) for t in range(start, steps.stop))
         active_mask = np.ones_like(decision_mask)
-        responses = [reward_term, (spec.outcome.duration, active_mask)]
+        times = (spec.outcome.duration, spec.outcome.entry)
+        responses = [reward_term, *((time, active_mask) for time in times)]
         if sample.endings:
             ended = sample.endings[step]
             responses.insert(0, (spec.competing, ended.is_observed & ~ended.is_event))
@@ -348,8 +349,8 @@ def _iter_model_keys(sample: Sample) -> Iterator[SortKey]:
             yield read_key(name, step, step)
     for rewards in sample.compute_rewards():
         yield slice(len(rewards)), rewards
-    if specs[0].outcome.duration:
-        yield slice(timeline.n_episodes), read_durations(history, specs[0])
+    for time in filter(None, (specs[0].outcome.duration, specs[0].outcome.entry)):
+        yield slice(timeline.n_episodes), read_durations(history, time)
 
 
 def _iter_remaining_keys(history: History, settings: Settings) -> Iterator[SortKey]:

@@ -95,6 +95,8 @@ def check_data(
         code = "uneven_event_steps" if fits.data.follow_up else "uneven_time_gaps"
         yield build_finding(code, column=context.settings.time)
     follow_up = fits.data.follow_up
+    if fits.entry is not None:
+        yield build_finding("delayed_entry")
     if sensitivity.covers_drop_out:
         if not any(spec.administrative for spec in context.specs):
             yield build_finding("censoring_is_drop_out")

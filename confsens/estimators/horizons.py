@@ -36,7 +36,7 @@ def restrict_outcome(fits: NuisanceFits, outcome: Outcome, time: float) -> Outco
         is_unobservable = hazards.find_unobservable(time, get_support_threshold(fits))
         horizon = Horizon(
             time,
-            hazards.compute_horizon_weights(time),
+            hazards.compute_known_weights(follow_up.count_times(time)),
             is_unobservable if is_unobservable.any() else None,
         )
         is_reached = follow_up.ranks < follow_up.count_times(time, "right")
@@ -104,6 +104,11 @@ def validate_times(
         ]
         return sorted({validate_step(name, t, len(data.steps)) + 1.0 for t in steps})
     values = sorted({validate_number(name, time, 0) for time in values})
+    if values[0] < follow_up.origin:
+        raise DataError(
+            f"{name}={values[0]:g} is before origin={follow_up.origin:g}. Times are "
+            "those in Surv(), and do not restart at the origin. Ask for a later time."
+        )
     if values[-1] > last + follow_up.tolerances[-1] and not follow_up.is_exhausted():
         raise DataError(
             f"{name}={values[-1]:g} is past the end of follow-up, at {last:g}. Ask for "
@@ -137,8 +142,13 @@ def count_at_risk(
     for t, ratio in reversed(list(enumerate(Weights(fits, policy).ratios))):
         deciding = fits.steps[t].rows
         exits[deciding] = np.where(ratio == 0, t - 1, exits[deciding])
-    exits = np.sort(exits[rows])
-    return len(exits) - np.searchsorted(exits, follow_up.count_times(times))
+    exits = exits[rows]
+    counts = len(exits) - np.searchsorted(np.sort(exits), follow_up.count_times(times))
+    if follow_up.entry is None:
+        return counts
+    entries = follow_up.entry.times[rows]
+    late = np.sort(entries[(exits >= 0) & (entries > follow_up.origin)])
+    return counts - (len(late) - np.searchsorted(late, times * (1 - 1e-12)))
 
 
 def _compute_unobservable_mass(
@@ -173,6 +183,12 @@ def check_follow_up(
     fraction = measure_unobservable(fits, policy, outcome)
     follow_up = fits.data.follow_up
     if fraction > MAX_UNSUPPORTED and follow_up and not follow_up.subgroups:
+        entry_hint = ""
+        if follow_up.entry is not None:
+            entry_hint = (
+                " If some covariates rule out an early entry, pass a later origin= to "
+                "DecisionModel."
+            )
         raise OverlapError(
             f"At time {get_horizon_time(outcome):g}, nobody is left uncensored to "
             f"represent {min(fraction, 1):.1%} of the population: the follow-up of "
@@ -180,7 +196,7 @@ def check_follow_up(
             "no chance of it. Ask for an earlier time; by default, estimate_risk() "
             "stops at the last one with follow-up. If a covariate such as the date of "
             "entry decides censoring but not the event, pass a censoring formula "
-            "without it. model.summary() shows the current formula."
+            f"without it. model.summary() shows the current formula.{entry_hint}"
         )
     return fraction > 0
 

@@ -48,7 +48,7 @@ class WeightingEstimator(Estimator):
         """Return the scores of `weights.policy`."""
 
     def has_influence_function(self, data: EpisodeData) -> bool:
-        return has_formula_propensities(data)
+        return has_known_weight_influence(data)
 
 
 class NormalizedEstimator(WeightingEstimator):
@@ -57,6 +57,10 @@ class NormalizedEstimator(WeightingEstimator):
     @abstractmethod
     def uses_product_limit(self, data: EpisodeData) -> bool:
         """Return whether the estimate on `data` is the weighted product-limit one."""
+
+    def has_influence_function(self, data: EpisodeData) -> bool:
+        """A product limit includes the influence of the models of entry."""
+        return has_formula_propensities(data)
 
     def compute_scores(self, task: ScoringTask) -> list[Scores]:
         if not self.uses_product_limit(task.fits.data):
@@ -123,9 +127,14 @@ class WeightedPerDecisionImportanceSampling(NormalizedEstimator):
 
 def has_formula_propensities(data: EpisodeData) -> bool:
     """Return whether every propensity and censoring model is logged or a formula."""
-    return all(
-        m.estimator is None for m in (*data.propensity_designs, *data.censoring_designs)
-    )
+    hazards = data.follow_up.censoring_designs.values() if data.follow_up else ()
+    models = (*data.propensity_designs, *data.censoring_designs, *hazards)
+    return all(model.estimator is None for model in models)
+
+
+def has_known_weight_influence(data: EpisodeData) -> bool:
+    """Return whether a mean of weighted returns has its weights' influence values."""
+    return has_formula_propensities(data) and not data.has_late_entry
 
 
 def _weight_trajectories(task: ScoringTask, weights: Weights) -> WeightedTerm:

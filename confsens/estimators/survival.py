@@ -16,6 +16,7 @@ from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import Scores
 from confsens.estimators.weights import Weights, require_followers, sum_unsupported
 from confsens.models.fits import NuisanceFits
+from confsens.models.hazards import CoxModel
 from confsens.models.propensity_influence import PropensityGradient
 from confsens.models.risk_model import CauseInfluence, RiskCurves
 
@@ -32,14 +33,22 @@ class _ProductLimit:
         self._follow_up, self.risk, self.survival = follow_up, 0.0, 1.0
         self.sums = np.zeros((2, len(follow_up.ranks)))
 
-    def advance_time(self, start: int, stop: int, weights: FloatArray) -> None:
-        """Pass the times of rank `start` to `stop`, exclusive, with fixed `weights`."""
+    def advance_time(self, start: int, stop: int, weights: FloatArray) -> FloatArray:
+        """Pass the times of rank `start` to `stop`, exclusive, with fixed `weights`.
+
+        Return the change in `sums`.
+        """
         follow_up, size = self._follow_up, stop - start
         # Index 0 is for those that have left, and the last for those that pass.
         index: IntArray = (follow_up.ranks - start + 1).clip(0, size + 1)
         rows = np.flatnonzero((index > 0) & (index <= size) & ~follow_up.is_censored)
         ranks, is_event = index[rows] - 1, follow_up.endings[rows] == Ending.EVENT
-        at_risk = np.bincount(index, weights, size + 2)[:0:-1].cumsum()[:0:-1]
+        exits = np.bincount(index, weights, size + 2)
+        if (entry := follow_up.entry) is not None:
+            # An episode is absent for as long as one with this index would be present.
+            absent = (entry.ranks - start).clip(0, size + 1)
+            exits -= np.bincount(absent, weights, size + 2)
+        at_risk = exits[:0:-1].cumsum()[:0:-1]
         event, failure = (
             divide_or_zero(np.bincount(ranks, w, size), at_risk)
             for w in (weights[rows] * is_event, weights[rows])
@@ -50,18 +59,23 @@ class _ProductLimit:
         slopes = divide_or_zero(
             1.0 * (failure < 1 - _TOLERANCE), at_risk * (1 - failure)
         )
+        changes = np.zeros_like(self.sums)
         for total, on_event, on_failure in (
-            (self.sums[0], event_slopes, risk[1:] * slopes),
-            (self.sums[1], 0 * slopes, slopes),
+            (changes[0], event_slopes, risk[1:] * slopes),
+            (changes[1], 0 * slopes, slopes),
         ):
             expected = np.cumsum(
                 np.r_[0.0, on_event * event + on_failure * failure, 0.0]
             )
             total -= weights * expected[index]
+            if entry is not None:
+                total += weights * expected[absent]
             total[rows] += weights[rows] * (
                 on_event[ranks] * is_event + on_failure[ranks]
             )
         self.risk, self.survival = float(risk[-1]), float(survival[-1])
+        self.sums += changes
+        return changes
 
     def compute_influence(self, earlier_sums: FloatArray | float = 0.0) -> FloatArray:
         """Return the derivative in the weights since `sums` was `earlier_sums`."""
@@ -81,6 +95,11 @@ def iterate_product_limits(
     weights, curve, unsupported = Weights(fits, policy), _ProductLimit(follow_up), 0.0
     steps = weights.iterate_steps()
     step_sums: list[FloatArray] = []  # before each decision
+    entry_model = fits.censoring_hazards.entry_model if fits.entry else None
+    # For each model of entry, `curve.sums` times the slopes of the log weights.
+    entry_sums = None
+    if entry_model is not None and task.multipliers is not None:
+        entry_sums = np.zeros((2, *curve.sums.shape))
     for start, stop, count in follow_up.list_intervals(horizons):
         if step := next(steps, None):
             step_sums.append(curve.sums.copy())
@@ -92,10 +111,34 @@ def iterate_product_limits(
         censoring = 1.0
         if fits.data.has_durations:
             censoring = fits.censoring_hazards.compute_weights(start)
-        curve.advance_time(start, stop, at_risk * censoring)
+        changes = curve.advance_time(start, stop, at_risk * censoring)
+        if entry_model is not None and entry_sums is not None:
+            entry_sums -= entry_model.compute_elasticities(start)[:, None] * changes
         if count:
             scores = _build_scores(task, weights, curve, step_sums, unsupported)
+            if entry_sums is not None:
+                scores = _add_entry_influence(task, scores, curve, entry_sums)
             yield from [scores] * count
+
+
+def _add_entry_influence(
+    task: ScoringTask, scores: Scores, curve: _ProductLimit, entry_sums: FloatArray
+) -> Scores:
+    """Add the influence of the models of entry, and that of the weights in their fits.
+
+    The standard error takes each score as proportional to its weight of entry. That
+    weight cancels from the risk sets, so its term is subtracted here.
+    """
+    fits, multipliers = task.fits, task.multipliers
+    model, correction = fits.censoring_hazards.entry_model, scores.nuisance_correction
+    assert fits.entry and model and multipliers is not None and correction is not None
+    multipliers = multipliers * divide_or_zero(fits.weights.sum(), fits.weights)
+    gradients = (np.array([1, -curve.risk]) @ entry_sums)[:, None] * multipliers
+    influence = model.compute_influence(gradients)
+    influence += fits.entry.compute_influence(
+        influence + correction[:, 0] - multipliers * curve.compute_influence()
+    )
+    return scores.add_correction(influence[:, None])
 
 
 def _weight_risk_set(
@@ -150,31 +193,27 @@ class Risks:
 
 
 class _CensoredScores:
-    """The score g of the episodes that took one action.
+    """Each episode's score g, under the action that it took.
 
-    Each interval's censoring martingale is a mass that the outcome model carries on.
+    A change in an episode's weight, by censoring or by entry, is a mass with a mean of
+    0 that the outcome model carries on. So g − m is a weighted martingale residual.
     """
 
-    def __init__(self, fits: NuisanceFits, follow_up: FollowUp, action: int) -> None:
-        self.rows = np.flatnonzero(fits.steps[0].actions == action)
-        self._hazards, self._ranks = fits.censoring_hazards, follow_up.ranks[self.rows]
-        self._failure_weights = self._hazards.failure_weights[self.rows]
-        self._event_weights = self._failure_weights * follow_up.is_event[self.rows]
-        self._imputed_risk, self._imputed_mass = np.zeros((2, len(self.rows)))
-        self._total_weights = np.ones(len(self.rows))
+    def __init__(self, fits: NuisanceFits, follow_up: FollowUp) -> None:
+        self._hazards, self._ranks = fits.censoring_hazards, follow_up.ranks
+        self._event_weights = self._hazards.failure_weights * follow_up.is_event
+        self._weights = self._hazards.compute_known_weights(0)
+        self._imputed_risk = np.zeros(fits.n_episodes)
+        self._imputed_mass = 1 - self._weights
 
     def advance_time(
         self, stop: int, hazard: FloatArray, remaining: FloatArray
     ) -> None:
-        self._imputed_risk += self._imputed_mass * hazard[self.rows]
-        weights = np.where(
-            self._ranks < stop,
-            self._failure_weights,
-            self._hazards.compute_weights(stop, self.rows),
-        )
-        self._imputed_mass *= remaining[self.rows]
-        self._imputed_mass += self._total_weights - weights
-        self._total_weights = weights
+        self._imputed_risk += self._imputed_mass * hazard
+        weights = self._hazards.compute_known_weights(stop)
+        self._imputed_mass *= remaining
+        self._imputed_mass += self._weights - weights
+        self._weights = weights
 
     def get_scores(self, stop: int) -> FloatArray:
         return self._imputed_risk + self._event_weights * (self._ranks < stop)
@@ -192,24 +231,32 @@ def iterate_risks(
     assert follow_up is not None
     needed = [merge_observed(fits, policy) for policy in task.policies]
     curves = {a: RiskCurves(task.folds, a) for a in sorted(set().union(*needed))}
-    scores = {a: _CensoredScores(fits, follow_up, a) for a in curves}
+    scores = _CensoredScores(fits, follow_up)
+    rows = {a: np.flatnonzero(fits.steps[0].actions == a) for a in curves}
+
+    def select_taken(by_action: Mapping[int, FloatArray]) -> FloatArray:
+        taken = np.zeros(fits.n_episodes)
+        for action, values in by_action.items():
+            taken[rows[action]] = values[rows[action]]
+        return taken
+
     influences = [
         _list_influences(task, policy, curves, ratio)
         for policy, ratio in zip(task.policies, ratios, strict=True)
     ]
     has_residuals, pending_times = any(ratio.any() for ratio in ratios), iter(times)
     for start, stop, count in follow_up.list_intervals(times):
-        for action, curve in curves.items():
-            scores[action].advance_time(stop, *curve.advance_time(start, stop))
+        pairs = {a: curve.advance_time(start, stop) for a, curve in curves.items()}
+        scores.advance_time(
+            stop, *(select_taken({a: pairs[a][k] for a in pairs}) for k in range(2))
+        )
         for influence in (each for parts in influences for each in parts):
             influence.advance_time(stop)
         if count:
-            residuals = np.zeros(fits.n_episodes)
-            for action, taken in scores.items() if has_residuals else ():
-                residuals[taken.rows] = (
-                    taken.get_scores(stop) - curves[action].risk[taken.rows]
-                )
             fitted = {a: curve.risk for a, curve in curves.items()}
+            residuals = np.zeros(fits.n_episodes)
+            if has_residuals:
+                residuals = scores.get_scores(stop) - select_taken(fitted)
             corrections = [_sum_influences(task, parts) for parts in influences]
             for time in islice(pending_times, count):
                 yield Risks(fitted, residuals, time, curves), corrections
@@ -255,8 +302,9 @@ def _list_influences(
         slopes = probability - ratio * (fits.steps[0].actions == action)
         if task.multipliers is not None and slopes.any():
             influences += [
-                CauseInfluence(curves[action], cause, task.multipliers * slopes)
-                for cause in range(len(curves[action].models))
+                CauseInfluence(curves[action], cause, model, task.multipliers * slopes)
+                for cause, model in curves[action].models.items()
+                if isinstance(model, CoxModel)
             ]
     return influences
 

@@ -63,6 +63,13 @@ MAX_DECIMAL_EXPONENT = 400
 
 MAX_TERMS = 2_000
 
+# The last has the parameter names of R.
+_SURV_SIGNATURES = (
+    ("time", "event"),
+    ("entry", "exit", "event"),
+    ("time", "time2", "event"),
+)
+
 type Term = tuple[Expression, ...]
 
 
@@ -84,6 +91,7 @@ class Expression:
     handled_columns: frozenset[Hashable] = frozenset()
     allows_missing: bool = False
     is_condition: bool = False
+    is_stratum: bool = False  # from strata(); it evaluates as C() does
 
     @property
     def optional_columns(self) -> frozenset[Hashable]:
@@ -371,7 +379,8 @@ def import_parameters(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
 class Formula:
     """A parsed formula: an optional left-hand side and the right-hand terms.
 
-    `Surv(duration, response)` on the left sets `duration` too.
+    `Surv(duration, response)` on the left sets `duration` too, and
+    `Surv(entry, duration, response)` also `entry`.
     """
 
     text: str
@@ -379,6 +388,7 @@ class Formula:
     terms: tuple[Term, ...]
     has_intercept: bool
     duration: Expression | None = None
+    entry: Expression | None = None
 
     @property
     def factors(self) -> list[Expression]:
@@ -399,8 +409,14 @@ class Formula:
 
     @property
     def left_side(self) -> str:
-        text = self.response.text if self.response else ""
-        return f"Surv({self.duration.text}, {text})" if self.duration else text
+        parts = filter(None, (self.entry, self.duration, self.response))
+        text = ", ".join(part.text for part in parts)
+        return f"Surv({text})" if self.duration else text
+
+    @property
+    def strata_terms(self) -> list[Term]:
+        """The terms that give a hazard model its baselines, and no coefficient."""
+        return [term for term in self.terms if all(f.is_stratum for f in term)]
 
     def allow_missing(self) -> Formula:
         """Return the formula with missing values allowed on its right-hand side."""
@@ -435,6 +451,7 @@ def parse_formula(
     is_long: bool,
     two_sided: bool,
     action: Hashable | None = None,
+    allows_strata: bool = False,
 ) -> Formula:
     """Parse with patsy's grammar. A one-sided formula may omit its "~".
 
@@ -468,44 +485,71 @@ def parse_formula(
         )
     left = _split_surv(left[0]) if left else left
     codes = {f.code for term in parsed.rhs_termlist for f in term.factors}
+    strata = {code: _split_strata(code) for code in codes if allows_strata}
+    strata = {code: arguments for code, arguments in strata.items() if arguments}
     expressions = {
         code: parse_expression(
             code, frame, scope, is_long, None if code in left else action
         )
-        for code in sorted(codes | set(left))
+        for code in sorted((codes - strata.keys()) | set(left))
     }
+    for argument in sorted(set().union(*strata.values())):
+        factor = parse_expression(f"C({argument})", frame, scope, is_long)
+        name = f"strata({argument})"
+        expressions[name] = replace(factor, text=name, is_stratum=True)
     for factor in expressions.values():
         if not factor.references:
             raise FormulaError(
                 f"In {text!r}, {factor.text!r} reads no column of the data. Check "
                 "its spelling."
             )
+
+    def list_factors(code: str) -> list[Expression]:
+        names = [f"strata({argument})" for argument in strata.get(code, ())]
+        return [expressions[name] for name in names or [code]]
+
     terms = [
-        tuple(expressions[f.code] for f in term.factors) for term in parsed.rhs_termlist
+        tuple(dict.fromkeys(x for f in term.factors for x in list_factors(f.code)))
+        for term in parsed.rhs_termlist
     ]
+    entry, duration, response = [None, None, None, *map(expressions.get, left)][-3:]
     return Formula(
-        text,
-        expressions[left[-1]] if left else None,
-        tuple(term for term in terms if term),
-        has_intercept=() in terms,
-        duration=expressions[left[0]] if len(left) > 1 else None,
+        text, response, tuple(filter(None, terms)), () in terms, duration, entry
     )
 
 
+def starts_with_surv(text: str) -> bool:
+    return bool(re.match(r"\s*Surv\s*\(", text))
+
+
 def _split_surv(code: str) -> list[str]:
-    """Return the time and the event of `Surv(time, event)`, or else `[code]`."""
-    if not re.match(r"Surv\s*\(", code):
+    """Return the arguments of `Surv()` in order, or else `[code]`."""
+    if not starts_with_surv(code):
         return [code]
     with suppress(SyntaxError):
         if isinstance(call := ast.parse(code, mode="eval").body, ast.Call):
-            names = ["time", "event"]
             named = {keyword.arg: keyword.value for keyword in call.keywords}
-            if len(call.args) <= 2 and named.keys() == set(names[len(call.args) :]):
-                arguments = [*call.args, *(named[n] for n in names[len(call.args) :])]
-                return list(map(ast.unparse, arguments))
+            for names in _SURV_SIGNATURES:
+                rest = names[len(call.args) :]
+                if len(call.args) <= len(names) and named.keys() == set(rest):
+                    arguments = [*call.args, *(named[name] for name in rest)]
+                    return list(map(ast.unparse, arguments))
     raise FormulaError(
-        f"{code!r} must be Surv(time, event), as in Surv(months, status == 1). For "
-        "intervals (start, stop), give a row for each step and returns='event'."
+        f"{code!r} must be Surv(time, event), as in Surv(months, status == 1), or with "
+        "delayed entry Surv(entry, exit, event)."
+    )
+
+
+def _split_strata(code: str) -> list[str]:
+    """Return the arguments of `strata()`, or none if `code` is another factor."""
+    if not re.match(r"strata\s*\(", source := normalize_source(code)):
+        return []
+    with suppress(SyntaxError):
+        match ast.parse(source, mode="eval").body:
+            case ast.Call(ast.Name(), [_, *_] as arguments, []):
+                return [str(ast.get_source_segment(source, x)) for x in arguments]
+    raise FormulaError(
+        f"{code!r} must list one or more columns, as in strata(site, sex)."
     )
 
 

@@ -149,6 +149,12 @@ class NameResolver:
                 f"{self.text!r} calls {name}(), an R function. Use "
                 f"{_R_FUNCTIONS[name]}."
             )
+        if name == "strata" and re.search(r"strata\s*\(", self.text):
+            return FormulaError(
+                f"{self.text!r} calls strata(), which gives each level a baseline "
+                "hazard. It must be a term of a Surv() outcome formula, or of its "
+                "censoring formula. Elsewhere, use C()."
+            )
         hint = suggest_column(self.frame, name)
         if any(
             (f"mean {column!r}?" in hint or str(name) in re.split(r"\W", str(column)))

@@ -186,7 +186,7 @@ class Times(Axis):
 class RestrictedMean(Times):
     """The mean time free of the event, up to the one time in `values`.
 
-    It is scored as a fraction of that time, which has the range of a risk.
+    It is scored as a fraction of the time since the origin, with the range of a risk.
     """
 
     def iterate_scores(
@@ -195,10 +195,11 @@ class RestrictedMean(Times):
         (horizon,), grid = self.values, request.grid
         times = Times(_list_times(get_follow_up(estimand.fits), horizon))
         coefficients = _compute_quadrature(estimand.fits, np.array(times.values))
+        coefficients /= self._measure_span(estimand)
         ones = Scores(np.ones((grid.n_rows, 1)))
         totals = [[ones] * len(contrast) for contrast, _ in estimand.cells]
         for coefficient, (_, cells) in zip(
-            coefficients / horizon, times.iterate_scores(estimand, request), strict=True
+            coefficients, times.iterate_scores(estimand, request), strict=True
         ):
             for total, cell in zip(totals, cells, strict=True):
                 for arm, risk in enumerate(cell.arms or (cell,)):
@@ -220,7 +221,17 @@ class RestrictedMean(Times):
     def adjust_curves(
         self, estimand: Estimand, curves: BoundCurves, scale: str
     ) -> BoundCurves:
-        return curves.scale_values(self.values[0]) if scale == DIFFERENCE else curves
+        span = self._measure_span(estimand)
+        return curves.scale_values(span) if scale == DIFFERENCE else curves
+
+    def _measure_span(self, estimand: Estimand) -> float:
+        (horizon,), origin = self.values, get_follow_up(estimand.fits).origin
+        if horizon <= origin:
+            raise ConfsensError(
+                f"horizon={horizon:g} must be after origin={origin:g}, at which the "
+                "restricted mean starts."
+            )
+        return horizon - origin
 
 
 def get_follow_up(fits: NuisanceFits) -> FollowUp:
@@ -243,7 +254,8 @@ def _find_default_horizon(estimand: Estimand) -> float:
     times = get_follow_up(fits).knots.tolist()
     for policy in policies:
         counts = count_at_risk(fits, policy, np.array(times))
-        times = times[: (counts >= min(_MIN_AT_RISK, counts[0] / 2)).sum()]
+        is_followed = counts >= min(_MIN_AT_RISK, counts.max() / 2)
+        times = times[: np.flatnonzero(is_followed)[-1] + 1]
 
     def lacks_follow_up(fits: NuisanceFits, outcome: Outcome, time: float) -> bool:
         restricted = restrict_outcome(fits, outcome, time)

@@ -370,8 +370,7 @@ def _sum_influence(
     for rows in make_chunks(len(means), 1 + _MAX_BATCH_ENTRIES // len(multipliers)):
         influence = scores.values[rows] - means[rows, None] * group.mask
         influence *= multipliers
-        if group.population is not None:
-            influence += group.population.compute_influence(estimand.folds, influence)
+        group.add_weight_influence(estimand.folds, influence)
         if correction is not None:
             influence += correction[0, rows if correction.shape[1] > 1 else ALL_ROWS]
         totals = units.sum_by_unit(influence)
@@ -588,8 +587,7 @@ class ConditionalEffect:
         covariances, blocks, episode_blocks = [], [], []
         for row, influence in enumerate(self._iterate_residuals(terms, opposite_rows)):
             influence *= inflated
-            if (population := self._group.population) is not None:
-                influence += population.compute_influence(folds, influence)
+            self._group.add_weight_influence(folds, influence)
             influence += shared
             for part, index in zip(parts, (row, opposite_rows[row]), strict=False):
                 influence += part[:, index]

@@ -156,6 +156,13 @@ class Group:
         gram = (self.design * self.weights) @ self.design.T
         return np.linalg.solve(gram, self.to_terms.T).T @ self.design * weights
 
+    def add_weight_influence(self, folds: FoldSet, influence: FloatArray) -> None:
+        """Add the influence of the fitted weights to that of the scores, in place."""
+        if self.population is not None:
+            influence += self.population.compute_influence(folds, influence)
+        if self.fits.entry is not None:
+            influence += self.fits.entry.compute_influence(influence)
+
     def compute_values(self, scores: FloatArray, grid: BoundGrid) -> FloatArray:
         """Return each term's value for every row of `scores`.
 

@@ -91,13 +91,18 @@ def build_drop_out_data(
         # Any other ending is at risk in the periods whose middle drop-out it outlasts.
         periods = np.searchsorted(ends, ranks)
         middles = [np.median(ranks[is_lost & (periods == k)]) for k in range(len(ends))]
+        entries = 0 if follow_up.entry is None else follow_up.entry.ranks
         by_period = [
-            np.flatnonzero(np.where(is_lost, periods >= k, ranks > middle))
+            np.flatnonzero(
+                np.where(is_lost, periods >= k, ranks > middle)
+                & ((entries <= middle) | (is_lost & (periods == k)))
+            )
             for k, middle in enumerate(middles)
         ]
         codes = [1 * (is_lost & (periods == k))[r] for k, r in enumerate(by_period)]
         rows, view = np.concatenate(by_period), context.history.build_view(steps)
         data = _assemble_data(fits, formula, view, rows, rows, codes, False)
+        data = replace(data, weights=fits.sampling_weights[rows])
         sizes = list(map(len, by_period))
     periods = np.repeat(np.arange(len(sizes)), sizes)
     design = replace(data.design, group_codes=periods, n_groups=len(sizes))

@@ -29,7 +29,9 @@ from confsens.data.episodes import (
 )
 from confsens.errors import LimitError
 from confsens.formula.design import Design
-from confsens.models.hazards import CensoringHazards
+from confsens.models.censoring_hazards import CensoringHazards
+from confsens.models.entry import EntryWeights, fit_entry_weights
+from confsens.models.observed_hazards import HazardFitter
 from confsens.models.sklearn_models import predict_class_probabilities
 from confsens.solvers.basis import OrthonormalBasis, build_basis
 from confsens.solvers.logistic import fit_logit
@@ -51,7 +53,8 @@ class NuisanceFits:
     With `target_masks`, the first `propensities` are as in `condition_on_target`,
     and `unconditional` holds the original fits. `extrapolate` leaves unsupported
     decisions to the outcome model as it was declared. Copies share `store`, whose keys
-    therefore cover all the inputs of a fit.
+    therefore cover all the inputs of a fit. With delayed entry, `weights` include the
+    factors of `entry`, and so represent the population at the origin.
     """
 
     data: EpisodeData
@@ -65,6 +68,7 @@ class NuisanceFits:
     extrapolate: bool = False
     target_masks: BoolArray | None = None
     unconditional: NuisanceFits | None = None
+    entry: EntryWeights | None = None
     store: FitStore = field(default_factory=FitStore)
 
     @cached_property
@@ -137,12 +141,20 @@ class NuisanceFits:
             products[t] = Propensities(taken, {0: uncensored})
         return products
 
+    @property
+    def sampling_weights(self) -> FloatArray:
+        """The weights without those of entry. A risk set allows for entry itself."""
+        return self.weights if self.entry is None else self.weights / self.entry.factors
+
+    @property
+    def hazard_fitter(self) -> HazardFitter:
+        weights = self.sampling_weights
+        return HazardFitter(self.data, weights, self.splits, self.seed, self.store)
+
     @cached_property
     def censoring_hazards(self) -> CensoringHazards:
-        """The Cox models of censoring, for `Surv`."""
-        return CensoringHazards(
-            self.data, self.weights, self.min_propensity, self.store
-        )
+        """The models of censoring and of entry, for `Surv`."""
+        return CensoringHazards(self.hazard_fitter, self.min_propensity, self.entry)
 
     def get_probabilities(self, stage: Stage | None) -> Mapping[int, Propensities]:
         """Return the fits of the censoring at `stage`, or of the decisions."""
@@ -184,10 +196,18 @@ class NuisanceFits:
         """
         return replace(self, weights=self.weights * multipliers, store=FitStore())
 
+    def weight_entries(self, data: EpisodeData) -> NuisanceFits:
+        """Fit the weights of delayed entry with the hazard models of `data`."""
+        fitter = replace(self.hazard_fitter, data=data)
+        entry = fit_entry_weights(fitter)
+        return replace(self, weights=fitter.weights * entry.factors, entry=entry)
+
     def refit_models(self, multipliers: FloatArray | None = None) -> NuisanceFits:
         """Refit afresh, or with each episode's weight multiplied by `multipliers`."""
         if multipliers is not None:
             fits = self.reweight(multipliers)
+            if self.entry is not None:
+                fits = fits.weight_entries(self.entry.data)
             return fits.replace_models(fits.fit_models(self))
         key = compute_digest(
             "propensities", self.data, self.weights, self.splits, self.seed
@@ -246,6 +266,8 @@ def fit_nuisance_models(
 ) -> NuisanceFits:
     """Fit every propensity and censoring model."""
     fits = NuisanceFits(data, weights, splits, seed, {}, {})
+    if data.has_late_entry:
+        fits = fits.weight_entries(data)
     return fits.replace_models(fits.fit_models())
 
 

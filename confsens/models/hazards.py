@@ -1,6 +1,8 @@
-"""Cox models of one cause, and the probability of remaining uncensored."""
+"""The hazard of one cause: its sample, its Cox model, and any model's predictions."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,16 +13,18 @@ from confsens.arrays import (
     FloatArray,
     IntArray,
     RowIndex,
+    divide_or_zero,
+    sum_by_group,
     take_rows,
 )
 from confsens.cache import FitStore, compute_digest
 from confsens.data.episodes import MIN_EVENTS_PER_PARAMETER, EpisodeData
-from confsens.data.follow_up import Ending, FollowUp
-from confsens.formula.design import Design
+from confsens.data.follow_up import Ending, FollowUp, HazardRegressors
 from confsens.solvers.cox import (
+    CoxInfluence,
     CoxProblem,
+    EventTimes,
     RiskSets,
-    accumulate_from_zero,
     compute_relative_risks,
 )
 
@@ -28,207 +32,241 @@ from confsens.solvers.cox import (
 _PRIOR_PRECISION = 0.16
 # Keeps relative risks representable if a covariate orders the times, as entry does.
 _SHRINKAGE = 1e-3
-# Keeps a censoring weight finite.
-_MIN_PROBABILITY = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
-class HazardFit:
-    """(batch, columns) coefficients, and the cumulative baseline at the event times."""
+class Hazard:
+    """Each row's cumulative hazard: the sum over components of risk × baseline.
 
-    coefficients: FloatArray
-    event_ranks: IntArray
-    cumulative: FloatArray  # it starts with a column of zeros
+    A component is a fold of a Cox model, or a period of a classifier. `risks` is
+    (components, rows), and `cumulative` has the baselines at the slots of `times`. A
+    stratum with no weight in (components, strata) `sizes` gets the others' average.
+    """
 
-    def compute_risks(self, design: Design) -> FloatArray:
-        return compute_relative_risks(self.coefficients, design.dense)
+    risks: FloatArray
+    strata: IntArray
+    times: EventTimes
+    cumulative: FloatArray
+    sizes: FloatArray
 
-    def get_baseline(self, count: IntArray | int) -> FloatArray:
-        """Return the cumulative baseline hazard over the first `count` times."""
-        return self.cumulative[:, np.searchsorted(self.event_ranks, count)]
+    def compute_cumulative(
+        self, count: IntArray | int, rows: RowIndex = ALL_ROWS
+    ) -> FloatArray:
+        """Return the hazard of `rows` over their first `count` times."""
+        if isinstance(count, np.ndarray):
+            slots = self.times.find_slots(count, self.strata[rows])
+            baselines = self.cumulative.take(slots, axis=1)
+            return np.einsum("ci,ci->i", baselines, take_rows(self.risks, rows))
+        return self.apply_baselines(self.get_baselines(int(count)), rows)
+
+    def get_baselines(self, count: int) -> FloatArray:
+        """Return the (components, strata) baselines over the first `count` times."""
+        slots = self.times.find_slots(count, np.arange(self.times.stratum_count))
+        baselines = self.cumulative.take(slots, axis=1)
+        if self.sizes.all():
+            return baselines
+        failed = np.vecdot(self.sizes, -np.expm1(-baselines))
+        risks = divide_or_zero(failed, self.sizes.sum(axis=1)).clip(max=1 - 1e-12)
+        return np.where(self.sizes > 0, baselines, -np.log1p(-risks)[:, None])
+
+    def apply_baselines(
+        self, baselines: FloatArray, rows: RowIndex = ALL_ROWS
+    ) -> FloatArray:
+        """Return the hazard of `rows` under (components, strata) `baselines`."""
+        risks = take_rows(self.risks, rows)
+        if self.times.stratum_count == 1:
+            return np.dot(baselines[:, 0], risks)
+        return np.einsum("ci,ci->i", baselines.take(self.strata[rows], axis=1), risks)
+
+
+def merge_hazards(hazards: Sequence[Hazard], rows: Sequence[IntArray]) -> Hazard:
+    """Join hazards that are each for some `rows`, with strata of their own."""
+    order = np.concatenate(rows)
+    risks, strata = np.empty((len(hazards[0].risks), len(order))), np.empty_like(order)
+    count = hazards[0].times.stratum_count
+    risks[:, order] = np.hstack([each.risks for each in hazards])
+    strata[order] = np.hstack([h.strata + k * count for k, h in enumerate(hazards)])
+    return Hazard(
+        risks,
+        strata,
+        EventTimes.concatenate([each.times for each in hazards]),
+        np.hstack([each.cumulative for each in hazards]),
+        np.hstack([each.sizes for each in hazards]),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class CrossFitting:
+    """The (folds, episodes) training masks, and each fold's share of a prediction."""
+
+    is_training: BoolArray
+    shares: FloatArray
+
+    @classmethod
+    def from_splits(cls, splits: Sequence[IntArray]) -> CrossFitting | None:
+        masks = np.array([s == fold for s in splits for fold in np.unique(s)])
+        return cls(~masks, masks / len(splits)) if splits else None
+
+    def select_training(self, rows: IntArray) -> BoolArray:
+        """Return the masks of `rows`. If all are a fold's test rows, it uses them."""
+        masks = self.is_training[:, rows]
+        masks[~masks.any(axis=1)] = True
+        return masks
 
 
 @dataclass(frozen=True, eq=False)
 class HazardSample:
-    """The inputs of a Cox model, with a row of `weights` for each fit of a batch."""
+    """The episodes `rows` to which a hazard model is fitted."""
 
-    columns: FloatArray
-    ranks: IntArray
-    is_event: BoolArray
-    exposure: FloatArray  # at a censored row's own time
+    regressors: HazardRegressors
+    rows: IntArray
+    risk_sets: RiskSets
     weights: FloatArray
     penalty: float
 
-    @cached_property
-    def problem(self) -> CoxProblem:
-        risk_sets = RiskSets(self.ranks, self.is_event, self.exposure)
-        return CoxProblem(self.columns, risk_sets, self.weights, self.penalty)
+    def sum_strata(self, weights: FloatArray) -> FloatArray:
+        """Sum (batch, rows) `weights` by stratum."""
+        regressors = self.regressors
+        strata = regressors.strata[self.rows]
+        return sum_by_group(weights, strata, regressors.stratum_count)
 
-    def fit_hazard(self, store: FitStore, start: FloatArray | None = None) -> HazardFit:
-        """Return the stored fit, or iterate from the coefficients `start`."""
 
-        def solve_problem() -> HazardFit:
-            coefficients, increments = self.problem.fit_model(start)
-            ranks = self.problem.risk_sets.event_ranks
-            return HazardFit(coefficients, ranks, accumulate_from_zero(increments))
-
-        return store.get_or_compute(compute_digest(self, start), solve_problem)
+def build_risk_sets(
+    follow_up: FollowUp, causes: tuple[Ending, ...], count: int | None = None
+) -> RiskSets:
+    """Return the risk sets of any of `causes`, over `count` times or to the horizon."""
+    # The event and a competing event are simultaneous; other endings follow in order.
+    endings, ranks = follow_up.endings, follow_up.ranks
+    last_cause = max(*causes, Ending.COMPETING)
+    exposure = (1 + np.sign(np.maximum(endings, Ending.COMPETING) - last_cause)) / 2
+    if count is None:
+        # Censoring at the horizon follows the events there, so it does not hide any.
+        side = "left" if last_cause > Ending.COMPETING else "right"
+        count = follow_up.count_times(follow_up.horizon, side)
+    is_event = np.isin(endings, causes) & (ranks < count)
+    entry_ranks = None if follow_up.entry is None else follow_up.entry.ranks
+    return RiskSets(ranks, is_event, exposure * ~is_event, entry_ranks)
 
 
 def build_hazard_sample(
     data: EpisodeData,
-    design: Design,
+    regressors: HazardRegressors,
+    risk_sets: RiskSets,
     weights: FloatArray,
-    causes: tuple[Ending, ...],
-    rows: RowIndex = ALL_ROWS,
+    rows: IntArray,
+    limits_freedom: bool = False,
 ) -> HazardSample:
-    """Return the sample of `rows` for the hazard of any of `causes`."""
-    follow_up = data.follow_up
-    assert follow_up is not None
-    # The event and a competing event are simultaneous; other endings follow in order.
-    endings, ranks = follow_up.endings[rows], follow_up.ranks[rows]
-    is_event = np.isin(endings, causes)
-    last_cause = max(*causes, Ending.COMPETING)
-    exposure = (1 + np.sign(np.maximum(endings, Ending.COMPETING) - last_cause)) / 2
-    # Censoring at the horizon follows the events there, so it does not hide any.
-    is_censoring = last_cause > Ending.COMPETING
-    is_event &= ranks < follow_up.count_times(
-        follow_up.horizon, "left" if is_censoring else "right"
-    )
+    """Take `rows`. With `limits_freedom`, few events give a Cox model more ridge."""
     # Counting in units of the smallest weight makes weights equal to repeated rows.
     unit = max(float(data.weights.min()), 1e-3)
-    event_weight = float(data.weights[rows] @ is_event)
+    event_weight = float(data.weights[rows] @ risk_sets.is_event[rows])
     penalty = _PRIOR_PRECISION * unit + _SHRINKAGE * event_weight
-    if is_censoring:
+    if limits_freedom:
         # Each event carries about one unit of information on each whitened coefficient.
-        required_weight = MIN_EVENTS_PER_PARAMETER * len(design.dense) * unit
+        required_weight = MIN_EVENTS_PER_PARAMETER * regressors.design.n_columns * unit
         penalty = max(penalty, required_weight - event_weight)
-    columns = take_rows(design.dense, rows)
+    risk_sets = replace(
+        risk_sets, strata=regressors.strata, stratum_count=regressors.stratum_count
+    )
     return HazardSample(
-        columns, ranks, is_event, exposure * ~is_event, weights[None, rows], penalty
+        regressors, rows, risk_sets.take_rows(rows), weights[rows], penalty
     )
 
 
-class CensoringHazards:
-    """The censoring models of `Surv`, fitted once on all episodes."""
+class HazardModel(ABC):
+    """A model of one cause, fitted to a `HazardSample`."""
 
-    def __init__(
-        self, data: EpisodeData, weights: FloatArray, floor: float, store: FitStore
-    ) -> None:
-        assert data.follow_up is not None
-        self._data, self._weights, self._store = data, weights, store
-        self._follow_up: FollowUp = data.follow_up
-        self._max_hazard = -np.log(max(floor, _MIN_PROBABILITY))
-        self._models = {
-            ending: self._fit_model(ending, (ending,))
-            for ending in data.follow_up.censoring_designs
-        }
-
-    def compute_weights(self, count: int, rows: RowIndex = ALL_ROWS) -> FloatArray:
-        """Return 1 / the probability of being uncensored after `count` times."""
-        return np.exp(np.minimum(self._sum_hazards(count, rows), self._max_hazard))
-
-    @cached_property
-    def failure_weights(self) -> FloatArray:
-        """The weight of each observed event or competing event, and 0 if censored."""
-        hazards = np.sum([m.final_hazards for m in self._models.values()], axis=0)
-        weights = np.exp(np.minimum(hazards, self._max_hazard))
-        return weights * ~self._follow_up.is_censored
-
-    def split_hazards(self, count: int, rows: RowIndex = ALL_ROWS) -> FloatArray:
-        """Return the cumulative hazards of drop-out, and of all other censoring.
-
-        The first axis of the (2, 2, rows) result has them after `count` times, and
-        then stopped at each episode's own ending.
-        """
-        hazards = np.zeros((2, 2, len(self._weights[rows])))
-        for ending, model in self._models.items():
-            kind = int(ending != Ending.CENSORED)
-            hazards[0, kind] += model.compute_hazards(count, rows)
-            hazards[1, kind] += model.final_hazards[rows]
-        np.minimum(hazards, self._max_hazard, out=hazards)
-        np.minimum(*hazards, out=hazards[1])
-        return hazards
-
-    def compute_horizon_weights(self, time: float) -> FloatArray:
-        """Return the weights of the episodes whose status at `time` is known."""
-        count = self._follow_up.count_times(time)
-        is_at_risk = self._follow_up.ranks >= count
-        return np.where(is_at_risk, self.compute_weights(count), self.failure_weights)
-
-    def find_unobservable(self, time: float, threshold: float) -> BoolArray:
-        """Mark the episodes that could reach `time`, but hardly ever uncensored."""
-        count = self._follow_up.count_times(time)
-        log_ratio = self._sum_hazards(count, ALL_ROWS)
-        if log_ratio.max() > -np.log(threshold):
-            log_ratio -= self._failure_model.compute_hazards(count, ALL_ROWS)
-        return (log_ratio > -np.log(threshold)) | (self._last_ranks < count)
-
-    @cached_property
-    def _last_ranks(self) -> FloatArray:
-        """Where the follow-up of each episode's arm ends, within any of its subgroups.
-
-        It never does if the survival curve reaches 0.
-        """
-        actions, follow_up = self._data.steps[0].actions, self._follow_up
-        last_ranks: FloatArray = np.full(len(actions), np.inf)
-        for is_member in (np.ones(len(actions), dtype=bool), *follow_up.subgroups):
-            for action in np.unique(actions[is_member]):
-                rows = np.flatnonzero(is_member & (actions == action))
-                if not follow_up.is_exhausted(rows):
-                    last_rank = follow_up.ranks[rows].max()
-                    last_ranks[rows] = np.minimum(last_ranks[rows], last_rank)
-        return last_ranks
-
-    @cached_property
-    def _failure_model(self) -> _StratifiedHazard:
-        *_, ending = self._follow_up.censoring_designs
-        return self._fit_model(ending, (Ending.EVENT, Ending.COMPETING))
-
-    def _fit_model(
-        self, ending: Ending, causes: tuple[Ending, ...]
-    ) -> _StratifiedHazard:
-        """Fit the hazard of `causes`, with the design and the strata of `ending`."""
-        strata = self._data.steps[0].actions * (ending in self._follow_up.stratified)
-        design = self._follow_up.censoring_designs[ending]
-        return _StratifiedHazard(
-            self._data, design, self._weights, causes, strata, self._store
-        )
-
-    def _sum_hazards(self, count: int, rows: RowIndex) -> FloatArray:
-        total: FloatArray = np.zeros_like(self._weights[rows])
-        for model in self._models.values():
-            total += model.compute_hazards(count, rows)
-        return total
+    @abstractmethod
+    def predict_hazard(self, action: int | None, rows: RowIndex = ALL_ROWS) -> Hazard:
+        """Return the hazard of `rows` under `action`, or under the action taken."""
 
 
-class _StratifiedHazard:
-    """A Cox model for each of the zero-based `strata`, evaluated on its own rows."""
+class CoxModel(HazardModel):
+    """A Cox model, fitted in sample and, with `cross_fitting`, in each fold."""
 
     def __init__(
         self,
-        data: EpisodeData,
-        design: Design,
-        weights: FloatArray,
-        causes: tuple[Ending, ...],
-        strata: IntArray,
+        sample: HazardSample,
         store: FitStore,
+        cross_fitting: CrossFitting | None = None,
     ) -> None:
-        assert data.follow_up is not None
-        self._strata = strata
-        self._fits: list[HazardFit] = []
-        self._risks, self.final_hazards = np.zeros((2, len(strata)))
-        counts = data.follow_up.ranks + (data.follow_up.endings > max(causes))
-        for stratum in range(strata.max() + 1):
-            rows = np.flatnonzero(strata == stratum)
-            sample = build_hazard_sample(data, design, weights, causes, rows)
-            fit = sample.fit_hazard(store)
-            self._fits.append(fit)
-            self._risks[rows] = fit.compute_risks(design.take_rows(rows))[0]
-            self.final_hazards[rows] = fit.get_baseline(counts[rows])[0]
-        self.final_hazards *= self._risks  # before each episode's own ending
+        self.sample, self._cross_fitting = sample, cross_fitting
+        self._fit = self._fold_fit = self._fit_batch(sample.weights[None], store)
+        if cross_fitting is not None:
+            weights = sample.weights * cross_fitting.select_training(sample.rows)
+            self._fold_fit = self._fit_batch(weights, store, self._fit.coefficients)
 
-    def compute_hazards(self, count: int, rows: RowIndex) -> FloatArray:
-        """Return the cumulative hazard of `rows` over the first `count` times."""
-        baselines = np.concatenate([fit.get_baseline(count) for fit in self._fits])
-        return self._risks[rows] * baselines[self._strata[rows]]
+    def predict_hazard(self, action: int | None, rows: RowIndex = ALL_ROWS) -> Hazard:
+        hazard = self._predict_batch(self._fold_fit, action, rows)
+        if self._cross_fitting is None:
+            return hazard
+        shares = take_rows(self._cross_fitting.shares, rows)
+        return replace(hazard, risks=hazard.risks * shares)
+
+    def predict_in_sample(self, action: int) -> Hazard:
+        """Return the hazard of the fit that `influence` differentiates."""
+        return self._predict_batch(self._fit, action, ALL_ROWS)
+
+    @cached_property
+    def influence(self) -> CoxInfluence:
+        problem = self._build_problem(self.sample.weights[None])
+        return problem.compute_influence(self._fit.coefficients)
+
+    def project_adjoints(self, adjoints: FloatArray, counts: IntArray) -> FloatArray:
+        """Return the sample's influence on the sums `adjoints` @ its own hazards.
+
+        Each row's hazard is over its first `counts` times.
+        """
+        rows, hazard = self.sample.rows, self._own_hazard
+        slots = hazard.times.find_slots(counts, hazard.strata)
+        adjoints = adjoints * hazard.risks
+        by_slot = sum_by_group(adjoints, slots, hazard.times.slot_count)
+        design = self.sample.regressors.design.take_rows(rows)
+        return self.influence.project_gradient(
+            hazard.times.sum_later_slots(by_slot),
+            design.sum_columns(adjoints * hazard.cumulative[0, slots]),
+        )
+
+    @cached_property
+    def _own_hazard(self) -> Hazard:
+        return self._predict_batch(self._fit, None, self.sample.rows)
+
+    def _build_problem(self, weights: FloatArray) -> CoxProblem:
+        sample = self.sample
+        columns = take_rows(sample.regressors.design.dense, sample.rows)
+        return CoxProblem(columns, sample.risk_sets, weights, sample.penalty)
+
+    def _fit_batch(
+        self, weights: FloatArray, store: FitStore, start: FloatArray | None = None
+    ) -> _CoxFit:
+        """Return the stored fit, or iterate from the coefficients `start`."""
+        problem = self._build_problem(weights)
+
+        def solve_problem() -> _CoxFit:
+            coefficients, increments = problem.fit_model(start)
+            times = problem.risk_sets.times
+            cumulative = times.accumulate_increments(increments)
+            return _CoxFit(
+                coefficients, times, cumulative, self.sample.sum_strata(weights)
+            )
+
+        return store.get_or_compute(compute_digest(problem, start), solve_problem)
+
+    def _predict_batch(
+        self, fit: _CoxFit, action: int | None, rows: RowIndex
+    ) -> Hazard:
+        regressors = self.sample.regressors
+        design = regressors.design if action is None else regressors.get_design(action)
+        risks = compute_relative_risks(fit.coefficients, take_rows(design.dense, rows))
+        strata = regressors.get_strata(action)[rows]
+        return Hazard(risks, strata, fit.times, fit.cumulative, fit.sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class _CoxFit:
+    """(batch, columns) coefficients, and the other fields of their `Hazard`."""
+
+    coefficients: FloatArray
+    times: EventTimes
+    cumulative: FloatArray
+    sizes: FloatArray

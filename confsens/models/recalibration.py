@@ -233,28 +233,28 @@ def _extend_cox_models(
         follow_up.regressors, members, observed, actions, [follow_up.is_event], log_odds
     )
     designs = {}
-    for ending, design in follow_up.censoring_designs.items():
-        is_censored = follow_up.endings == ending
+    for ending, model in follow_up.censoring_designs.items():
+        is_censored, design = follow_up.endings == ending, model.design
         classes = [is_censored]
-        if ending in follow_up.stratified:
+        if model.is_by_action:
             classes = [is_censored & (observed == action) for action in actions]
         # The linear fit of the indicator approximates the direction of the log hazard.
         indicators = is_censored[None]
         terms = _build_level_terms(
             design, members, classes, 1.0 * indicators, indicators
         )
-        designs[ending] = _append_columns(design, terms)
+        designs[ending] = replace(model, design=_append_columns(design, terms))
     return replace(follow_up, regressors=regressors, censoring_designs=designs)
 
 
-def _extend_regressors(
-    regressors: Regressors,
+def _extend_regressors[R: Regressors](
+    regressors: R,
     members: BoolArray,
     observed: IntArray,
     actions: Sequence[int],
     strata: Sequence[BoolArray],
     log_odds: FloatArray,
-) -> Regressors:
+) -> R:
     """Add interactions for each of `actions`. `observed` has each row's action."""
     actions = [action for action in actions if action in observed]
     if not actions:

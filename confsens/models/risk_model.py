@@ -1,16 +1,18 @@
 """The outcome model of `Surv`: cause-specific hazards under each action."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
-from confsens.arrays import FloatArray, IntArray, divide_or_zero
+from confsens.arrays import FloatArray, divide_or_zero, sum_by_group
 from confsens.data.follow_up import Ending
-from confsens.formula.design import Design
 from confsens.models.folds import FoldSet
-from confsens.models.hazards import HazardFit, HazardSample, build_hazard_sample
-from confsens.solvers.cox import CoxInfluence
+from confsens.models.hazards import (
+    CoxModel,
+    CrossFitting,
+    HazardModel,
+    build_risk_sets,
+)
 
 
 class RiskCurves:
@@ -19,26 +21,16 @@ class RiskCurves:
     def __init__(self, folds: FoldSet, action: int) -> None:
         data = folds.fits.data
         assert data.follow_up is not None and data.follow_up.regressors is not None
-        regressors = data.follow_up.regressors
-        causes = [Ending.EVENT]
-        if (data.follow_up.endings == Ending.COMPETING).any():
-            causes.append(Ending.COMPETING)
-        fitted_action = None if regressors.counterfactual_designs else action
-        self.design = regressors.get_design(action)
-        self.models = [
-            folds.cache.get_or_compute(
+        fitted_action = action if data.follow_up.regressors.is_by_action else None
+        self.action = action
+        self.models = {
+            cause: folds.cache.get_or_compute(
                 ("hazard", fitted_action, cause),
-                partial(_fit_cause, folds, regressors.design, fitted_action, cause),
+                partial(_fit_cause, folds, fitted_action, cause),
             )
-            for cause in causes
-        ]
-        # An episode's hazard is the mean over the folds in which it is held out.
-        shares = np.zeros((len(folds.folds), data.n_episodes))
-        for share, fold in zip(shares, folds.folds, strict=True):
-            share[fold.test_episodes] = 1 / max(len(folds.splits), 1)
-        self._risks = [
-            shares * m.fold_fit.compute_risks(self.design) for m in self.models
-        ]
+            for cause in data.follow_up.causes
+        }
+        self._hazards = [model.predict_hazard(action) for model in self.models.values()]
         self.risk, self.survival = np.zeros(data.n_episodes), np.ones(data.n_episodes)
 
     def compute_hazards(self, start: int, stop: int) -> tuple[FloatArray, FloatArray]:
@@ -47,9 +39,8 @@ class RiskCurves:
         It covers the times of rank `start` to `stop`, exclusive.
         """
         event, *competing = (
-            (model.fold_fit.get_baseline(stop) - model.fold_fit.get_baseline(start))
-            @ risks
-            for model, risks in zip(self.models, self._risks, strict=True)
+            each.apply_baselines(each.get_baselines(stop) - each.get_baselines(start))
+            for each in self._hazards
         )
         total = sum(competing, event)
         hazard = -np.expm1(-total)
@@ -75,36 +66,25 @@ def predict_risks(folds: FoldSet, action: int, time: float) -> FloatArray:
     return curves.risk
 
 
-@dataclass(frozen=True, eq=False)
-class CauseModel:
-    """One cause's Cox model on the episodes `rows`, fitted in sample and by fold."""
-
-    rows: IntArray
-    sample: HazardSample
-    fit: HazardFit
-    fold_fit: HazardFit
-
-    @cached_property
-    def influence(self) -> CoxInfluence:
-        return self.sample.problem.compute_influence(self.fit.coefficients)
+def _fit_cause(folds: FoldSet, action: int | None, cause: Ending) -> HazardModel:
+    fitter = folds.fits.hazard_fitter
+    assert fitter.follow_up.regressors is not None
+    return fitter.fit_model(
+        fitter.follow_up.regressors,
+        build_risk_sets(fitter.follow_up, (cause,)),
+        folds.in_sample.folds[0].get_training_rows(0, action),
+        folds.cache.get_or_compute(CrossFitting, partial(_build_cross_fitting, folds)),
+    )
 
 
-def _fit_cause(
-    folds: FoldSet, design: Design, action: int | None, cause: Ending
-) -> CauseModel:
-    fits = folds.fits
-    rows = folds.in_sample.folds[0].get_training_rows(0, action)
-    sample = build_hazard_sample(fits.data, design, fits.weights, (cause,), rows)
-    fit = fold_fit = sample.fit_hazard(fits.store)
-    if folds.splits:
-        masks = np.array(
-            [f.is_training[rows] for f in folds.folds if f.is_training is not None]
-        )
-        # An action that only test episodes took has no other rows to fit.
-        masks[~masks.any(axis=1)] = True
-        fold_sample = replace(sample, weights=sample.weights * masks)
-        fold_fit = fold_sample.fit_hazard(fits.store, fit.coefficients)
-    return CauseModel(rows, sample, fit, fold_fit)
+def _build_cross_fitting(folds: FoldSet) -> CrossFitting | None:
+    """An episode's hazard is the mean over the folds in which it is held out."""
+    if not folds.splits:
+        return None
+    shares = np.zeros((len(folds.folds), folds.fits.n_episodes))
+    for share, fold in zip(shares, folds.folds, strict=True):
+        share[fold.test_episodes] = 1 / len(folds.splits)
+    return CrossFitting(np.array([fold.is_training for fold in folds.folds]), shares)
 
 
 class CauseInfluence:
@@ -114,36 +94,45 @@ class CauseInfluence:
     running sums over k give the influence at every s.
     """
 
-    def __init__(self, curves: RiskCurves, cause: int, adjoints: FloatArray) -> None:
-        self._curves, self._model = curves, curves.models[cause]
-        self._is_event = cause == Ending.EVENT
-        self._adjoints = adjoints * self._model.fit.compute_risks(curves.design)
-        self._exposure, self._baseline = np.zeros(adjoints.shape[1]), 0.0
-        self._terms = self._model.influence.compute_baseline_terms(0)
-        self._sums = [np.zeros((len(adjoints), len(term))) for term in self._terms]
+    def __init__(
+        self, curves: RiskCurves, cause: Ending, model: CoxModel, adjoints: FloatArray
+    ) -> None:
+        self._curves, self._model, self._is_event = curves, model, cause == Ending.EVENT
+        self._design = model.sample.regressors.get_design(curves.action)
+        self._hazard = model.predict_in_sample(curves.action)
+        self._adjoints = adjoints * self._hazard.risks
+        self._exposure, self._stop = np.zeros(adjoints.shape[1]), 0
+        self._slopes = np.zeros((len(adjoints), len(self._hazard.times.keys)))
 
     def advance_time(self, stop: int) -> None:
         """Accumulate the interval that `curves` has just passed."""
-        curves, model = self._curves, self._model
+        curves, times = self._curves, self._hazard.times
         derivative = curves.risk + curves.survival if self._is_event else curves.risk
-        baseline = float(model.fit.get_baseline(stop)[0])
-        terms = model.influence.compute_baseline_terms(stop)
-        self._exposure += (baseline - self._baseline) * derivative
-        slopes = (self._adjoints @ derivative)[:, None]
-        for total, term, previous in zip(self._sums, terms, self._terms, strict=True):
-            total += slopes * (term - previous)
-        self._baseline, self._terms = baseline, terms
+        increments = self._get_baselines(stop) - self._get_baselines(self._stop)
+        self._exposure += increments * derivative
+        index = np.flatnonzero((times.ranks >= self._stop) & (times.ranks < stop))
+        self._slopes[:, index] = self._sum_strata(derivative)[:, times.strata[index]]
+        self._stop = stop
 
     def add_influence(self, influence: FloatArray) -> None:
         """Add to the (terms, episodes) `influence`, for the current time."""
-        curves, model = self._curves, self._model
-        offsets = (self._adjoints @ curves.risk)[:, None]
-        direct, gradient = (
-            total - offsets * term
-            for total, term in zip(self._sums, self._terms, strict=True)
+        risk, times = self._curves.risk, self._hazard.times
+        offsets = self._sum_strata(risk).take(times.strata, axis=1)
+        exposure = self._exposure - self._get_baselines(self._stop) * risk
+        projected = self._model.influence.project_gradient(
+            (self._slopes - offsets) * (times.ranks < self._stop),
+            self._design.sum_columns(self._adjoints * exposure),
         )
-        exposure = self._exposure - self._baseline * curves.risk
-        gradient += curves.design.sum_columns(self._adjoints * exposure)
-        direct += gradient @ model.influence.coefficients
-        for row, values in zip(influence, direct, strict=True):
-            row[model.rows] += values
+        for row, values in zip(influence, projected, strict=True):
+            row[self._model.sample.rows] += values
+
+    def _get_baselines(self, count: int) -> FloatArray:
+        """Return the cumulative baseline of each episode, or one for all."""
+        (baselines,) = self._hazard.get_baselines(count)
+        return baselines if len(baselines) == 1 else baselines[self._hazard.strata]
+
+    def _sum_strata(self, values: FloatArray) -> FloatArray:
+        """Return the (terms, strata) sums of the adjoints times `values`."""
+        if (count := self._hazard.times.stratum_count) == 1:
+            return (self._adjoints @ values)[:, None]
+        return sum_by_group(self._adjoints * values, self._hazard.strata, count)

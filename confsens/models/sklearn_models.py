@@ -30,6 +30,11 @@ def is_probabilistic_classifier(estimator: Any) -> bool:
     return estimator_type == "classifier" or hasattr(estimator, "predict_proba")
 
 
+def require_classifier(estimator: Any) -> None:
+    if not is_probabilistic_classifier(estimator):
+        raise _build_probability_error(estimator)
+
+
 def fit_mean_model(
     estimator: Any, design: Design, target: FloatArray, weights: FloatArray, seed: int
 ) -> Callable[[Design], FloatArray]:
@@ -64,8 +69,7 @@ def predict_class_probabilities(
     seed: int,
 ) -> FloatArray:
     """Return out-of-fold (classes, rows) probabilities, averaged over `splits`."""
-    if not is_probabilistic_classifier(estimator):
-        raise _build_probability_error(estimator)
+    require_classifier(estimator)
     rows = np.arange(len(class_codes))
     pairs = [(rows[s != f], rows[s == f]) for s in splits for f in np.unique(s)]
     total = np.zeros((int(class_codes.max()) + 1, len(rows)))

@@ -180,6 +180,12 @@ NOTES = {
     "uneven_time_gaps": (
         "The gaps in {column} are uneven. Lags and discounting count steps, not time."
     ),
+    "delayed_entry": (
+        "Late entrants are weighted by their chance of surviving to entry, so every "
+        "estimator needs the outcome's hazard model to be right: 'dr' is not doubly "
+        "robust here. Entry is assumed to be independent of the event, given the "
+        "action and the covariates, and {parameter} does not cover that."
+    ),
     "censoring_assumed_ignorable": (
         "{parameter} covers the decisions only: the censoring model is assumed to "
         "explain drop-out. confounded='censoring' relaxes that."

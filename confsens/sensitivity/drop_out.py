@@ -14,6 +14,7 @@ import numpy as np
 from confsens.arrays import FloatArray, IntArray, divide_or_zero, take_rows
 from confsens.data.episodes import Stage
 from confsens.data.follow_up import Ending, FollowUp
+from confsens.errors import ConfsensError
 from confsens.estimators.base import ScoringTask
 from confsens.estimators.survival import Risks
 from confsens.sensitivity.model import Sensitivity
@@ -46,6 +47,13 @@ def add_drop_out_shifts(
     assert follow_up is not None and follow_up.regressors is not None
     if Ending.CENSORED not in follow_up.censoring_designs:
         return risks
+    if follow_up.entry is not None:
+        raise ConfsensError(
+            "confounded='censoring' cannot be combined with delayed entry. Confounded "
+            "drop-out biases the hazards behind the weights of entry, and the bounds "
+            "would not cover that. Keep only the episodes that have entered by the "
+            "origin (a later origin= keeps more), or bound the decisions alone."
+        )
     intervals = _list_intervals(follow_up, fits.weights, risks.time)
     (fold,), fitted = task.folds.in_sample.folds, {}
     residuals = np.zeros((len(task.grid), fits.n_episodes))

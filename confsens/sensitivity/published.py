@@ -17,7 +17,7 @@ from confsens.estimators.importance_sampling import (
     WeightingEstimator,
     compute_last_step,
     compute_returns,
-    has_formula_propensities,
+    has_known_weight_influence,
     replace_step_values,
     sum_terms,
     weight_censoring,
@@ -95,7 +95,7 @@ class NamkoongBound(Bound):
         return self.sensitivity.steps[0]
 
     def has_influence_function(self, data: EpisodeData) -> bool:
-        return has_formula_propensities(data)
+        return has_known_weight_influence(data)
 
     def compute_scores(self, task: ScoringTask) -> list[Scores]:
         fits, t = task.fits, self._step
@@ -104,6 +104,13 @@ class NamkoongBound(Bound):
                 "bound='namkoong' needs every action's probability, but only that of"
                 " the action taken is logged. Give logged() a dict of action to column,"
                 " or use bound='tight'."
+            )
+        follow_up = fits.data.follow_up
+        if follow_up and follow_up.entry and len(follow_up.causes) > 1:
+            raise ConfsensError(
+                "bound='namkoong' cannot combine delayed entry with a competing event: "
+                "its weighted returns can vary less than the event does, which would "
+                "make the bound too narrow. Use bound='tight'."
             )
         (fold,) = task.folds.in_sample.folds
         row_weights = fits.weights[fits.steps[t].rows] * fits.inverse_propensities[t]

@@ -2,11 +2,14 @@
 
 It maximises the likelihood of proportional hazards observed in intervals (Prentice and
 Gloeckler), with the baseline profiled out. Without ties, that differs by O(1/n) from
-the partial likelihood with Breslow's baseline. With ties it stays consistent.
+the partial likelihood with Breslow's baseline. With ties it stays consistent. Rows may
+enter late, and each stratum has its own baseline.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,6 +19,8 @@ from confsens.arrays import (
     IntArray,
     compute_weighted_gram,
     divide_or_zero,
+    sum_by_group,
+    take_rows,
 )
 from confsens.errors import SolverError
 from confsens.solvers.optimizers import MAX_ITERATIONS, Iterate, search_line
@@ -25,6 +30,67 @@ _BASELINE_TOLERANCE = 1e-10
 _MAX_BASELINE_ITERATIONS = 100
 _MAX_LOG_RISK = 150.0  # keeps products of two relative risks finite
 _CERTAIN_HAZARD = 30.0  # at a time that no row survives
+_RANK_BITS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class EventTimes:
+    """The distinct (stratum, rank) pairs of the events, as sorted integer `keys`.
+
+    A cumulative sum over them has a slot before each, and one after each stratum.
+    """
+
+    keys: IntArray
+    stratum_count: int
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[EventTimes]) -> EventTimes:
+        """Join `parts`, and number their strata consecutively."""
+        starts = np.cumsum([0, *(part.stratum_count for part in parts)])
+        pairs = zip(parts, _encode_keys(0, starts), strict=False)
+        return cls(np.concatenate([p.keys + key for p, key in pairs]), int(starts[-1]))
+
+    @cached_property
+    def strata(self) -> IntArray:
+        return self.keys >> _RANK_BITS
+
+    @cached_property
+    def ranks(self) -> IntArray:
+        return self.keys - (self.strata << _RANK_BITS)
+
+    @property
+    def slot_count(self) -> int:
+        return len(self.keys) + self.stratum_count
+
+    @cached_property
+    def later_slots(self) -> IntArray:
+        """The slot that follows each event time."""
+        return np.arange(1, len(self.keys) + 1) + self.strata
+
+    @cached_property
+    def segments(self) -> list[slice]:
+        """Each stratum's slots."""
+        starts = self.find_slots(0, np.arange(self.stratum_count + 1))
+        return [slice(*pair) for pair in pairwise(starts.tolist())]
+
+    def find_slots(self, counts: IntArray | int, strata: IntArray) -> IntArray:
+        """Return the slots that follow the first `counts` times of `strata`."""
+        return self.keys.searchsorted(_encode_keys(counts, strata)) + strata
+
+    def accumulate_increments(self, increments: FloatArray) -> FloatArray:
+        """Return the (batch, slots) sums of the earlier `increments` of a stratum."""
+        sums = np.zeros((len(increments), self.slot_count))
+        sums[:, self.later_slots] = increments
+        for segment in self.segments:
+            np.cumsum(sums[:, segment], axis=1, out=sums[:, segment])
+        return sums
+
+    def sum_later_slots(self, values: FloatArray) -> FloatArray:
+        """Sum (batch, slots) `values` after each event time, within its stratum."""
+        sums = np.empty_like(values)
+        for segment in self.segments:
+            sums[:, segment] = values[:, segment][:, ::-1].cumsum(axis=1)[:, ::-1]
+        return sums.take(self.later_slots, axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,58 +98,86 @@ class RiskSets:
     """The rows at risk at each time. `ranks` index the distinct times.
 
     `final_exposure` is the fraction of its own time that a row survives; 0 if it fails.
+    A row is at risk from the time of rank `entry_ranks`, in one of the `strata`.
     """
 
     ranks: IntArray
     is_event: BoolArray
     final_exposure: FloatArray
+    entry_ranks: IntArray | None = None
+    strata: IntArray | None = None
+    stratum_count: int = 1
+
+    def take_rows(self, rows: IntArray) -> RiskSets:
+        arrays = (self.ranks, self.is_event, self.final_exposure)
+        return RiskSets(
+            *(values[rows] for values in arrays),
+            entry_ranks=take_rows(self.entry_ranks, rows),
+            strata=take_rows(self.strata, rows),
+            stratum_count=self.stratum_count,
+        )
 
     @cached_property
     def event_rows(self) -> IntArray:
         return np.flatnonzero(self.is_event)
 
     @cached_property
-    def event_ranks(self) -> IntArray:
-        return np.unique(self.ranks[self.event_rows])
+    def times(self) -> EventTimes:
+        keys = _encode_keys(self.ranks, self._strata)[self.event_rows]
+        return EventTimes(np.unique(keys), self.stratum_count)
 
     @cached_property
     def event_index(self) -> IntArray:
         """Each event's index among the event times."""
-        return self._passed_counts[self.event_rows]
+        return (self._exit_slots - self._strata)[self.event_rows]
 
     @cached_property
-    def _passed_counts(self) -> IntArray:
-        """The number of event times that each row survives whole."""
-        return np.searchsorted(
-            self.event_ranks, self.ranks + (self.final_exposure == 1)
-        )
+    def _strata(self) -> IntArray:
+        return np.zeros_like(self.ranks) if self.strata is None else self.strata
 
     @cached_property
-    def _partial_rows(self) -> IntArray:
-        is_partial = (self.final_exposure > 0) & (self.final_exposure < 1)
-        return np.flatnonzero(is_partial & np.isin(self.ranks, self.event_ranks))
+    def _exit_slots(self) -> IntArray:
+        """The slot after the event times that each row survives whole."""
+        counts = self.ranks + (self.final_exposure == 1)
+        return self.times.find_slots(counts, self._strata)
+
+    @cached_property
+    def _entry_slots(self) -> IntArray | None:
+        if self.entry_ranks is None:
+            return None
+        return self.times.find_slots(self.entry_ranks, self._strata)
+
+    @cached_property
+    def _partial_rows(self) -> tuple[IntArray, IntArray]:
+        """The rows that survive part of an event time, and the index of that time."""
+        rows = np.flatnonzero((self.final_exposure > 0) & (self.final_exposure < 1))
+        keys = _encode_keys(self.ranks[rows], self._strata[rows])
+        rows = rows[np.isin(keys, self.times.keys)]
+        return rows, self._exit_slots[rows] - self._strata[rows]
 
     def sum_events(self, values: FloatArray) -> FloatArray:
         """Sum (batch, events) `values` by event time."""
-        return _sum_by_index(values, self.event_index, len(self.event_ranks))
+        return _sum_by_index(values, self.event_index, len(self.times.keys))
 
     def sum_survivors(self, values: FloatArray) -> FloatArray:
         """Sum (batch, rows) `values` over the rows that survive each event time."""
-        size, rows = len(self.event_ranks), self._partial_rows
-        sums = _sum_by_index(values, self._passed_counts, size + 1)
-        sums = sums[:, :0:-1].cumsum(axis=1)[:, ::-1]
+        size, (rows, index) = self.times.slot_count, self._partial_rows
+        sums = _sum_by_index(values, self._exit_slots, size)
+        if self._entry_slots is not None:
+            sums -= _sum_by_index(values, self._entry_slots, size)
+        sums = self.times.sum_later_slots(sums)
         if len(rows):
             partial = values[:, rows] * self.final_exposure[rows]
-            sums += _sum_by_index(partial, self._passed_counts[rows], size)
+            sums += _sum_by_index(partial, index, sums.shape[1])
         return sums
 
     def sum_exposure(self, increments: FloatArray) -> FloatArray:
         """Sum (batch, event times) `increments` over the times each row survives."""
-        totals, rows = accumulate_from_zero(increments), self._partial_rows
-        sums = totals.take(self._passed_counts, axis=1)
-        sums[:, rows] += (
-            self.final_exposure[rows] * increments[:, self._passed_counts[rows]]
-        )
+        totals = self.times.accumulate_increments(increments)
+        sums, (rows, index) = totals.take(self._exit_slots, axis=1), self._partial_rows
+        if self._entry_slots is not None:
+            sums -= totals.take(self._entry_slots, axis=1)
+        sums[:, rows] += self.final_exposure[rows] * increments[:, index]
         return sums
 
 
@@ -105,21 +199,27 @@ class CoxInfluence:
 
     coefficients: FloatArray  # (columns, rows)
     _risk_sets: RiskSets
-    _jumps: FloatArray
     _risks: FloatArray
-    _exposures: FloatArray
-    _totals: FloatArray
-    _slopes: FloatArray
+    _scores: FloatArray
+    _increments: FloatArray
+    _slopes: FloatArray  # of each increment in its score
+    _means: FloatArray
 
-    def compute_baseline_terms(self, count: int) -> tuple[FloatArray, FloatArray]:
-        """Differentiate the cumulative baseline over the first `count` times.
+    def project_gradient(
+        self, by_increment: FloatArray, by_coefficient: FloatArray
+    ) -> FloatArray:
+        """Return the (terms, rows) influence on statistics with these derivatives.
 
-        Return each row's influence at fixed β, and the derivative in β.
+        They are in the baseline's (terms, event times) increments, and in β.
         """
-        index = int(np.searchsorted(self._risk_sets.event_ranks, count))
-        influence = self._jumps * (self._risk_sets.ranks < count)
-        influence -= self._risks * np.minimum(self._exposures, self._totals[index])
-        return influence, self._slopes[:, index]
+        sets, slopes = self._risk_sets, by_increment * self._slopes
+        gradient = by_coefficient - (by_increment * self._increments) @ self._means.T
+        influence = gradient @ self.coefficients
+        influence -= self._risks * sets.sum_exposure(slopes * self._increments)
+        jumps = self._scores * slopes.take(sets.event_index, axis=1)
+        for row, values in zip(influence, jumps, strict=True):
+            row[sets.event_rows] += values
+        return influence
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,16 +238,22 @@ class CoxProblem:
         self, start: FloatArray | None = None
     ) -> tuple[FloatArray, FloatArray]:
         """Return the coefficients, and the baseline's increments by event time."""
-        initial, sets = np.zeros((len(self.weights), len(self.design))), self.risk_sets
+        initial = np.zeros((len(self.weights), len(self.design)))
         iterate = self._minimize_loss(initial if start is None else initial + start)
+        return iterate.coefficients, self._complete_increments(iterate)
+
+    def fit_baseline(self, coefficients: FloatArray) -> FloatArray:
+        """Return the baseline's increments for fixed `coefficients`."""
+        return self._complete_increments(self._evaluate_loss(coefficients))
+
+    def _complete_increments(self, iterate: _CoxIterate) -> FloatArray:
+        sets = self.risk_sets
         weights, risks = (
             sets.sum_events(x[:, sets.event_rows])
             for x in (self.weights, iterate.risks)
         )
         certain = _CERTAIN_HAZARD * divide_or_zero(weights, risks)
-        return iterate.coefficients, np.where(
-            iterate.increments > 0, iterate.increments, certain
-        )
+        return np.where(iterate.increments > 0, iterate.increments, certain)
 
     def compute_influence(self, coefficients: FloatArray) -> CoxInfluence:
         """Differentiate the first member's fit in each row's log weight."""
@@ -159,18 +265,20 @@ class CoxProblem:
         scores[:, events] += iterate.scores[0] * (
             self.design[:, events] - means[:, index]
         )
-        slopes = divide_or_zero(increments, iterate.information[:1])
-        jumps = np.zeros(len(sets.ranks))
-        jumps[events] = iterate.scores[0] * slopes[0, index]
         return CoxInfluence(
             np.linalg.inv(self._compute_hessian(iterate, 0)) @ scores,
             sets,
-            jumps,
             iterate.risks[0],
-            sets.sum_exposure(slopes * increments)[0],
-            accumulate_from_zero(slopes * increments)[0],
-            -accumulate_from_zero(means * increments),
+            iterate.scores[0],
+            increments,
+            divide_or_zero(increments, iterate.information[0]),
+            means,
         )
+
+    @cached_property
+    def _has_survivors(self) -> BoolArray:
+        """Subtracting the later entries leaves rounding error in an empty risk set."""
+        return self.risk_sets.sum_survivors(1.0 * (self.weights > 0)) > 0
 
     def _minimize_loss(self, start: FloatArray) -> _CoxIterate:
         iterate = self._evaluate_loss(start)
@@ -192,7 +300,7 @@ class CoxProblem:
         sets, events = self.risk_sets, self.risk_sets.event_rows
         relative_risks = compute_relative_risks(coefficients, self.design)
         risks, event_risks = self.weights * relative_risks, relative_risks[:, events]
-        survivors = sets.sum_survivors(risks)
+        survivors = sets.sum_survivors(risks).clip(min=0) * self._has_survivors
         # A time that no row survives says nothing about β.
         weights = self.weights[:, events] * (survivors[:, sets.event_index] > 0)
         # Newton's method rises monotonically to each root from the life-table rate.
@@ -257,11 +365,9 @@ def compute_relative_risks(coefficients: FloatArray, design: FloatArray) -> Floa
     return np.exp((coefficients @ design).clip(-_MAX_LOG_RISK, _MAX_LOG_RISK))
 
 
-def accumulate_from_zero(increments: FloatArray) -> FloatArray:
-    return np.cumulative_sum(increments, axis=1, include_initial=True)
+def _encode_keys(ranks: IntArray | int, strata: IntArray) -> IntArray:
+    return (strata.astype(np.int64) << _RANK_BITS) + ranks
 
 
 def _sum_by_index(values: FloatArray, index: IntArray, size: int) -> FloatArray:
-    flat = (index + size * np.arange(len(values))[:, None]).ravel()
-    sums = np.bincount(flat, values.ravel(), len(values) * size)
-    return sums.reshape(len(values), size).astype(float, copy=False)
+    return sum_by_group(values, index, size).reshape(len(values), size)

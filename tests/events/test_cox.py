@@ -39,6 +39,28 @@ def test_untied_fit_matches_statsmodels():
     )
 
 
+def test_late_entry_and_strata_match_statsmodels():
+    design, times, is_event = simulate_times(3000, end=3)
+    rng = np.random.default_rng(1)
+    strata = rng.integers(3, size=3000)
+    times = times * (1 + strata)
+    entries = rng.uniform(-1, 2, 3000).clip(0)
+    is_seen = times > entries
+    design, strata = design[:, is_seen], strata[is_seen]
+    times, entries, is_event = times[is_seen], entries[is_seen], is_event[is_seen]
+    distinct, ranks = np.unique(times, return_inverse=True)
+    entry_ranks = np.searchsorted(distinct, entries, "right")
+    risk_sets = RiskSets(ranks, is_event, 1.0 * ~is_event, entry_ranks, strata, 3)
+    problem = CoxProblem(design, risk_sets, np.ones((1, len(times))), 1e-9)
+    coefficients, _ = problem.fit_model()
+    expected = PHReg(times, design.T, is_event, entry=entries, strata=strata).fit()
+    np.testing.assert_allclose(coefficients[0], expected.params, atol=5e-3)
+    errors = np.linalg.norm(
+        problem.compute_influence(coefficients).coefficients, axis=1
+    )
+    np.testing.assert_allclose(errors, expected.bse, rtol=0.06)
+
+
 def test_heavy_ties_do_not_shrink_coefficients_as_breslow_does():
     design, times, is_event = simulate_times(20_000, interval=1, end=4)
     breslow = PHReg(times, design.T, is_event, ties="breslow").fit().params
@@ -60,7 +82,8 @@ def test_influence_is_the_derivative_in_a_weight():
     problem = build_problem(design, times, is_event)
     coefficients, increments = problem.fit_model()
     influence = problem.compute_influence(coefficients)
-    direct, slopes = influence.compute_baseline_terms(15)
+    is_early = 1.0 * (np.arange(increments.shape[1]) < 15)
+    (projected,) = influence.project_gradient(is_early[None], np.zeros((1, 2)))
     for row in range(5):
         weights = 1 + 0.01 * (np.arange(1000) == row)
         moved = build_problem(design, times, is_event, weights).fit_model()
@@ -69,4 +92,4 @@ def test_influence_is_the_derivative_in_a_weight():
             (moved[0] - coefficients)[0] / 0.01, expected, rtol=1e-3
         )
         change = (moved[1] - increments)[0, :15].sum() / 0.01
-        assert change == pytest.approx(direct[row] + slopes @ expected, rel=1e-3)
+        assert change == pytest.approx(projected[row], rel=1e-3)

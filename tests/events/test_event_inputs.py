@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.linear_model import LogisticRegression
 
 import confsens as cs
 from benchmarks.coverage.event_populations import Cohort, Visits
@@ -116,8 +115,7 @@ def test_values_after_an_ending_do_not_matter():
             "nobody is left uncensored",
         ),
         ({"outcome": "Surv(time, status == 1) ~ x + time"}, "the follow-up time"),
-        ({"outcome": "Surv(x, time, status) ~ x"}, r"must be Surv\(time, event\)"),
-        ({"outcome": cs.sklearn(SURV, LogisticRegression())}, "Cox model"),
+        ({"outcome": "Surv(x, x, time, status) ~ x"}, r"must be Surv\(time, event\)"),
         ({"censoring": "status ~ x"}, "no left side"),
         ({"discount": 0.9}, "not discounted"),
         ({"outcome": "time ~ x"}, "competing= is for a time to an event"),
