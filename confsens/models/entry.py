@@ -24,8 +24,6 @@ type Curve = Callable[[IntArray | int], FloatArray]
 _MAX_LOG_WEIGHT = 30.0
 _CHECKPOINT_COUNT = 24
 _CACHED_COUNTS = 3
-# The shares of the episodes, least likely to enter first, that are tested for absence.
-_TESTED_SHARES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5)
 
 
 class _CachedCurve:
@@ -130,18 +128,18 @@ class EntryModel:
 
         A Cox model cannot fit such a rule. It expects entries before the group's first.
         """
-        data, probabilities = self._fitter.data, self.compute_entered(count)
-        is_excluded = np.zeros(data.n_episodes, dtype=bool)
-        for action in np.unique(actions := data.steps[0].actions):
-            is_taken = actions == action
-            for limit in np.quantile(probabilities[is_taken], _TESTED_SHARES):
-                is_member = is_taken & (probabilities <= limit)
-                if (first := int(get_entry(data).ranks[is_member].min())) > count:
-                    expected = self.compute_entered(first - 1)[is_member]
-                    if data.clusters is not None:  # a cluster counts at most once
-                        expected = np.bincount(data.clusters[is_member], expected)
-                    if expected.clip(max=1).sum() > MIN_EXPECTED_COUNT:
-                        is_excluded |= is_member
+        data, order = self._fitter.data, np.argsort(self.compute_entered(count))
+        ranks, actions = get_entry(data).ranks, data.steps[0].actions
+        units = np.arange(len(ranks)) if data.clusters is None else data.clusters
+        is_excluded = np.zeros(len(ranks), dtype=bool)
+        for rows in (order, *(order[actions[order] == a] for a in np.unique(actions))):
+            # Each group is those least likely to enter early, up to a new first entry.
+            firsts = np.minimum.accumulate(ranks[rows])
+            for first in np.unique(firsts[firsts > count]).tolist():
+                members = rows[firsts >= first]
+                expected = self.compute_entered(first - 1)[members]
+                expected = np.bincount(units[members], expected).clip(max=1)
+                is_excluded[members] |= expected.sum() > MIN_EXPECTED_COUNT
         return is_excluded
 
     def _compute_elasticities(self, count: IntArray | int) -> FloatArray:
