@@ -131,8 +131,10 @@ def _select_groups(estimand: Estimand, indices: Sequence[int]) -> Estimand:
 
 def _list_times(estimand: Estimand) -> FloatArray:
     """Return the distinct times. A lower limit can precede the first of `Surv`."""
-    times = get_follow_up(estimand.fits).times.astype(float)
-    return np.union1d(0.0, times) if estimand.fits.data.has_durations else times
+    follow_up = get_follow_up(estimand.fits)
+    if estimand.fits.data.has_durations:
+        return np.union1d(follow_up.origin, follow_up.times)
+    return follow_up.times.astype(float)
 
 
 def _find_end(estimand: Estimand) -> float:

@@ -33,3 +33,11 @@ def test_rotterdam_medians(rotterdam):
     table = curves.compute_quantile(0.5)
     assert table.estimate.tolist() == [2475, np.inf]
     assert table.lower.tolist() == [2475, 6270]  # the last treated patient's time
+
+
+def test_channing_medians_with_delayed_entry(reference):
+    data = reference("channing.csv").query("exit > entry and exit > 816")
+    model = cs.DecisionModel(data, "sex ~ 1", "Surv(entry, exit, cens) ~ 1", origin=816)
+    arms = {sex: cs.always(sex) for sex in ("Female", "Male")}
+    curves = cs.estimate_risk(model, arms, 1020, estimator="wis")
+    assert curves.compute_quantile(0.5).estimate.tolist() == [1021, 1009]

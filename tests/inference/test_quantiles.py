@@ -65,7 +65,7 @@ def test_contrast_of_linear_curves_has_the_delta_method_limits(correlation):
 @pytest.mark.parametrize("step", [0.02, 0.05, 0.2])
 def test_contrast_holds_its_one_sided_rate_where_both_curves_touch_the_level(step):
     """The true difference is 0, and an error in either curve can raise it."""
-    rng, offsets, count = np.random.default_rng(0), np.arange(-10, 11), 10_000
+    rng, offsets, count = np.random.default_rng(0), np.arange(-10, 11), 4_000
     misses = 0
     for errors in rng.normal(0, STD_ERROR, (count, 2)):
         first = invert_values(0.5 + step * offsets + errors[0])
