@@ -37,6 +37,32 @@ def test_trials_follow_the_definition(cohort, max_steps):
         pd.testing.assert_frame_equal(stacked, pd.DataFrame(expected))
 
 
+@pytest.mark.reference
+def test_intention_to_treat_risks_match_trial_emulation(reference):
+    rows = reference("trial_emulation_example.csv.gz")
+    options = {"episode": "id", "time": "period"}
+    full = cs.stack_trials(rows, "eligible == 1", **options)
+    assert (len(full), full.trial_episode.max()) == (1_939_053, 22_710)
+    # No event occurs in a trial's first row, where the package's smooth hazard is as
+    # large as in the next. Its six periods at risk therefore end at step 7.
+    assert not full.outcome[full.trial_time == 1].any()
+    terms = "trial + C(catvarA) + C(catvarB) + C(catvarC) + nvarA + nvarB + nvarC"
+    model = cs.DecisionModel(
+        cs.stack_trials(rows, "eligible == 1", max_steps=7, **options),
+        f"treatment ~ {terms}",
+        f"outcome ~ {terms}",
+        episode="trial_episode",
+        time="trial_time",
+        cluster="id",
+        decisions="trial_time == 1",
+        returns="event",
+        censoring=cs.pooled("~ 1"),
+        folds=1,
+    )
+    table = cs.estimate_risk(model, {0: 0, 1: 1}, [7], interval="wald").tidy()
+    assert (abs(table.estimate - [0.0276, 0.0213]) < table.std_error_lower).all()
+
+
 def test_invalid_trials_are_refused(cohort):
     cases = {
         "eligible='L > 99' matches no row": lambda: stack_rows(cohort, "L > 99"),
