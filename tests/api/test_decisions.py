@@ -39,7 +39,7 @@ def build_model(data, propensity=None, outcome="Y ~ L", **options):
     return cs.DecisionModel(data, propensity, outcome, **defaults | options)
 
 
-def estimate_values(model, policies=POLICIES, **options):
+def estimate_values(model, policies, **options):
     return cs.policy_value(model, policies, interval="wald", **options).tidy()
 
 
@@ -49,13 +49,22 @@ def visits():
 
 
 @allow_warnings("heavy_tail")
-def test_risks_match_the_truth_with_drop_out_between_visits():
-    data = simulate_visits(20_000, 1)
-    truth = [compute_true_risk(f) for _, f in STRATEGIES.values()]
-    table = estimate_values(build_model(data, outcome="Y ~ 1"))
+@pytest.mark.parametrize(
+    "names",
+    [["grace"], pytest.param(["always", "natural", "start"], marks=pytest.mark.slow)],
+)
+def test_risks_match_the_truth_with_drop_out_between_visits(names):
+    data, policies = (
+        simulate_visits(20_000, 1),
+        {name: POLICIES[name] for name in names},
+    )
+    truth = [compute_true_risk(STRATEGIES[name][1]) for name in names]
+    table = estimate_values(build_model(data, outcome="Y ~ 1"), policies)
     assert (abs(table.estimate - truth) < 3.5 * table.std_error).all()
     # The test has the power to detect drop-out that is not weighted.
-    ignored = estimate_values(build_model(data, outcome="Y ~ 1", censoring="C ~ 1"))
+    ignored = estimate_values(
+        build_model(data, outcome="Y ~ 1", censoring="C ~ 1"), policies
+    )
     assert (truth - ignored.estimate > 3.5 * ignored.std_error).any()
 
 
@@ -109,7 +118,10 @@ def test_propensities_are_fitted_on_decisions_with_the_action_in_force(visits):
 
 
 @allow_warnings("heavy_tail")
-@pytest.mark.parametrize("outcome", ["Y ~ L", "Y ~ L + A + cumulative(A)"])
+@pytest.mark.parametrize(
+    "outcome",
+    [pytest.param("Y ~ L", marks=pytest.mark.slow), "Y ~ L + A + cumulative(A)"],
+)
 def test_a_missing_action_is_the_one_in_force(visits, outcome):
     labelled = visits.in_force.where((visits.visit == 1) | (visits.t == 1))
     variants = [
