@@ -55,6 +55,11 @@ def take_rows(values: Any, rows: RowIndex) -> Any:
     return values[..., rows] if isinstance(rows, slice) else values.take(rows, axis=-1)
 
 
+def align_batch(values: NDArray[Any], like: FloatArray) -> NDArray[Any]:
+    """Give (batch, rows) `values` the axis of horizons that `like` may have."""
+    return values[:, None] if values.ndim < like.ndim else values
+
+
 def sum_by_group(values: FloatArray, groups: IntArray, count: int = 0) -> FloatArray:
     """Sum each row of (batch, rows) `values` by `groups`, into `count` sums or more."""
     return np.array([np.bincount(groups, row, count) for row in values], dtype=float)

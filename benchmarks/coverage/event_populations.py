@@ -124,3 +124,55 @@ class Visits:
             values = share * risk + (1 - share) * tilt_risk(risk, gamma, side, model)
             risks.append(values.mean())
         return np.array(risks)[np.asarray(times, dtype=int) - 1]
+
+
+@dataclass(frozen=True)
+class Registry:
+    """Monthly records, with a treatment that seldom changes and a moving marker.
+
+    With `has_crossing`, the effects of age and of treatment on the event change sign
+    within the first third of the steps.
+    """
+
+    steps: int = 36
+    event_log_odds: float = -4.6
+    has_crossing: bool = False
+    terms = "age + sex + score + marker"
+
+    def compute_hazards(self, t, age, sex, score, marker, a):
+        """Return the probabilities of the competing event and of the event."""
+        sign = np.clip(1 - 6 * t / self.steps, -1, 1) if self.has_crossing else 1
+        log_odds = sign * (0.6 * age - 0.5 * a) + 0.2 * sex + 0.3 * score + 0.5 * marker
+        return special.expit([-5.3 + 0.5 * age, self.event_log_odds + log_odds])
+
+    def simulate_data(self, n, rng, action=None):
+        """With `action`, everyone always takes it and nobody is censored."""
+        age, score, marker = rng.normal(size=(3, n))
+        people = pd.DataFrame(
+            {"id": np.arange(n), "age": age, "sex": rng.integers(2, size=n)}
+        ).assign(score=score, marker=marker, previous=0)
+        frames = []
+        for t in range(self.steps):
+            age, sex, score, marker, previous = people.to_numpy()[:, 1:].T
+            draws = rng.random((4, len(people)))
+            log_odds = 0.4 * marker + 0.2 * age + (8 * previous - 4 if t else 0)
+            a = 1 * (draws[0] < special.expit(log_odds))
+            lost = draws[1] < special.expit(-4.6 + 0.5 * marker + 0.2 * age)
+            if action is not None:
+                a, lost = np.full_like(a, action), np.zeros_like(lost)
+            competing, event = draws[2:] < self.compute_hazards(
+                t, age, sex, score, marker, a
+            )
+            frames.append(
+                people.assign(
+                    t=t,
+                    a=a,
+                    lost=1 * lost,
+                    competing=np.where(lost, np.nan, competing),
+                    event=np.where(lost | competing, np.nan, event),
+                )
+            )
+            marker = 0.8 * marker - 0.1 * a + 0.6 * rng.normal(size=len(a))
+            people = people.assign(marker=marker, previous=a)
+            people = people[~(lost | competing | event)]
+        return pd.concat(frames, ignore_index=True)

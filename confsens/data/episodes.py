@@ -499,6 +499,11 @@ class Outcome(Digestible):
         For `Surv`, whose rewards are then the events observed by that time.
     is_pooled : bool
         Whether each step's model is fitted on the transitions of all steps.
+    is_swept : bool
+        Whether it is a 0/1 return with the outcome model of a whole risk curve.
+    final_rewards : dict of step to (1, episodes still running) array
+        The last reward of each earlier horizon that a pass scores too, by decreasing
+        step. Before that step, the horizon has `rewards`.
     """
 
     data: EpisodeData
@@ -511,6 +516,8 @@ class Outcome(Digestible):
     lowest_returns: Mapping[int, FloatArray] = field(default_factory=dict)
     horizon: Horizon | None = None
     is_pooled: bool = False
+    is_swept: bool = False
+    final_rewards: Mapping[int, FloatArray] = field(default_factory=dict)
     _cache: dict[int, ReturnToGo] = field(
         default_factory=dict, init=False, compare=False
     )
@@ -525,6 +532,11 @@ class Outcome(Digestible):
         return self.returns[self.data.is_complete]
 
     @property
+    def horizon_shape(self) -> tuple[int, ...]:
+        """The axis that a pass has before the episodes', last horizon first."""
+        return (1 + len(self.final_rewards),) if self.final_rewards else ()
+
+    @property
     def horizon_weights(self) -> FloatArray | float:
         """The censoring weights of `Surv`, which the policies' weights leave out."""
         return 1.0 if self.horizon is None else self.horizon.censoring_weights
@@ -533,7 +545,12 @@ class Outcome(Digestible):
         if step not in self._cache:
             rows = self.data.steps[step].rows
             values = take_rows(self._returns_to_go[step], rows)
-            self._cache[step] = _summarize_returns(values, self.data.is_complete[rows])
+            self._cache[step] = (
+                # All horizons share this range, also where one of them has no event.
+                ReturnToGo(values, *np.reshape([0.0, 1.0, 0.0, 1.0], (4, 1, 1)))
+                if self.is_swept
+                else _summarize_returns(values, self.data.is_complete[rows])
+            )
         return self._cache[step]
 
     def get_extreme_returns(self, step: int, signs: FloatArray) -> FloatArray:

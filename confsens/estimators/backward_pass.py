@@ -8,11 +8,19 @@ of docs/method.md.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import batched
 
 import numpy as np
 
-from confsens.arrays import FloatArray, RowIndex, take_rows
+from confsens.arrays import (
+    ALL_ROWS,
+    BoolArray,
+    FloatArray,
+    RowIndex,
+    align_batch,
+    take_rows,
+)
 from confsens.data.episodes import EvaluatedPolicy, Outcome, Stage
 from confsens.estimators.scores import FitLog
 from confsens.estimators.weights import get_inverse_propensities, list_stage_weights
@@ -52,8 +60,10 @@ class PassState:
     """Each episode's score g, fitted value v and weight k of the later steps.
 
     Each array has shape (batch, episodes), for the episodes that are still running.
-    Its batch is that of the outcome until it needs a row for each bound. Adding
-    `history_offset` to v makes it a function of the history alone.
+    Its batch is that of the outcome until it needs a row for each bound. Between the
+    two axes, g and v have the part of `Outcome.horizon_shape` that has been reached.
+    Adding `history_offset` to v makes it a function of the history alone. If no fit
+    reads g, it may cover only the episodes that `is_scored` marks, which may be longer.
     """
 
     dr_score: FloatArray
@@ -61,16 +71,34 @@ class PassState:
     weight: FloatArray
     log: FitLog = field(default_factory=FitLog)
     history_offset: FloatArray | None = None
+    is_scored: BoolArray | None = None
+
+    @cached_property
+    def scored_rows(self) -> RowIndex:
+        """The episodes of v that g covers."""
+        return self._find_scored(self.fitted_value.shape[-1])
 
     @property
     def history_value(self) -> FloatArray:
         offset = self.history_offset
         return self.fitted_value if offset is None else self.fitted_value + offset
 
+    def locate_scores(self, rows: RowIndex) -> tuple[RowIndex, RowIndex]:
+        """Return the `rows` that g covers, as indices into `rows` and into g."""
+        if self.is_scored is None:
+            return ALL_ROWS, rows
+        count = self.fitted_value.shape[-1]
+        positions = np.flatnonzero(self.is_scored[:count][rows])
+        if isinstance(rows, slice) and not rows.start:
+            return positions, slice(len(positions))
+        index = np.arange(count)[rows][positions]
+        return positions, np.searchsorted(np.arange(count)[self.scored_rows], index)
+
     def take_rows(self, rows: RowIndex) -> PassState:
         return replace(
             self,
-            dr_score=take_rows(self.dr_score, rows),
+            is_scored=take_rows(self.is_scored, rows),
+            dr_score=take_rows(self.dr_score, self.locate_scores(rows)[1]),
             fitted_value=take_rows(self.fitted_value, rows),
             weight=take_rows(self.weight, rows),
             history_offset=take_rows(self.history_offset, rows),
@@ -82,7 +110,10 @@ class PassState:
             offset = _replace_rows(np.zeros_like(self.weight[:1]), rows, offset)
         return replace(
             new,
-            dr_score=_replace_rows(self.dr_score, rows, new.dr_score),
+            is_scored=self.is_scored,
+            dr_score=_replace_rows(
+                self.dr_score, self.locate_scores(rows)[1], new.dr_score
+            ),
             fitted_value=_replace_rows(self.fitted_value, rows, new.fitted_value),
             weight=_replace_rows(self.weight, rows, new.weight),
             history_offset=offset,
@@ -95,16 +126,34 @@ class PassState:
             weight = np.hstack([weight, np.ones((len(weight), added_count))])
         if (offset := self.history_offset) is not None:
             offset = np.pad(offset, ((0, 0), (0, added_count)))
+        scored = take_rows(reward, self._find_scored(reward.shape[1]))
         return replace(
             self,
-            dr_score=_add_prefix(reward, self.dr_score),
+            dr_score=_add_prefix(scored, self.dr_score),
             fitted_value=_add_prefix(reward, self.fitted_value),
             weight=weight,
             history_offset=offset,
         )
 
+    def append_horizon(self, reward: FloatArray) -> PassState:
+        """Add the horizon that ends at this step, with its last `reward`."""
+
+        def append_values(values: FloatArray, last: FloatArray) -> FloatArray:
+            last = np.broadcast_to(last, (len(values), *last.shape))
+            return np.concatenate([values, last], axis=1)
+
+        return replace(
+            self,
+            dr_score=append_values(self.dr_score, take_rows(reward, self.scored_rows)),
+            fitted_value=append_values(self.fitted_value, reward),
+        )
+
     def add_log(self, log: FitLog) -> PassState:
         return replace(self, log=self.log + log)
+
+    def _find_scored(self, count: int) -> RowIndex:
+        is_scored = self.is_scored
+        return ALL_ROWS if is_scored is None else np.flatnonzero(is_scored[:count])
 
 
 # Maps each fold's inputs at one choice to its update.
@@ -139,8 +188,15 @@ class BackwardPass:
     @property
     def initial_states(self) -> list[PassState]:
         """Each fold's state before the first update. By default no episode runs."""
-        empty = PassState(np.zeros((1, 0)), np.zeros((1, 0)), np.ones((1, 0)))
-        return list(self.later_states or [empty] * len(self.folds))
+        values = np.zeros((1, 1, 0) if self.outcome.horizon_shape else (1, 0))
+        empty = PassState(values, values, np.ones((1, 0)))
+        if self.later_states:
+            return list(self.later_states)
+        is_sparse = self.outcome.is_swept and self.options.test_only
+        return [
+            replace(empty, is_scored=fold.is_test if is_sparse else None)
+            for fold in self.folds
+        ]
 
     def run_steps(self, update: Updater = apply_policies) -> list[PassState]:
         """Return each fold's final state."""
@@ -170,11 +226,9 @@ class BackwardPass:
             for fold, state in zip(self.folds, states, strict=True)
         ]
         stages = list_stage_weights(self.folds[0].fits, self.outcome, self.policy, step)
-        for stage, weights in reversed(stages):
-            inputs = [each.enter_stage(stage, weights) for each in inputs]
-            inputs = list(
-                map(StepInputs.leave_stage, inputs, update(inputs), strict=True)
-            )
+        later = [each for each in stages if each[0].follows_outcome]
+        inputs = [each.append_horizon() for each in _run_stages(inputs, later, update)]
+        inputs = _run_stages(inputs, stages[: len(stages) - len(later)], update)
         # A batch keeps no bases, so it saves nothing if the only step needs them.
         needs_bases = len(self.options.row_signs) > 1 and len(self.policy) == 1
         size = 1 if needs_bases else len(inputs)
@@ -199,11 +253,23 @@ class BackwardPass:
         )
 
 
+def _run_stages(
+    inputs: list[StepInputs],
+    stages: Sequence[tuple[Stage, FloatArray]],
+    update: Updater,
+) -> list[StepInputs]:
+    for stage, weights in reversed(stages):
+        inputs = [each.enter_stage(stage, weights) for each in inputs]
+        inputs = list(map(StepInputs.leave_stage, inputs, update(inputs), strict=True))
+    return inputs
+
+
 @dataclass(frozen=True, eq=False)
 class CensoringUpdate:
     """One stage's regression and weights, and the state that resulted."""
 
     regression: OutcomeRegression
+    actions: Sequence[int]
     weights: FloatArray
     state: PassState
 
@@ -255,10 +321,48 @@ class StepInputs:
             return self.fold.get_test_rows(self.step)
         return self.fold.get_all_rows(self.step)
 
+    def list_read_actions(self, step: int) -> list[int]:
+        """Return the actions at `step` whose rows' later values enter the result.
+
+        A pass that is not swept may also be asked about actions outside the policy.
+        """
+        fits, policy = self.fold.fits, self.policy[step]
+        actions = fits.observed_actions[step]
+        is_shared = bool(fits.steps[step].regressors.counterfactual_designs)
+        if (
+            not self.outcome.is_swept
+            or is_shared
+            or np.any(policy.observed_probability)
+        ):
+            return actions
+        return [a for a in actions if a in policy.action_probabilities] or actions
+
+    def find_read_rows(self) -> BoolArray:
+        """Mark the `rows` of the update that the preceding choice reads."""
+        fits = self.fold.fits
+        step = self.step - (self.stage is None)
+        is_read = np.ones(fits.n_episodes, dtype=bool)
+        if step >= self.options.first_step:
+            data = fits.steps[step]
+            is_read[data.rows] = np.isin(data.actions, self.list_read_actions(step))
+        return is_read[fits.steps[self.step].rows][self.rows.index]
+
     @property
     def _has_only_test_rows(self) -> bool:
         fits = self.fold.fits
         return self.is_final and len(fits.steps[self.step].actions) == fits.n_episodes
+
+    def append_horizon(self) -> StepInputs:
+        """Add any horizon that ends with this step's outcome."""
+        if (reward := self.outcome.final_rewards.get(self.step)) is None:
+            return self
+        rows = self.fold.fits.steps[self.step].rows
+        incoming = self.incoming.append_horizon(take_rows(reward, rows))
+        running = replace(incoming, is_scored=self.running.is_scored)
+        if incoming.weight.shape[1] < reward.shape[1]:
+            running = self.running.append_horizon(reward)
+        regression = replace(self.regression, target=incoming.fitted_value)
+        return replace(self, running=running, incoming=incoming, regression=regression)
 
     def enter_stage(self, stage: Stage, weights: FloatArray) -> StepInputs:
         regression = replace(self.regression, stage=stage)
@@ -267,7 +371,12 @@ class StepInputs:
     def leave_stage(self, update: PassState) -> StepInputs:
         """Return the inputs of the action, given the `update` of this stage."""
         assert self.stage_weights is not None
-        passed = CensoringUpdate(self.regression, self.stage_weights, update)
+        passed = CensoringUpdate(
+            self.regression,
+            self.list_read_actions(self.step),
+            self.stage_weights,
+            update,
+        )
         return replace(
             self,
             incoming=update,
@@ -284,35 +393,40 @@ class StepInputs:
         state = self.incoming.take_rows(rows.index)
         if not policy.action_probabilities:
             return state
-        fitted_value = np.zeros(state.fitted_value.shape)
-        predicted_taken = np.zeros(state.fitted_value.shape)
-        ratio = np.zeros(len(rows.actions))
+        inverse = get_inverse_propensities(self.fold.fits, self.policy, self.step)
+        inverse, ratio = inverse[rows.index], np.zeros(len(rows.actions))
+        dr_score, fitted_value, scored = None, None, state.scored_rows
         for action, probability in policy.action_probabilities.items():
             unsupported = policy.unsupported_probabilities.get(action)
             total = probability if unsupported is None else probability + unsupported
             predicted = self.regression.predict_where(
                 action, rows, take_rows(total, rows.index)
             )
-            positions, step_rows = rows.get_action_rows(action)
-            predicted_taken[:, positions] = take_rows(predicted, positions)
-            ratio[positions] = take_rows(probability, step_rows)
             if unsupported is not None:
-                imputed = _impute_unsupported(
+                imputed = take_rows(unsupported, rows.index) * _impute_unsupported(
                     self.regression, predicted, rows, self.options
                 )
-                fitted_value = (
-                    fitted_value + take_rows(unsupported, rows.index) * imputed
-                )
-            predicted *= take_rows(probability, rows.index)
-            fitted_value += predicted
-        inverse = get_inverse_propensities(self.fold.fits, self.policy, self.step)
-        ratio *= inverse[rows.index]
-        dr_score = fitted_value + ratio * (state.dr_score - predicted_taken)
+                dr_score = _add_in_place(dr_score, take_rows(imputed, scored).copy())
+                fitted_value = _add_in_place(fitted_value, imputed)
+            mass = take_rows(probability, rows.index)
+            action_ratio = np.where(rows.actions == action, mass * inverse, 0.0)
+            ratio += action_ratio
+            term = (mass - action_ratio)[scored] * take_rows(predicted, scored)
+            dr_score = _add_in_place(dr_score, term)
+            if np.any(mass != 1):
+                predicted *= mass
+            fitted_value = _add_in_place(fitted_value, predicted)
+        assert fitted_value is not None
         if np.any(observed := take_rows(policy.observed_probability, rows.index)):
-            dr_score += observed * state.dr_score
-            fitted_value += observed * state.fitted_value
+            fitted_value = _add_in_place(fitted_value, observed * state.fitted_value)
             ratio += observed
-        return PassState(dr_score, fitted_value, ratio * state.weight, state.log)
+        return replace(
+            state,
+            dr_score=_add_in_place(dr_score, ratio[scored] * state.dr_score),
+            fitted_value=fitted_value,
+            weight=ratio * state.weight,
+            history_offset=None,
+        )
 
     def merge_update(self, update: PassState) -> PassState:
         """Return the state at this step, given the `update` of `rows`."""
@@ -329,19 +443,21 @@ class StepInputs:
     def _prevent_censoring(self, weights: FloatArray) -> PassState:
         """Apply the update for the policy of staying."""
         fits, regression, state = self.fold.fits, self.regression, self.incoming
-        all_rows, predicted = self.rows, state.fitted_value.copy()
         is_reached = fits.steps[self.step].find_reached(self.stage)
-        for action in fits.observed_actions[self.step]:
-            rows = np.flatnonzero((all_rows.actions == action) & is_reached)
-            predicted[:, rows] = regression.predict(
-                action, RowSelection(rows, all_rows.actions[rows])
-            )
+        actions = self.list_read_actions(self.step)
+        predicted = regression.predict_taken(actions, is_reached)
         if (is_unobservable := self.policy[self.step].is_unobservable) is not None:
-            imputed = _impute_unsupported(regression, predicted, all_rows, self.options)
+            imputed = _impute_unsupported(
+                regression, predicted, self.rows, self.options
+            )
             predicted = np.where(is_unobservable, imputed, predicted)
+        means = take_rows(predicted, state.scored_rows)
+        dr_score = state.dr_score - means
+        dr_score *= weights[state.scored_rows]
+        dr_score += means
         return replace(
             state,
-            dr_score=predicted + weights * (state.dr_score - predicted),
+            dr_score=dr_score,
             fitted_value=predicted,
             weight=weights * state.weight,
         )
@@ -358,28 +474,33 @@ def _impute_unsupported(
     extremes = regression.outcome.get_extreme_returns(regression.step, signs)
     if extremes.shape[1] > 1:
         extremes = take_rows(extremes, rows.index)
-    return np.where(signs == 0, predicted, extremes)
+    return np.where(
+        align_batch(signs == 0, predicted), predicted, align_batch(extremes, predicted)
+    )
+
+
+def _add_in_place(total: FloatArray | None, term: FloatArray) -> FloatArray:
+    """Return the sum, which overwrites the argument with the larger batch."""
+    if total is None:
+        return term
+    return np.add(total, term, out=total if len(total) >= len(term) else term)
 
 
 def _add_prefix(values: FloatArray, prefix: FloatArray) -> FloatArray:
     """Return `values` plus `prefix`, which covers its first episodes."""
-    if not prefix.size:
+    values, count = align_batch(values, prefix), prefix.shape[-1]
+    if not count:
         return values
-    if prefix.shape[1] == values.shape[1]:
-        return values + prefix
-    total = _copy_batch(values, len(prefix))
-    total[:, : prefix.shape[1]] += prefix
+    shape = np.broadcast_shapes(values.shape[:-1], prefix.shape[:-1])
+    total = np.empty((*shape, values.shape[-1]))
+    np.add(values[..., :count], prefix, out=total[..., :count])
+    total[..., count:] = values[..., count:]
     return total
 
 
 def _replace_rows(values: FloatArray, rows: RowIndex, new: FloatArray) -> FloatArray:
-    if new.shape[1] == values.shape[1]:
+    if new.shape[-1] == values.shape[-1]:
         return new
-    result = _copy_batch(values, len(new))
-    result[:, rows] = new
+    result = values.repeat(len(new) if len(values) == 1 else 1, axis=0)
+    result[..., rows] = new
     return result
-
-
-def _copy_batch(values: FloatArray, min_size: int) -> FloatArray:
-    """Copy `values`, and repeat a single row if `min_size` rows are needed."""
-    return values.repeat(min_size if len(values) == 1 else 1, axis=0)

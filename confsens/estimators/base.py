@@ -112,6 +112,10 @@ class Estimator(ABC):
         """Yield the scores of the event by each of the increasing `horizons`."""
         return map(self.compute_scores, map(task.restrict_to_horizon, horizons))
 
+    def can_sweep_steps(self, outcome: Outcome) -> bool:
+        """Return whether one pass can score an event by each of several steps."""
+        return False
+
     def compute_range_margin(self, n_steps: int) -> float:
         """Return how far the estimand can lie outside the range of the returns."""
         return 0.0

@@ -11,16 +11,23 @@ ones overstate it by as much. So the influence values use the mean of both score
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import chain, starmap
 from math import prod
-from operator import attrgetter
+from operator import add, attrgetter
 
 import numpy as np
 
-from confsens.arrays import FloatArray, IntArray, divide_or_zero, make_chunks, take_rows
-from confsens.cache import compute_digest
-from confsens.data.episodes import EpisodeData, EvaluatedPolicy, shares_actions
+from confsens.arrays import (
+    FloatArray,
+    IntArray,
+    align_batch,
+    divide_or_zero,
+    make_chunks,
+    take_rows,
+)
+from confsens.cache import Cache, compute_digest
+from confsens.data.episodes import EpisodeData, EvaluatedPolicy, Outcome, shares_actions
 from confsens.estimators.backward_pass import (
     DEFAULT_OPTIONS,
     BackwardPass,
@@ -105,7 +112,8 @@ def cross_fit(
     results = task.parallel.map_jobs(
         score_folds, list_fold_batches(task), "cross-fitting"
     )
-    folds, shape = task.folds.folds, (task.grid.n_rows, task.fits.n_episodes)
+    folds = task.folds.folds
+    shape = (task.grid.n_rows, *task.outcome.horizon_shape, task.fits.n_episodes)
     last_folds = {fold.split_index: index for index, fold in enumerate(folds)}.values()
     totals = defaultdict[int, FloatArray](lambda: np.zeros(shape))
     logs, pending = [FitLog()] * len(task.policies), []
@@ -143,7 +151,8 @@ def _is_averaged(task: ScoringTask, options: PassOptions) -> bool:
 def list_fold_batches(task: ScoringTask) -> list[slice]:
     """Return the folds that share a pass, and so their solver calls and small fits."""
     data = task.fits.data
-    size = max(1, _MAX_BATCH_ENTRIES // (task.grid.n_rows * data.n_decisions))
+    entry_count = task.grid.n_rows * prod(task.outcome.horizon_shape) * data.n_decisions
+    size = max(1, _MAX_BATCH_ENTRIES // entry_count)
     has_large_fits = data.n_episodes > _MAX_SMALL_EPISODES or (
         data.has_outcome_estimator or task.outcome.is_pooled
     )
@@ -166,7 +175,7 @@ def build_request(
         None if task.later_states is None else task.later_states[batch],
         grid=task.grid,
         solver=task.solver,
-        is_traced=task.is_traced,
+        is_traced=task.is_traced and not task.outcome.is_swept,
     )
 
 
@@ -189,9 +198,9 @@ class _FoldScores:
         # Indexing one row at a time is several times faster.
         for total, values in zip(totals, self.rows, strict=True):
             if fold.split_index:
-                total[fold.test_episodes] += values
+                total[..., fold.test_episodes] += values
             else:
-                total[fold.test_episodes] = values
+                total[..., fold.test_episodes] = values
 
 
 def _score_folds(
@@ -256,7 +265,10 @@ def predict_action_values(
 
 @dataclass(frozen=True, eq=False)
 class _Correction:
-    """The fits' (terms, episodes) influence, plus `shares` of the in-sample scores."""
+    """The fits' (terms, episodes) influence, plus `shares` of the in-sample scores.
+
+    Any axis of horizons precedes that of the episodes.
+    """
 
     values: FloatArray
     shares: FloatArray | None = None
@@ -265,7 +277,8 @@ class _Correction:
         """Return the `Scores.nuisance_correction` of the out-of-fold `scores`."""
         if self.shares is None or task.multipliers is None:
             return self.values[:, None]
-        return (self.values - task.multipliers * (self.shares * scores))[:, None]
+        multipliers = align_batch(task.multipliers, self.values)
+        return (self.values - multipliers * (self.shares * scores))[:, None]
 
 
 def list_pass_corrections(
@@ -309,18 +322,16 @@ def _sum_corrections(
         # The propensities' term lowers the variance: too much, with a worse stand-in.
         if not (options.use_fitted_values or has_estimator):
             split = folds.splits[0] if folds.splits else None
-            influence = folds.propensity_influence
-            values = influence.compute_influence(gradient, len(multipliers), split)
-            values += correction.values
+            shape, influence = correction.values.shape, folds.propensity_influence
+            values = influence.compute_influence(gradient, prod(shape[:-1]), split)
+            values = values.reshape(shape) + correction.values
             return replace(correction, values=values)
         return correction
 
     if folds.training_folds is None:
         return compute_correction(folds.in_sample.folds[0], multipliers)
     parts = starmap(compute_correction, iterate_correction_folds(folds, multipliers))
-    return _Correction(
-        sum((part.values for part in parts), np.zeros(multipliers.shape))
-    )
+    return _Correction(reduce(add, (part.values for part in parts)))
 
 
 def iterate_correction_folds(
@@ -349,12 +360,40 @@ def differentiate_pass(
     value_adjoint, score_adjoint = np.zeros((2, *multipliers.shape))
     is_fitted = backward_pass.options.use_fitted_values
     (value_adjoint if is_fitted else score_adjoint)[:] = multipliers
-    correction, gradient = np.zeros(multipliers.shape), PropensityGradient()
+    # No derivative depends on the horizon, since all horizons have the same regressors.
+    shape = (prod(outcome.horizon_shape), fits.n_episodes)
+    correction, gradient = np.zeros((len(multipliers), *shape)), PropensityGradient()
     pooled = None
     if outcome.is_pooled:
         pooled = PooledAdjoint(fold, outcome, policy, len(multipliers))
-    scores, leverages = np.zeros((2, fits.n_episodes))
-    for (inputs,) in backward_pass.record_inputs():
+    scores, leverages = np.zeros((2, *shape))
+
+    def add_regression(
+        regression: OutcomeRegression,
+        adjoints: Mapping[int, FloatArray],
+        weighted: FloatArray,
+        held_out: FloatArray,
+    ) -> tuple[FloatArray, FloatArray]:
+        """Add its influence. Return the target's adjoint, and each row's fit."""
+        adjoint, residuals, predicted, by_row = _backpropagate_regression(
+            regression, adjoints, pooled, held_out if is_averaged else None
+        )
+        residuals = np.atleast_2d(residuals)
+        index = np.s_[..., : len(residuals), rows]
+        correction[index] += adjoint[:, None] * residuals
+        leverages[index] = np.maximum(leverages[index], by_row * weighted.any(axis=0))
+        return adjoint, predicted
+
+    def stack_horizons(weights: FloatArray, errors: FloatArray) -> FloatArray:
+        """Return the products, with zeros for the horizons that have ended."""
+        errors = np.atleast_2d(errors)
+        products = np.zeros((len(weights), shape[0], errors.shape[1]))
+        np.multiply(weights[:, None], errors, out=products[:, : len(errors)])
+        return products.reshape(-1, errors.shape[1])
+
+    recorded = backward_pass.record_inputs()
+    while recorded:  # which frees each step's arrays after their use
+        (inputs,) = recorded.pop(0)
         t, step = inputs.step, policy[inputs.step]
         rows, actions = fits.steps[t].rows, fits.steps[t].actions
         if value_adjoints and t in value_adjoints:
@@ -368,17 +407,12 @@ def differentiate_pass(
                 action: (value + score) * probability - weighted * (actions == action)
                 for action, probability in step.action_probabilities.items()
             }
-            held_out = None
-            if is_averaged:
-                held_out = (
-                    score * select_taken(fits, t, step.action_probabilities) - weighted
-                )
-            target_adjoint, influence, predicted, by_row = _backpropagate_regression(
-                inputs.regression, adjoints, pooled, held_out
+            taken = score * select_taken(fits, t, step.action_probabilities)
+            target_adjoint, predicted = add_regression(
+                inputs.regression, adjoints, weighted, taken - weighted
             )
-            leverages[rows] = np.maximum(leverages[rows], by_row * weighted.any(axis=0))
-            correction[:, rows] += influence
-            gradient.taken[t] = weighted * (predicted - inputs.incoming.dr_score[0])
+            errors = predicted - inputs.incoming.dr_score[0]
+            gradient.taken[t] = stack_horizons(weighted, errors)
             value = target_adjoint + step.observed_probability * value
             score = weighted + step.observed_probability * score
         for update in inputs.censoring:
@@ -387,34 +421,29 @@ def differentiate_pass(
             weighted = score * update.weights
             adjoint = value + score - weighted
             adjoints = {
-                a: adjoint * ((actions == a) & is_reached)
-                for a in fits.observed_actions[t]
+                a: adjoint * ((actions == a) & is_reached) for a in update.actions
             }
-            value, influence, predicted, by_row = _backpropagate_regression(
-                update.regression,
-                adjoints,
-                pooled,
-                score - weighted if is_averaged else None,
+            value, predicted = add_regression(
+                update.regression, adjoints, weighted, score - weighted
             )
-            leverages[rows] = np.maximum(leverages[rows], by_row * weighted.any(axis=0))
             value += adjoint * ~is_reached
-            correction[:, rows] += influence
-            gradient.censoring[t, stage] = score * (
-                predicted - update.state.dr_score[0]
-            )
+            errors = predicted - update.state.dr_score[0]
+            gradient.censoring[t, stage] = stack_horizons(score, errors)
             score = weighted
         value_adjoint[:, rows], score_adjoint[:, rows] = value, score
         if pooled is not None:
             pooled.advance_step()
     if pooled is not None:
-        correction += pooled.influence
+        correction[:, 0] += pooled.influence
+    shape = (*outcome.horizon_shape, fits.n_episodes)
+    correction = correction.reshape(-1, *shape)
     if not is_averaged:
         return _Correction(correction), gradient
-    shares = np.interp(leverages, _AVERAGED_LEVERAGES, [0.5, 0.0])
+    shares = np.interp(leverages, _AVERAGED_LEVERAGES, [0.5, 0.0]).reshape(shape)
     # A row that is alone in its level also sets the level's predictions in the other
     # folds, which about doubles the weight of its out-of-fold residual.
-    shares[leverages > 1 - 1e-6] = -1
-    correction += multipliers * (shares * scores)
+    shares[leverages.reshape(shape) > 1 - 1e-6] = -1
+    correction += align_batch(multipliers, correction) * (shares * scores)
     return _Correction(correction, shares), gradient
 
 
@@ -424,20 +453,20 @@ def _backpropagate_regression(
     pooled: PooledAdjoint | None,
     held_out: FloatArray | None,
 ) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
-    """Return the target's adjoint, the influence, and each row's fit and leverage."""
-    rows = regression.fold.get_all_rows(regression.step)
-    predicted = np.zeros(len(rows.actions))
-    for action in adjoints:
-        predicted += regression.predict(action, rows)[0] * (rows.actions == action)
+    """Return the target's adjoint, and each row's residual, fit and leverage."""
+    row_count = regression.target.shape[-1]
+    predicted = regression.predict_taken(
+        list(adjoints), np.ones(row_count, dtype=bool)
+    )[0]
     if pooled is not None:  # its targets are those of all steps
         pooled.add_adjoints(adjoints)
-        zeros = np.zeros((len(pooled.influence), len(predicted)))
-        return zeros, zeros.copy(), predicted, np.zeros(len(predicted))
+        zeros = np.zeros(row_count)
+        return np.zeros((len(pooled.influence), row_count)), zeros, predicted, zeros
     assert isinstance(regression, FormulaRegression)
     target_adjoint, residuals, leverages = regression.backpropagate_adjoints(
         adjoints, held_out=held_out
     )
-    return target_adjoint, target_adjoint * residuals, predicted, leverages
+    return target_adjoint, residuals, predicted, leverages
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -457,6 +486,8 @@ class OutcomeBasedEstimator(Estimator):
     def iterate_scores(
         self, task: ScoringTask, horizons: Sequence[float]
     ) -> Iterator[list[Scores]]:
+        if task.outcome.is_swept:
+            return self._sweep_steps(task, horizons)
         if not task.fits.data.has_durations:
             return super().iterate_scores(task, horizons)
         task = self.choose_folds(task)
@@ -503,6 +534,20 @@ class OutcomeBasedEstimator(Estimator):
         values += self.compute_residual_weights(task, policy) * risks.residuals
         return Scores(values)
 
+    def _sweep_steps(
+        self, task: ScoringTask, horizons: Sequence[float]
+    ) -> Iterator[list[Scores]]:
+        """Yield each horizon's scores from one pass, which starts at the last."""
+        steps = [int(horizon) - 1 for horizon in reversed(horizons[:-1])]
+        final_rewards = {t: task.outcome.rewards[t] for t in steps}
+        outcome = replace(task.outcome, final_rewards=final_rewards)
+        # A correction of this size is not worth keeping.
+        results = self.compute_scores(
+            replace(task, outcome=outcome, corrections=Cache())
+        )
+        for index in reversed(range(len(horizons))):
+            yield [each.select_horizon(index) if steps else each for each in results]
+
     def _list_residual_weights(self, task: ScoringTask) -> list[FloatArray]:
         return [self.compute_residual_weights(task, p) for p in task.policies]
 
@@ -522,6 +567,10 @@ class DoublyRobust(OutcomeBasedEstimator):
     name = "dr"
     is_cross_fitted = True
     default_bound = "tight"
+
+    def can_sweep_steps(self, outcome: Outcome) -> bool:
+        is_formula = not (outcome.data.has_outcome_estimator or outcome.is_pooled)
+        return is_formula and outcome.is_binomial
 
     def has_influence_function(self, data: EpisodeData) -> bool:
         return True

@@ -111,6 +111,15 @@ class Scores:
     nuisance_correction: FloatArray | None = None
     arms: tuple[Scores, ...] = ()
 
+    def select_horizon(self, index: int) -> Scores:
+        """Return one entry of an axis of horizons, which precedes the episodes'."""
+        correction = self.nuisance_correction
+        return Scores(
+            self.values[:, index].copy(),
+            self.log,
+            None if correction is None else correction[:, :, index],
+        )
+
     def add_correction(self, correction: FloatArray | None) -> Scores:
         if correction is None:
             return self

@@ -121,7 +121,7 @@ class Times(Axis):
         return replace(self, values=_list_times(get_follow_up(estimand.fits), horizon))
 
     def select_estimand(self, estimand: Estimand, value: float) -> Estimand:
-        return estimand.select_time(value)
+        return estimand.select_time(value, is_curve=len(self.values) > 1)
 
     def format_value(self, value: float) -> str:
         return f" by {self.label} = {value:g}" if self.label else f" by step {value:g}"

@@ -1,9 +1,10 @@
 """The quantity to estimate, which can be scored at any Γ on the same folds."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain, product
+from itertools import chain, groupby, product
+from operator import itemgetter
 
 import numpy as np
 
@@ -45,15 +46,18 @@ from confsens.inference.target import Group, Target, build_reference
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldSet
 from confsens.parallel import SERIAL, ParallelConfig
-from confsens.sensitivity.cancellation import mark_shared_choices
+from confsens.sensitivity.cancellation import describe_cancellation, mark_shared_choices
 from confsens.sensitivity.model import Bound, Sensitivity
 
 MAX_SCORES = 1_000_000_000
+# A sweep's memory is about 20 bytes for each of these entries. It holds several arrays
+# of scores, and for the standard errors a residual at each decision and horizon.
+_MAX_SWEEP_ENTRIES, _ARRAYS_PER_ROW = 50_000_000, 8
 
 # A policy, or a policy and its baseline.
 type Contrast = tuple[EvaluatedPolicy, ...]
 # Each policy's scores, for each of the target's groups.
-type _ScoreTables = Sequence[dict[EvaluatedPolicy, Scores]]
+type _ScoreTables = Sequence[Sequence[Scores]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +141,9 @@ class Estimand:
     @property
     def is_swept(self) -> bool:
         """Whether one sweep scores the event by every time."""
-        return self.fits.data.has_durations
+        return self.fits.data.has_durations or self.estimator.can_sweep_steps(
+            self.outcome
+        )
 
     @property
     def zero_tolerance(self) -> float:
@@ -212,9 +218,15 @@ class Estimand:
         declared = tuple(tuple(p[:count] for p in each) for each in self.declared)
         return replace(estimand, declared=declared).prepare_contrasts()
 
-    def select_time(self, time: float) -> Estimand:
-        """Return the same contrasts for the event by `time`, as part of a curve."""
-        return self.replace_outcome(restrict_outcome(self.fits, self.outcome, time))
+    def select_time(self, time: float, is_curve: bool = True) -> Estimand:
+        """Return the same contrasts for the event by `time`.
+
+        As part of a curve, it has the outcome model that the other times share.
+        """
+        outcome = restrict_outcome(self.fits, self.outcome, time)
+        if is_curve and self.is_swept and not self.fits.data.has_durations:
+            outcome = replace(outcome, is_swept=True)
+        return self.replace_outcome(outcome)
 
     def replace_returns(self, returns: FloatArray) -> Estimand:
         """Return the same contrasts for other (episodes,) returns, paid at the end."""
@@ -301,12 +313,12 @@ class Estimand:
     def iterate_risk_scores(
         self, request: ScoreRequest, times: Sequence[float]
     ) -> Iterator[tuple[Estimand, list[Scores]]]:
-        """Yield the estimand and its scores at each of `times`, in one `Surv` sweep."""
-        for time, tables in zip(
-            times, self._iterate_tables(request, times), strict=True
-        ):
-            estimand = self.select_time(time)
-            yield estimand, estimand._combine_tables(request.grid, *tables)
+        """Yield the estimand and its scores at each of the increasing `times`."""
+        for source, horizons, estimands in self._iterate_sweeps(request, times):
+            for estimand, tables in zip(
+                estimands, source._iterate_tables(request, horizons), strict=True
+            ):
+                yield estimand, estimand._combine_tables(request.grid, *tables)
 
     def project_scores(self, scores: Sequence[Scores], grid: BoundGrid) -> FloatArray:
         """Return (parts, cells, terms, rows) values, as in `Group.compute_values`.
@@ -378,6 +390,35 @@ class Estimand:
             return tuple(replace(step, has_absent_weight=True) for step in marked)
         return marked
 
+    def _iterate_sweeps(
+        self, request: ScoreRequest, times: Sequence[float]
+    ) -> Iterator[tuple[Estimand, Sequence[float], Iterable[Estimand]]]:
+        """Yield each sweep's estimand, its times, and the estimand at each of those.
+
+        A sweep over steps ends where the cancellation changes, or memory requires it.
+        """
+        if self.fits.data.has_durations:
+            yield self, times, map(self.select_time, times)
+            return
+        if len(times) == 1:
+            estimand = self.select_time(times[0], is_curve=False)
+            yield estimand, (), [estimand]
+            return
+        width = request.grid.n_rows * self.fits.n_episodes
+        term_count = sum(2 * group.term_count for group in self.target.groups)
+        for _, run in groupby(map(self.select_time, times), _describe_cancellation):
+            estimands = list(run)
+            sizes = [
+                max(width * _ARRAYS_PER_ROW, e.outcome.data.n_decisions * term_count)
+                for e in estimands
+            ]
+            for _, part in groupby(
+                zip(np.cumsum(sizes) // _MAX_SWEEP_ENTRIES, estimands, strict=True),
+                itemgetter(0),
+            ):
+                members = [estimand for _, estimand in part]
+                yield members[-1], [len(e.outcome.rewards) for e in members], members
+
     def _iterate_tables(
         self, request: ScoreRequest, times: Sequence[float]
     ) -> Iterator[tuple[_ScoreTables, ...]]:
@@ -402,7 +443,7 @@ class Estimand:
     def _score_policies(
         self, request: ScoreRequest, times: Sequence[float], is_reference: bool
     ) -> Iterator[_ScoreTables]:
-        """Yield the tables at each of `times`, or else once for the outcome."""
+        """Return the tables at each of `times`, or else once for the outcome."""
         keys = self.policies
         task = ScoringTask(
             self.folds,
@@ -436,14 +477,13 @@ class Estimand:
         else:
             tasks = map(partial(_restrict_task, task), groups, parts, strict=True)
             by_time = zip(*map(run_task, tasks), strict=True)
-        for by_group in by_time:
-            yield [dict(zip(keys, scores, strict=True)) for scores in by_group]
+        return by_time
 
     def _combine_tables(
         self, grid: BoundGrid, tables: _ScoreTables, references: _ScoreTables = ()
     ) -> list[Scores]:
         """Restrict each policy's scores to each group, and take the contrasts."""
-        fits, outcome = self.fits, self.outcome
+        fits, outcome, policies = self.fits, self.outcome, self.policies
         is_active = self.sensitivity is not None and self.sensitivity.is_active(grid)
         events = self.build_event_model(grid) if is_active else None
 
@@ -453,14 +493,14 @@ class Estimand:
 
         @cache
         def finish_scores(policy: EvaluatedPolicy, index: int) -> Scores:
-            group = self.target.groups[index]
-            scores = widen_scores(policy, tables[index][policy])
+            group, position = self.target.groups[index], policies.index(policy)
+            scores = widen_scores(policy, tables[index][position])
             if events is not None:
                 weights = group.population_weights
                 scores = events.allow_for_absent_events(policy, scores, weights)
             if group.arm_mask is not None:
                 # Outside the target, both must impute the same returns to cancel.
-                reference = references[index][policy]
+                reference = references[index][position]
                 reference = widen_scores(build_reference(policy), reference)
                 scores = _subtract_outside(scores, reference, group.arm_mask)
             if group.population is not None:
@@ -470,7 +510,7 @@ class Estimand:
             return scores
 
         # The groups share their fits, and the contrasts a baseline: count those once.
-        report = sum((each.log for each in tables[0].values()), FitLog()).solver_report
+        report = sum((each.log for each in tables[0]), FitLog()).solver_report
         cells = []
         for contrast, index in product(self.contrasts, range(len(tables))):
             arms = [finish_scores(policy, index) for policy in contrast]
@@ -518,6 +558,14 @@ def subtract_scores(
         correction = correction - subtracted[:, rows]
     log = first.log + FitLog(traces=traces)
     return Scores(values, log, correction, (first, second))
+
+
+def _describe_cancellation(estimand: Estimand) -> list[Hashable]:
+    fits, outcome, policies = estimand.fits, estimand.outcome, estimand.policies
+    return [
+        (policies.index(policy), describe_cancellation(fits, outcome, policy))
+        for policy in chain.from_iterable(estimand.contrasts)
+    ]
 
 
 def _subtract_outside(scores: Scores, reference: Scores, mask: BoolArray) -> Scores:

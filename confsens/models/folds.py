@@ -1,6 +1,6 @@
 """Cross-fitting folds: their number, their episodes, and each one's rows and bases."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -187,6 +187,13 @@ class FoldContext:
         return compute_digest(self.is_training, self.fits.weights, self.fits.seed)
 
     @property
+    def is_test(self) -> BoolArray | None:
+        """The mask of `test_episodes`, or None if those are all."""
+        if isinstance(self.test_episodes, slice):
+            return None
+        return np.bincount(self.test_episodes, minlength=self.fits.n_episodes) > 0
+
+    @property
     def halves(self) -> list[FoldContext]:
         """Two folds that split the training episodes at random, by cluster."""
 
@@ -204,6 +211,10 @@ class FoldContext:
             self._arrays.get_or_compute(("half", x), partial(build_half, x))
             for x in (True, False)
         ]
+
+    def get_row_arrays[T](self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return a value with an entry for each row, which `trim_cache` may drop."""
+        return self._arrays.get_or_compute(key, compute)
 
     def get_all_rows(self, step: int) -> RowSelection:
         return self._arrays.get_or_compute(
@@ -248,20 +259,23 @@ class FoldContext:
         action: int | None,
         stage: Stage | None = None,
         penalty: float = 0.0,
+        name: Hashable = None,
     ) -> OrthonormalBasis:
-        """Return the basis of `design` on the rows of `get_training_rows`."""
+        """Return the basis of `design` on the rows of `get_training_rows`.
+
+        A `name` identifies the design at this step and action, which saves hashing it.
+        """
         data = self.fits.steps[step]
 
         def build_training_basis() -> OrthonormalBasis:
             rows = self.get_training_rows(step, action, stage)
             return build_basis(design, rows, self.fits.weights[data.rows], penalty)
 
-        # The outcome model's designs have names, which saves hashing them.
         if design is data.regressors.design:
             name = "observed"
         elif action is not None and design is data.regressors.get_design(action):
             name = "counterfactual"
-        else:
+        elif name is None:
             name = compute_digest(design)
         key = ("basis", step, name, action, stage, penalty)
         return self._arrays.get_or_compute(key, build_training_basis)

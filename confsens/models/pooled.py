@@ -31,6 +31,7 @@ from confsens.data.episodes import (
     stack_rule,
 )
 from confsens.data.regressors import Regressors
+from confsens.models.curves import CurveRegression
 from confsens.models.folds import FoldContext, RowSelection
 from confsens.models.regressions import (
     EstimatorRegression,
@@ -57,6 +58,8 @@ def build_outcome_regression(
     """Return the declared model of `target`: the return under the policies `later`."""
     if outcome.is_pooled:
         return PooledRegression(fold, step, outcome, target, stage=stage, later=later)
+    if outcome.is_swept:
+        return CurveRegression(fold, step, outcome, target, stage=stage)
     kind = _choose_regression(fold.fits.steps[step].regressors, outcome)
     return kind(fold, step, outcome, target, stage=stage, use_hinges=use_hinges)
 

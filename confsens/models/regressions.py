@@ -14,6 +14,7 @@ import numpy as np
 import scipy
 
 from confsens.arrays import (
+    BoolArray,
     FloatArray,
     IntArray,
     RowIndex,
@@ -117,6 +118,17 @@ class OutcomeRegression(ABC):
             values[:, needed] = self.predict(
                 action, RowSelection(index, rows.actions[needed])
             )
+        return values
+
+    def predict_taken(self, actions: Sequence[int], is_used: BoolArray) -> FloatArray:
+        """Return the target, with predictions at the action taken on the used rows.
+
+        They are valid only on the rows that took one of `actions`.
+        """
+        taken, values = self.fold.fits.steps[self.step].actions, self.target.copy()
+        for action in actions:
+            rows = np.flatnonzero((taken == action) & is_used)
+            values[..., rows] = self.predict(action, RowSelection(rows, taken[rows]))
         return values
 
     def predict_out_of_sample(self, action: int) -> FloatArray:
@@ -311,6 +323,10 @@ class FormulaRegression(OutcomeRegression):
             )
         return self._fits[key]
 
+    def get_fitted_regressors(self, action: int) -> Regressors:
+        """Return the designs to which the model of `action` applies."""
+        return self.regressors
+
     def get_extended_basis(self, action: int) -> OrthonormalBasis:
         """Return the formula's basis with its extra regressors and hinges."""
         if self.outcome.is_binomial:
@@ -329,15 +345,16 @@ class FormulaRegression(OutcomeRegression):
         on all rows, or on the action's `rows`. `held_out` is their part, at the action
         taken, that belongs to predictions from a fit without the row itself.
         """
-        regressors, extra = self.regressors, self._extra_regressors
+        extra, targets = self._extra_regressors, self.target[0]
         by_fit: dict[int | None, list[int]] = {}
         for action in adjoints:
             by_fit.setdefault(self._get_fitted_action(action), []).append(action)
+        residuals, all_leverages = np.zeros(targets.shape), np.zeros(targets.shape[-1])
         target_adjoint = np.zeros(
-            (len(next(iter(adjoints.values()))), self.target.shape[1])
+            (len(next(iter(adjoints.values()))), len(all_leverages))
         )
-        residuals, all_leverages = np.zeros((2, self.target.shape[1]))
         for actions in by_fit.values():
+            regressors = self.get_fitted_regressors(actions[0])
             model, basis = (
                 self.get_linear_model(actions[0]),
                 self.get_extended_basis(actions[0]),
@@ -351,7 +368,7 @@ class FormulaRegression(OutcomeRegression):
                 moments += basis.compute_design_moments(
                     design, model.build_regressors(design, extra), weights
                 )
-            target = self.target[:1, basis.rows]
+            target = np.atleast_2d(take_rows(targets, basis.rows))
             if model.value_range is None:
                 fitted = basis.compute_fitted(basis.fit_least_squares(target))
             else:
@@ -375,8 +392,8 @@ class FormulaRegression(OutcomeRegression):
                 moments
             )
             all_leverages[basis.rows] = leverages
-            residuals[basis.rows] = _correct_for_leverage(
-                target[0] - fitted[0], leverages, self.target[0]
+            residuals[..., basis.rows] = _correct_for_leverage(
+                target - fitted[: len(target)], leverages, targets
             )
         return target_adjoint, residuals, all_leverages
 
@@ -453,8 +470,9 @@ def _correct_for_leverage(
     is_exact = remaining < 1e-6
     corrected = residuals / np.sqrt(np.where(is_exact, 1.0, remaining))
     if is_exact.any():
-        typical = target.std() if is_exact.all() else corrected[~is_exact].std()
-        corrected[is_exact] = typical * (-1.0) ** np.arange(is_exact.sum())
+        known = target if is_exact.all() else corrected[:, ~is_exact]
+        signs = (-1.0) ** np.arange(is_exact.sum())
+        corrected[:, is_exact] = known.std(axis=-1, keepdims=True) * signs
     return corrected
 
 
@@ -484,7 +502,7 @@ class LinearModel:
         minimum, maximum = self.value_range
         if self.is_logistic:
             return minimum + (maximum - minimum) * scipy.special.expit(values)
-        return values.clip(minimum, maximum)
+        return values.clip(minimum, maximum, out=values)
 
     def compute_link_slopes(self, design: Design) -> FloatArray | float:
         """Return the mean's derivative in the predictor, in units of the range."""

@@ -8,7 +8,7 @@ If they differ at the first step only, their difference is linear in its probabi
 so whatever weight both give to an episode cancels from all later worst cases.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -64,6 +64,20 @@ def mark_shared_choices(
         return pair
     first, second = ((replace(p[0], contrast=pair), *p[1:]) for p in pair)
     return (first, first) if pair[0] is pair[1] else (first, second)
+
+
+def describe_cancellation(
+    fits: NuisanceFits, outcome: Outcome, policy: EvaluatedPolicy
+) -> Hashable:
+    """Return what must be equal for the horizons of a 0/1 return to share a pass."""
+    reduced = (
+        t for t, s in enumerate(policy) if s.uncancelled_probabilities is not None
+    )
+    if (pair := policy[0].contrast) is None:
+        return next(reduced, None)
+    if differs_only_at_first(pair):
+        return next(reduced, None), pair[0] is pair[1], None
+    return next(reduced, None), False, find_usual_return(fits, outcome, pair)
 
 
 def differs_only_at_first(pair: Pair) -> bool:
@@ -164,11 +178,18 @@ def build_cancelled_task(
     if outcome.is_binary and (
         sensitivity.covers_drop_out or not sensitivity.is_memoryless
     ):
-        returns = np.where(
-            masks[-1], outcome.returns, _find_usual_return(task, pair, masks[-1])
+        usual = find_usual_return(fits, outcome, pair)
+        returns = np.where(masks[-1], outcome.returns, usual)
+        cancelled = replace(
+            outcome,
+            data=data,
+            rewards=build_final_rewards(returns[None], outcome),
+            is_pooled=False,
+            final_rewards={
+                t: np.where(masks[t][: reward.shape[1]], reward, usual)
+                for t, reward in outcome.final_rewards.items()
+            },
         )
-        rewards = build_final_rewards(returns[None], outcome)
-        cancelled = replace(outcome, data=data, rewards=rewards, is_pooled=False)
     else:
         rewards = _cancel_rewards(outcome, masks, get_values())
         cancelled = Outcome(data, rewards, modifiers=outcome.modifiers)
@@ -220,9 +241,9 @@ def _cancel_rewards(
     return rewards
 
 
-def _find_usual_return(task: ScoringTask, pair: Pair, has_differed: BoolArray) -> float:
+def find_usual_return(fits: NuisanceFits, outcome: Outcome, pair: Pair) -> float:
     """Return the likelier of two returns after τ, which serves as b."""
-    fits, outcome = task.fits, task.outcome
+    *_, has_differed = iterate_differences(outcome.data, pair)
     weights = (
         sum(Weights(fits, policy, outcome).final for policy in pair) * has_differed
     )

@@ -9,10 +9,19 @@ symbols are those of docs/method.md.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, RowIndex, make_chunks, take_rows
+from confsens.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    RowIndex,
+    align_batch,
+    make_chunks,
+    take_rows,
+)
 from confsens.data.episodes import EvaluatedPolicy, Probability, ReturnToGo, Stage
 from confsens.data.regressors import Regressors
 from confsens.estimators.backward_pass import PassState, StepInputs, apply_policies
@@ -25,6 +34,7 @@ from confsens.estimators.weights import (
 )
 from confsens.formula.design import Design
 from confsens.models.fits import NuisanceFits
+from confsens.models.folds import RowSelection
 from confsens.models.regressions import (
     FormulaRegression,
     HingeIndex,
@@ -81,7 +91,8 @@ def add_worst_cases(
         first.fold.fits, first.policy, first.step, first.stage
     )
     strength = sensitivity.compute_strength(request.grid.gamma, first.step, first.stage)
-    grid, updates = BoundGrid(strength, request.grid.sign), apply_policies(inputs)
+    like, updates = first.incoming.dr_score, apply_policies(inputs)
+    grid = BoundGrid(align_batch(strength, like), align_batch(request.grid.sign, like))
     steps = [ConfoundedStep(each, sensitivity, grid) for each in inputs]
     by_fold, report = fit_worst_cases(steps, list(probabilities))
     updates = [
@@ -174,9 +185,12 @@ class ConfoundedStep:
         return values[-len(self.grid) :]
 
     def get_scores(self, rows: RowIndex) -> FloatArray:
-        """Return the signed score g of what follows the step."""
-        scores = self.take_bounds(self.inputs.incoming.dr_score)
-        return self.standardize_signed(take_rows(scores, rows))
+        """Return the signed score g of what follows the step, where it is kept."""
+        state = self.inputs.incoming
+        scores = take_rows(
+            self.take_bounds(state.dr_score), state.locate_scores(rows)[1]
+        )
+        return self.standardize_signed(scores)
 
     def get_returns(self, rows: RowIndex) -> FloatArray:
         """Return the signed return to go y."""
@@ -304,20 +318,28 @@ def fit_binary_worst_cases(
 
 
 def _fit_closed_form(step: ConfoundedStep, action: int) -> WorstCaseFit:
-    inputs = step.inputs
-    if inputs.outcome.is_binomial and step.regressors is inputs.regression.regressors:
-        # A linear refit on the same terms would only extrapolate to 0 or 1.
-        predicted = step.take_bounds(inputs.regression.predict(action, inputs.rows))
-        means = np.empty((len(predicted), step.returns.values.shape[1]))
-        means[:, inputs.rows.index] = step.standardize_unsigned(predicted)
-    else:
+    inputs, means = step.inputs, None
+    regression, actions = inputs.regression, inputs.fold.fits.steps[inputs.step].actions
+    # A linear refit on the same terms would only extrapolate to 0 or 1.
+    if not inputs.outcome.is_binomial or step.regressors is not regression.regressors:
         terms = build_action_terms(step, action)
         means = terms.predict_values(step.fit_mean(terms.basis))
+    index = np.arange(len(actions))
 
     def evaluate_rows(rows: RowIndex) -> WorstCase:
-        mean = step.clip_to_range(step.grid.sign * take_rows(means, rows))
+        if means is None:
+            predicted = regression.predict(
+                action, RowSelection(index[rows], actions[rows])
+            )
+            mean = step.standardize_signed(step.take_bounds(predicted))
+        else:
+            mean = step.grid.sign * take_rows(means, rows)
         return step.sensitivity.model.compute_binary_worst_case(
-            mean, step.get_scores(rows), *step.value_range, step.grid.gamma
+            step.clip_to_range(mean),
+            step.get_scores(rows),
+            *step.value_range,
+            step.grid.gamma,
+            inputs.incoming.locate_scores(rows)[0],
         )
 
     return evaluate_rows
@@ -341,13 +363,13 @@ def _shift_update(
     # Only the traces of earlier confounded choices read the worst-case weights k.
     is_later = (t, inputs.stage) != (min(step.sensitivity.powers, default=0), None)
     has_weights = is_traced and inputs.outcome.is_binary and is_later
-    scores = _copy_for_bounds(update.dr_score, grid)
+    scores = _expand_to_bounds(update.dr_score, grid)
     values = (
-        _copy_for_bounds(update.fitted_value, grid)
+        _expand_to_bounds(update.fitted_value, grid)
         if has_values
         else update.fitted_value
     )
-    weights = _copy_for_bounds(update.weight, grid) if has_weights else update.weight
+    weights = _expand_to_bounds(update.weight, grid) if has_weights else update.weight
     taken_odds = take_rows(compute_odds(inputs), index)
     unit, traces = grid.sign * step.returns.scale, []
     for (action, probability), fit in zip(probabilities.items(), fits, strict=True):
@@ -357,15 +379,18 @@ def _shift_update(
             is_taken = fold.fits.steps[t].find_uncensored(inputs.stage)
         other_mass, odds = mass * ~is_taken, mass * is_taken * taken_odds
         tracer = _Tracer(step, action, odds) if is_traced else None
-        for block in make_blocks(len(odds), len(grid)):
+        blocks: Sequence[RowIndex] = make_blocks(len(odds), len(grid))
+        if inputs.outcome.is_swept:
+            blocks = _list_needed_blocks(inputs, update, other_mass, odds)
+        for block in blocks:
             rows = block if isinstance(index, slice) else index[block]
             worst_case = fit(rows)
             value_shift, score_shift = worst_case.compute_shifts(
                 other_mass[block], odds[block]
             )
-            scores[1:, block] += unit * score_shift
+            scores[1:, ..., update.locate_scores(block)[1]] += unit * score_shift
             if has_values:
-                values[1:, block] += unit * value_shift
+                values[1:, ..., block] += unit * value_shift
             if has_weights:
                 ratio = _compute_likelihood_ratio(step, worst_case.mean, rows)
                 weights[1:, block] += odds[block] * step.get_weights(rows) * (ratio - 1)
@@ -373,7 +398,19 @@ def _shift_update(
                 tracer.add_block(worst_case, block, rows)
         if tracer:
             traces.append(tracer.build_trace())
-    return PassState(scores, values, weights, update.log + FitLog(traces=tuple(traces)))
+    update = replace(update, dr_score=scores, fitted_value=values, weight=weights)
+    return update.add_log(FitLog(traces=tuple(traces)))
+
+
+def _list_needed_blocks(
+    inputs: StepInputs, update: PassState, other_mass: FloatArray, odds: FloatArray
+) -> list[IntArray]:
+    """Return only the rows whose shift is read. Most of a sweep's rows have none."""
+    is_needed = other_mass > 0
+    is_needed[update.scored_rows] |= odds[update.scored_rows] > 0
+    rows = np.flatnonzero(is_needed & inputs.find_read_rows())
+    width = prod(inputs.outcome.horizon_shape) * len(inputs.options.row_signs)
+    return [rows[block] for block in make_blocks(len(rows), width)]
 
 
 def compute_odds(inputs: StepInputs) -> FloatArray:
@@ -385,8 +422,9 @@ def compute_odds(inputs: StepInputs) -> FloatArray:
     return compute_leaving_probabilities(fits, t, inputs.stage) * inputs.stage_weights
 
 
-def _copy_for_bounds(values: FloatArray, grid: BoundGrid) -> FloatArray:
-    return np.broadcast_to(values, (grid.n_rows, values.shape[1])).copy()
+def _expand_to_bounds(values: FloatArray, grid: BoundGrid) -> FloatArray:
+    """Repeat a single row. The arrays of an update are new, so others need no copy."""
+    return values.repeat(grid.n_rows, axis=0) if len(values) == 1 else values
 
 
 def _compute_likelihood_ratio(
@@ -418,7 +456,7 @@ class _Tracer:
         self._residuals: list[FloatArray] = []
         self._sums: list[FloatArray] = []
 
-    def add_block(self, worst_case: WorstCase, block: slice, rows: RowIndex) -> None:
+    def add_block(self, worst_case: WorstCase, block: RowIndex, rows: RowIndex) -> None:
         step, kappa = self._step, worst_case.kappa[-2:]
         shortfall = kappa - step.get_returns(rows)[-2:]
         shortfall *= shortfall > TIE_TOLERANCE

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from confsens.arrays import FloatArray
+from confsens.arrays import ALL_ROWS, FloatArray, RowIndex, take_rows
 from confsens.data.episodes import Outcome, Stage
 from confsens.data.regressors import Regressors
 from confsens.errors import ConfsensError
@@ -44,12 +44,15 @@ class WorstCase:
         The worst mean κ of the other rows.
     residuals : array
         α + L·g − κ, for a line in g whose mean is κ among the rows with the choice.
+    scored : index
+        The rows that `scores` and `residuals` cover.
     """
 
     scores: FloatArray
     mean: FloatArray
     kappa: FloatArray
     residuals: FloatArray
+    scored: RowIndex = ALL_ROWS
 
     def compute_shifts(
         self, other_mass: FloatArray, odds: FloatArray
@@ -61,9 +64,9 @@ class WorstCase:
         """
         value_shift = self.kappa - self.mean
         value_shift *= other_mass
-        score_shift = self.residuals - (self.scores - self.mean)
-        score_shift *= odds
-        score_shift += value_shift
+        score_shift = self.residuals - (self.scores - take_rows(self.mean, self.scored))
+        score_shift *= take_rows(odds, self.scored)
+        score_shift += take_rows(value_shift, self.scored)
         return value_shift, score_shift
 
 
@@ -150,12 +153,14 @@ class SensitivityModel(ABC):
         worst: FloatArray,
         best: FloatArray,
         strength: FloatArray,
+        scored: RowIndex = ALL_ROWS,
     ) -> WorstCase:
         """Return the closed form for a return that is either `worst` or `best`."""
         width = worst - best
-        risk = (mean - best) / np.where(width == 0, 1.0, width)
+        risk = (mean - best) * (1 / np.where(width == 0, 1.0, width))
         tilted, slope = self.tilt_risk(risk, strength)
-        return WorstCase(scores, mean, best + width * tilted, slope * (scores - mean))
+        residuals = take_rows(slope, scored) * (scores - take_rows(mean, scored))
+        return WorstCase(scores, mean, best + width * tilted, residuals, scored)
 
     def run_general_pass(
         self, request: PassRequest, sensitivity: Sensitivity, choices: Sequence[Choice]

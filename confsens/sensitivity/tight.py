@@ -173,6 +173,12 @@ class TightBound(PassBound, DoublyRobust):
 
     name: str = "tight"
 
+    def can_sweep_steps(self, outcome: Outcome) -> bool:
+        """Only the closed form has no fit of its own for each horizon."""
+        sensitivity = self.sensitivity
+        has_fits = sensitivity.bases or sensitivity.uses_memoryless_pass(outcome)
+        return not has_fits and super().can_sweep_steps(outcome)
+
     def adjust_risks(self, task: ScoringTask, risks: Risks) -> Risks:
         sensitivity = self.sensitivity
         if sensitivity.covers_drop_out and sensitivity.is_active(task.grid):

@@ -88,6 +88,12 @@ def fit_binary_logits(basis: OrthonormalBasis, proportions: FloatArray) -> Logit
     return _maximize_likelihood(basis, proportions, start)
 
 
+def fit_finite_logits(basis: OrthonormalBasis, proportions: FloatArray) -> FloatArray:
+    """Return the coefficients of each row of `proportions`, which are inside (0, 1)."""
+    start = _fit_intercepts(basis, (proportions * basis.weights)[:, None])[:, 0]
+    return _maximize_likelihood(basis, proportions, start, is_finite=True).coefficients
+
+
 def _choose_start(
     basis: OrthonormalBasis, targets: FloatArray | BoolArray
 ) -> FloatArray:
