@@ -72,6 +72,7 @@ class PassState:
     log: FitLog = field(default_factory=FitLog)
     history_offset: FloatArray | None = None
     is_scored: BoolArray | None = None
+    is_prediction: bool = False  # after a stage: v is its regression's, wherever read
 
     @cached_property
     def scored_rows(self) -> RowIndex:
@@ -380,15 +381,17 @@ class StepInputs:
         return replace(
             self,
             incoming=update,
-            regression=replace(self.regression, target=update.fitted_value, stage=None),
+            regression=self.regression.replace_target(
+                update.fitted_value, update.is_prediction
+            ),
             censoring=(passed, *self.censoring),
             stage_weights=None,
         )
 
     def apply_policy(self) -> PassState:
         """Return the doubly robust update on `rows`."""
-        if self.stage_weights is not None:
-            return self._prevent_censoring(self.stage_weights)
+        if self.stage is not None and self.stage_weights is not None:
+            return self._prevent_censoring(self.stage, self.stage_weights)
         rows, policy = self.rows, self.policy[self.step]
         state = self.incoming.take_rows(rows.index)
         if not policy.action_probabilities:
@@ -440,10 +443,10 @@ class StepInputs:
         state = state.add_reward(np.zeros((1, fits.n_episodes)))
         return state.take_rows(self.fold.test_episodes)
 
-    def _prevent_censoring(self, weights: FloatArray) -> PassState:
+    def _prevent_censoring(self, stage: Stage, weights: FloatArray) -> PassState:
         """Apply the update for the policy of staying."""
         fits, regression, state = self.fold.fits, self.regression, self.incoming
-        is_reached = fits.steps[self.step].find_reached(self.stage)
+        is_reached = fits.steps[self.step].find_reached(stage)
         actions = self.list_read_actions(self.step)
         predicted = regression.predict_taken(actions, is_reached)
         if (is_unobservable := self.policy[self.step].is_unobservable) is not None:
@@ -460,6 +463,7 @@ class StepInputs:
             dr_score=dr_score,
             fitted_value=predicted,
             weight=weights * state.weight,
+            is_prediction=is_unobservable is None and not stage.follows_outcome,
         )
 
 

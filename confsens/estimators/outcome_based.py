@@ -324,6 +324,7 @@ def _sum_corrections(
             split = folds.splits[0] if folds.splits else None
             shape, influence = correction.values.shape, folds.propensity_influence
             values = influence.compute_influence(gradient, prod(shape[:-1]), split)
+            values = values.reshape(-1, len(multipliers), shape[-1]).swapaxes(0, 1)
             values = values.reshape(shape) + correction.values
             return replace(correction, values=values)
         return correction
@@ -384,13 +385,6 @@ def differentiate_pass(
         leverages[index] = np.maximum(leverages[index], by_row * weighted.any(axis=0))
         return adjoint, predicted
 
-    def stack_horizons(weights: FloatArray, errors: FloatArray) -> FloatArray:
-        """Return the products, with zeros for the horizons that have ended."""
-        errors = np.atleast_2d(errors)
-        products = np.zeros((len(weights), shape[0], errors.shape[1]))
-        np.multiply(weights[:, None], errors, out=products[:, : len(errors)])
-        return products.reshape(-1, errors.shape[1])
-
     recorded = backward_pass.record_inputs()
     while recorded:  # which frees each step's arrays after their use
         (inputs,) = recorded.pop(0)
@@ -412,7 +406,7 @@ def differentiate_pass(
                 inputs.regression, adjoints, weighted, taken - weighted
             )
             errors = predicted - inputs.incoming.dr_score[0]
-            gradient.taken[t] = stack_horizons(weighted, errors)
+            gradient.taken[t] = _stack_horizons(weighted, errors)
             value = target_adjoint + step.observed_probability * value
             score = weighted + step.observed_probability * score
         for update in inputs.censoring:
@@ -428,7 +422,7 @@ def differentiate_pass(
             )
             value += adjoint * ~is_reached
             errors = predicted - update.state.dr_score[0]
-            gradient.censoring[t, stage] = stack_horizons(score, errors)
+            gradient.censoring[t, stage] = _stack_horizons(score, errors)
             score = weighted
         value_adjoint[:, rows], score_adjoint[:, rows] = value, score
         if pooled is not None:
@@ -445,6 +439,11 @@ def differentiate_pass(
     shares[leverages.reshape(shape) > 1 - 1e-6] = -1
     correction += align_batch(multipliers, correction) * (shares * scores)
     return _Correction(correction, shares), gradient
+
+
+def _stack_horizons(weights: FloatArray, errors: FloatArray) -> FloatArray:
+    """Return the (horizons × terms, rows) products of `errors` and the terms."""
+    return (errors[..., None, :] * weights).reshape(-1, weights.shape[1])
 
 
 def _backpropagate_regression(

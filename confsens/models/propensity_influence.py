@@ -43,7 +43,8 @@ class PropensityGradient:
     """Derivatives of a batch of estimates in log probabilities, as (batch, rows).
 
     `taken` is keyed by step and `censoring` by (step, stage). Both refer to what was
-    observed. `by_action` is keyed by (step, action), and refers to every row.
+    observed. `by_action` is keyed by (step, action), and refers to every row. A step's
+    batch may stop early, where the remaining estimates do not depend on that step.
     """
 
     taken: dict[int, FloatArray] = field(default_factory=dict)
@@ -132,12 +133,17 @@ class _ModelInfluence:
         if len(self._classes) == 1 or not any(t in taken for t in steps):
             return
 
+        batch = max(len(taken[t]) for t in steps if t in taken)
+        ends = np.cumsum(self._sizes)
+
         def stack_steps(parts: list[FloatArray | None]) -> FloatArray:
-            filled = [
-                np.zeros((len(influence), size)) if part is None else part
-                for part, size in zip(parts, self._sizes, strict=True)
-            ]
-            return np.hstack(filled) if filled[1:] else filled[0]
+            if len(parts) == 1 and parts[0] is not None:
+                return parts[0]
+            stacked = np.zeros((batch, ends[-1]))
+            for part, view in zip(parts, np.hsplit(stacked, ends[:-1]), strict=True):
+                if part is not None:
+                    view[: len(part)] = part
+            return stacked
 
         observed = stack_steps([taken.get(t) for t in steps])
         if not self._is_unclipped.all():
@@ -154,9 +160,9 @@ class _ModelInfluence:
             other_share = (count - _OWN_FOLD_SHARE) / (count - 1)
             shares = np.where(np.eye(count), _OWN_FOLD_SHARE, other_share)
         values = self._projection.project_gradient(observed, by_class, folds, shares)
-        parts = np.hsplit(values, np.cumsum(self._sizes)[:-1])
+        parts = np.hsplit(values, ends[:-1])
         for episodes, part in zip(self._episodes, parts, strict=True):
-            influence[:, episodes] += part
+            influence[:batch, episodes] += part
 
 
 class _LogisticProjection:

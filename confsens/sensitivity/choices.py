@@ -398,7 +398,13 @@ def _shift_update(
                 tracer.add_block(worst_case, block, rows)
         if tracer:
             traces.append(tracer.build_trace())
-    update = replace(update, dr_score=scores, fitted_value=values, weight=weights)
+    update = replace(
+        update,
+        dr_score=scores,
+        fitted_value=values,
+        weight=weights,
+        is_prediction=False,
+    )
     return update.add_log(FitLog(traces=tuple(traces)))
 
 
