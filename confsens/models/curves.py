@@ -18,10 +18,7 @@ from confsens.formula.design import Design
 from confsens.models.folds import FoldContext, RowSelection
 from confsens.models.regressions import (
     FormulaRegression,
-    HingeIndex,
     LinearModel,
-    evaluate_hinges,
-    find_knots,
 )
 from confsens.solvers.basis import OrthonormalBasis
 from confsens.solvers.logistic import fit_finite_logits
@@ -93,24 +90,11 @@ class CurveRegression(FormulaRegression):
         return LinearModel(basis.build_fit(basis.compute_moments(target)), _UNIT_RANGE)
 
 
-@dataclass(frozen=True, eq=False)
-class _RiskFeatures:
-    """A step's fitted hazard of the event, and a linear index of any later event."""
-
-    hazard: LinearModel | None
-    mean_hazard: float
-    index: HingeIndex
-
-    def extend_design(self, design: Design) -> Design:
-        columns = [design.dense]
-        if self.hazard is not None:
-            columns.append(self.hazard.predict(design, None) / self.mean_hazard)
-        columns += [*evaluate_hinges(self.index.fit.predict(design), self.index.knots)]
-        return Design(np.vstack(columns), design.group_codes, design.n_groups)
-
-
 def _extend_regressors(fold: FoldContext, step: int, action: int | None) -> Regressors:
-    """Append the features of the fit to `action`, or to all actions if it is None."""
+    """Append the fitted risks of the event at `step`, and at that or any later step.
+
+    They are fitted to the rows that took `action`, or to all rows if it is None.
+    """
     data, follow_up = fold.fits.steps[step], fold.fits.data.follow_up
     regressors = data.regressors
     if not regressors.design.n_columns:  # the groups' means are saturated
@@ -118,37 +102,42 @@ def _extend_regressors(fold: FoldContext, step: int, action: int | None) -> Regr
     assert follow_up is not None
     stage = max((s for s in data.censoring if not s.follows_outcome), default=None)
 
-    def fit_features() -> _RiskFeatures:
+    def fit_risks() -> LinearModel | None:
         basis = fold.get_basis(step, regressors.design, action, stage)
         has_event = follow_up.is_event[data.rows][basis.rows]
         is_last = follow_up.ranks[data.rows][basis.rows] == step
-        return _fit_features(basis, 1.0 * (has_event & is_last), 1.0 * has_event)
+        return _fit_indicators(basis, 1.0 * np.array([has_event & is_last, has_event]))
 
-    features = fold.fits.store.get_or_compute(
-        compute_digest("risk features", fold.digest, step, data, follow_up, action),
-        fit_features,
-        ENTRY_BYTES + 64 * (regressors.design.n_columns + regressors.design.n_groups),
+    model = fold.fits.store.get_or_compute(
+        compute_digest("risks", fold.digest, step, data, follow_up, action),
+        fit_risks,
+        ENTRY_BYTES + 32 * (regressors.design.n_columns + regressors.design.n_groups),
     )
+    if model is None:
+        return regressors
+
+    def extend_design(design: Design) -> Design:
+        columns = np.vstack([design.dense, model.predict(design, None)])
+        return Design(columns, design.group_codes, design.n_groups)
+
     by_action = regressors.counterfactual_designs
     return Regressors(
-        features.extend_design(regressors.design),
-        {a: features.extend_design(design) for a, design in by_action.items()},
+        extend_design(regressors.design),
+        {a: extend_design(design) for a, design in by_action.items()},
     )
 
 
-def _fit_features(
-    basis: OrthonormalBasis, current: FloatArray, eventual: FloatArray
-) -> _RiskFeatures:
-    """Fit the indicators of an event at this step, and at this or any later one."""
-    slopes = basis.fit_least_squares((eventual - eventual @ basis.weights)[None])
-    slopes /= np.linalg.norm(slopes) or 1
-    knots = find_knots(basis.compute_fitted(slopes), basis)
-    index, mean = HingeIndex(basis.build_fit(slopes), knots), current @ basis.weights
-    if not np.ptp(current):
-        return _RiskFeatures(None, mean, index)
-    # One pseudo-event for each coefficient, spread evenly, keeps the fit finite.
-    count = min(mean, 1 - mean) / basis.weights.min()
-    share = basis.size / (basis.size + count)
-    proportions = current + share * (mean - current)
-    fit = basis.build_fit(fit_finite_logits(basis, proportions[None]))
-    return _RiskFeatures(LinearModel(fit, _UNIT_RANGE, is_logistic=True), mean, index)
+def _fit_indicators(
+    basis: OrthonormalBasis, indicators: FloatArray
+) -> LinearModel | None:
+    """Return the logistic fits of the rows that vary, relative to their means."""
+    indicators = indicators[np.ptp(indicators, axis=1) > 0]
+    if not len(indicators):
+        return None
+    means = (indicators @ basis.weights)[:, None]
+    # One pseudo-event for each coefficient, spread evenly, keeps a fit finite. Counting
+    # in units of the smallest weight makes weights equal to repeated rows.
+    counts = np.minimum(means, 1 - means) / basis.weights.min()
+    proportions = indicators + (means - indicators) * basis.size / (basis.size + counts)
+    fit = basis.build_fit(fit_finite_logits(basis, proportions))
+    return LinearModel(fit, (0 * means, 1 / means), is_logistic=True)
