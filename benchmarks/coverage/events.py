@@ -25,7 +25,7 @@ class CurveErrors:
         return self.table
 
 
-def build_event_model(population, data, predictors="x", **options):
+def build_event_model(population, data, predictors="x", is_pooled=False, **options):
     if isinstance(population, Cohort):
         outcome = f"Surv(time, status == 1) ~ {predictors}"
         return cs.DecisionModel(
@@ -34,7 +34,7 @@ def build_event_model(population, data, predictors="x", **options):
     return cs.DecisionModel(
         data,
         "a ~ severity",
-        "event ~ severity",
+        cs.pooled("event ~ severity") if is_pooled else "event ~ severity",
         episode="id",
         time="t",
         returns="event",

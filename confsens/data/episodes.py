@@ -320,6 +320,7 @@ class Transitions(Digestible):
     episodes: IntArray
     next_rows: IntArray
     is_used: BoolArray
+    is_lost: BoolArray  # censored after the reward, so that the next state is unknown
     discount: float
     is_cut_off: bool
     states: IntArray | None
@@ -348,12 +349,10 @@ def build_transitions(
     episodes = np.concatenate([np.arange(count) for count in counts])
     steps = np.repeat(np.arange(len(counts)), counts)
     has_next = episodes < np.array([*counts[1:], 0])[steps]
-    is_used = np.concatenate(
-        [step.find_uncensored(Stage.BEFORE_OUTCOME) for step in data.steps]
-    )
+    is_used = ~_find_censored_rows(data, follows_outcome=False)
     # Without a cut-off, the longest episodes would all have ended there by chance.
     hazard = 1 - has_next[: starts[-2]].mean()
-    is_cut_off = hazard ** counts[-1] < _CUT_OFF_P_VALUE
+    is_cut_off = data.follow_up is not None or hazard ** counts[-1] < _CUT_OFF_P_VALUE
     is_used[starts[-2] :] &= is_cut_off
     actions = np.concatenate([step.actions for step in data.steps])
     step = Step(ALL_ROWS, actions, regressors)
@@ -366,10 +365,21 @@ def build_transitions(
         episodes,
         np.where(has_next, starts[steps + 1] + episodes, starts[-1]),
         is_used & (discount**steps > MIN_DISCOUNT_FACTOR),
+        _find_censored_rows(data, follows_outcome=True),
         discount,
         bool(is_cut_off),
         *find_states(regressors),
     )
+
+
+def _find_censored_rows(data: EpisodeData, follows_outcome: bool) -> BoolArray:
+    """Mark the stacked decisions that are censored after their reward, or before it."""
+    masks = [np.zeros(len(step.actions), dtype=bool) for step in data.steps]
+    for mask, step in zip(masks, data.steps, strict=True):
+        for stage in step.censoring:
+            if stage.follows_outcome == follows_outcome:
+                mask |= step.find_censored(stage)
+    return np.concatenate(masks)
 
 
 def find_states(regressors: Regressors) -> tuple[IntArray | None, IntArray | None]:
@@ -499,6 +509,8 @@ class Outcome(Digestible):
         For `Surv`, whose rewards are then the events observed by that time.
     is_pooled : bool
         Whether each step's model is fitted on the transitions of all steps.
+    later_rewards : list of arrays
+        Those after a horizon, which only a pooled model reads.
     is_swept : bool
         Whether it is a 0/1 return with the outcome model of a whole risk curve.
     final_rewards : dict of step to (1, episodes still running) array
@@ -516,6 +528,7 @@ class Outcome(Digestible):
     lowest_returns: Mapping[int, FloatArray] = field(default_factory=dict)
     horizon: Horizon | None = None
     is_pooled: bool = False
+    later_rewards: Sequence[FloatArray] = ()
     is_swept: bool = False
     final_rewards: Mapping[int, FloatArray] = field(default_factory=dict)
     _cache: dict[int, ReturnToGo] = field(
@@ -582,13 +595,14 @@ class Outcome(Digestible):
     @cached_property
     def stacked_rewards(self) -> FloatArray:
         """The undiscounted reward of each transition."""
-        return self._stack_undiscounted(self.rewards)
+        return self._stack_undiscounted([*self.rewards, *self.later_rewards])
 
     @cached_property
     def stacked_returns(self) -> Outcome:
         """Each transition's return to go, which gives a pooled model its range."""
         assert self.data.transitions is not None
-        returns = [self._stack_undiscounted(self._returns_to_go)]
+        totals = _accumulate_rewards([*self.rewards, *self.later_rewards])
+        returns = [self._stack_undiscounted(totals)]
         flags = (self.is_binary, self.is_binomial, self.is_auxiliary)
         return Outcome(self.data.transitions.data, returns, *flags)
 

@@ -49,7 +49,9 @@ def restrict_outcome(fits: NuisanceFits, outcome: Outcome, time: float) -> Outco
         steps=(*steps, replace(last, censoring=stages)),
         is_complete=data.is_complete | (follow_up.ranks >= len(steps)),
     )
-    return replace(outcome, data=data, rewards=outcome.rewards[: int(time)])
+    rewards, count = [*outcome.rewards, *outcome.later_rewards], int(time)
+    later = rewards[count:] if outcome.is_pooled else ()
+    return replace(outcome, data=data, rewards=rewards[:count], later_rewards=later)
 
 
 def truncate_follow_up(

@@ -47,7 +47,7 @@ from confsens.estimators.weights import (
     select_taken,
 )
 from confsens.models.folds import FoldContext, FoldSet, RowSelection
-from confsens.models.pooled import PooledAdjoint
+from confsens.models.pooled import PooledAdjoint, PooledRegression
 from confsens.models.propensity_influence import PropensityGradient
 from confsens.models.regressions import FormulaRegression, OutcomeRegression
 
@@ -457,7 +457,9 @@ def _backpropagate_regression(
     predicted = regression.predict_taken(
         list(adjoints), np.ones(row_count, dtype=bool)
     )[0]
-    if pooled is not None:  # its targets are those of all steps
+    if isinstance(regression, PooledRegression) and regression.stepwise is not None:
+        regression = regression.stepwise
+    elif pooled is not None:  # its targets are those of all steps
         pooled.add_adjoints(adjoints)
         zeros = np.zeros(row_count)
         return np.zeros((len(pooled.influence), row_count)), zeros, predicted, zeros

@@ -312,17 +312,33 @@ class FoldContext:
 
         Where data are cut off, the next decision is unknown. To keep only the episodes
         that ended at that step would select on the outcome, so all of it is set apart.
+        Any step can be an event's last, so there the last step's fold has them all.
         """
 
         def build_fold() -> FoldContext:
             transitions = self.fits.transitions
             is_training = np.arange(transitions.starts[-1]) >= transitions.starts[-2]
-            is_training = (is_training == is_last) & transitions.is_used
-            if self.is_training is not None:
-                is_training &= self.is_training[transitions.episodes]
-            return FoldContext(self.fits.stacked, is_training)
+            is_training = is_training == is_last
+            is_training |= is_last and self.fits.data.follow_up is not None
+            return self._select_transitions(is_training)
 
         return self._arrays.get_or_compute(("transitions", is_last), build_fold)
+
+    def get_continuation_fold(self) -> FoldContext:
+        """Return the fold of the transitions that have a next decision."""
+        transitions = self.fits.transitions
+        return self._arrays.get_or_compute(
+            "continuation",
+            lambda: self._select_transitions(
+                transitions.next_rows < transitions.starts[-1]
+            ),
+        )
+
+    def _select_transitions(self, mask: BoolArray) -> FoldContext:
+        is_training = mask & self.fits.transitions.is_used
+        if self.is_training is not None:
+            is_training &= self.is_training[self.fits.transitions.episodes]
+        return FoldContext(self.fits.stacked, is_training)
 
     def get_estimable_transitions(self, is_last: bool) -> dict[int, BoolArray]:
         """Mark, by action, the rows whose mean `get_transition_fold` identifies."""

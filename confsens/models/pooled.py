@@ -18,6 +18,7 @@ from confsens.arrays import (
     FloatArray,
     IntArray,
     RowIndex,
+    sum_by_group,
     take_rows,
 )
 from confsens.cache import Cache, compute_digest
@@ -84,7 +85,17 @@ class PooledRegression(OutcomeRegression):
 
     later: EvaluatedPolicy = ()
 
+    @cached_property
+    def stepwise(self) -> OutcomeRegression | None:
+        """The fit to the step's own rows, at a stage that follows Q's reward."""
+        if self.stage is None or not self.stage.follows_outcome:
+            return None
+        kind = _choose_regression(self.regressors, self.outcome)
+        return kind(self.fold, self.step, self.outcome, self.target, stage=self.stage)
+
     def predict(self, action: int, rows: RowSelection) -> FloatArray:
+        if self.stepwise is not None:
+            return self.stepwise.predict(action, rows)
         transitions = self.fold.fits.transitions
         index = transitions.get_step_rows(self.step, rows.index)
         values = (
@@ -226,7 +237,7 @@ def get_fitted_q(
     fold: FoldContext, outcome: Outcome, later: Sequence[StepPolicy]
 ) -> FittedQ:
     """Return Q for the step that the policies `later` follow."""
-    key = compute_digest("fitted Q", outcome)
+    key = compute_digest("fitted Q", outcome.stacked_returns)
     q = fold.cache.get_or_compute(key, partial(_fit_last_step, fold, outcome))
     for policy in reversed(later):
         rule = get_rule(fold, policy)
@@ -277,8 +288,27 @@ def _fit_step(
 ) -> FittedQ:
     is_training = fold.get_transition_fold(is_last=False).is_training
     values = later.compute_values(rule, is_training if later.uses_estimator else None)
+    values, _ = _impute_lost_values(fold, outcome, values)
     source = _fit_source(fold, outcome, values, is_last=False)
     return replace(later, sources=(source,))
+
+
+def _impute_lost_values(
+    fold: FoldContext, outcome: Outcome, values: FloatArray
+) -> tuple[FloatArray, OutcomeRegression | None]:
+    """Predict the next value where censoring follows the reward. Return the fit too.
+
+    To leave those transitions out would select on the reward.
+    """
+    transitions = fold.fits.transitions
+    if not transitions.is_lost.any():
+        return values, None
+    kind = _choose_regression(transitions.regressors, outcome)
+    regression = kind(
+        fold.get_continuation_fold(), 0, outcome.stacked_returns, values[None]
+    )
+    actions = np.unique(transitions.actions[transitions.is_lost]).tolist()
+    return regression.predict_taken(actions, transitions.is_lost)[0], regression
 
 
 def _fit_last_step(fold: FoldContext, outcome: Outcome) -> FittedQ:
@@ -354,11 +384,12 @@ class PooledAdjoint:
         self._step, self._terms = self._step + 1, []
         if not terms:
             return weights, residuals
-        q, values = get_fitted_q(fold, outcome, later), np.zeros(1)
+        q, values, imputer = get_fitted_q(fold, outcome, later), np.zeros(1), None
         if later:
             values = get_fitted_q(fold, outcome, later[1:]).compute_values(
                 get_rule(fold, later[0])
             )
+            values, imputer = _impute_lost_values(fold, outcome, values)
         for source, rows, adjoints in _route_terms(q, terms):
             regression = _build_transition_regression(
                 fold, outcome, values, source.is_last
@@ -371,14 +402,24 @@ class PooledAdjoint:
             parts = [r.backpropagate_adjoints(adjoints, rows)[:2] for r in regressions]
             weights += sum(part_weights for part_weights, _ in parts)
             residuals += parts[0][1]
-            for total, *products in zip(
-                self.influence, *(w * e for w, e in parts), strict=True
-            ):
-                total += np.bincount(transitions.episodes, sum(products), len(total))
+            for part_weights, part_residuals in parts:
+                self._add_influence(part_weights * part_residuals)
+        passed = weights
+        if isinstance(imputer, FormulaRegression):
+            lost, actions = weights * transitions.is_lost, transitions.actions
+            moved, errors, _ = imputer.backpropagate_adjoints(
+                {a: lost * (actions == a) for a in np.unique(actions).tolist()}
+            )
+            self._add_influence(moved * errors)
+            passed = weights + moved
         self.arrivals[:] = 0
-        self.arrivals[:, transitions.next_rows] = transitions.discount * weights
+        self.arrivals[:, transitions.next_rows] = transitions.discount * passed
         self.arrivals[:, -1] = 0
         return weights, residuals
+
+    def _add_influence(self, terms: FloatArray) -> None:
+        count = self.influence.shape[1]
+        self.influence += sum_by_group(terms, self._transitions.episodes, count)
 
     def _collect_terms(self) -> list[AdjointTerm]:
         terms = list(self._terms)

@@ -29,7 +29,6 @@ REFUSALS = {
     "is for sensitivity_model='rosenbaum'": "Theorem 2 is a result in that model",
     "needs a time to an event": "a risk curve of an outcome that has no time",
     "needs first actions of 0 and 1": "nothing says which of three actions is treated",
-    "cannot be pooled": "meaningful, but not built: pool with returns='sum' instead",
 }
 
 
@@ -42,7 +41,6 @@ def is_meaningful(
         (scale == "difference" or analysis == "value" or is_probability
          or (scale, outcome) == ("ratio", "positive"))
         and (method, sensitivity_model) != ("namkoong", "marginal")
-        and (layout, outcome) != ("pooled", "event")
         and (analysis != "risk" or outcome == "event")
         and (has_pair or target not in ("treated", "control", "overlap", "trim"))
     )  # fmt: skip

@@ -182,7 +182,6 @@ def test_one_step_is_unaffected():
     [
         ([cs.pooled("r ~ s"), "r ~ s"], {}, "in place of a list"),
         (cs.pooled("r ~ lag(s)"), {}, "initial"),
-        (cs.pooled("I(t == 5) ~ s"), {"returns": "event"}, "returns='sum'"),
     ],
 )
 def test_invalid_declarations_are_refused(outcome, options, message):
