@@ -94,6 +94,8 @@ class Estimate:
 
 def concatenate_estimates(estimates: Sequence[Estimate]) -> Estimate:
     """Join estimates with the same grid, units and scale along the terms axis."""
+    if not all(each.components for each in estimates):  # they only narrow the limits
+        estimates = [replace(each, components=()) for each in estimates]
     return _combine_arrays(estimates, lambda _, arrays: np.concatenate(arrays))
 
 

@@ -193,7 +193,9 @@ def build_cancelled_task(
     else:
         rewards = _cancel_rewards(outcome, masks, get_values())
         cancelled = Outcome(data, rewards, modifiers=outcome.modifiers)
-    all_steps = (*steps, *fits.steps[count:])
+    # The fits keep any censoring that follows the outcome's last reward.
+    last = replace(steps[-1], censoring=fits.steps[count - 1].censoring)
+    all_steps = (*steps[:-1], last, *fits.steps[count:])
     fits = replace(fits, data=replace(fits.data, steps=all_steps, transitions=None))
     bases = {t: stratify_terms(t, x) for t, x in sensitivity.bases.items() if t < count}
     return (

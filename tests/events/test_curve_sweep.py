@@ -16,8 +16,9 @@ from benchmarks.coverage.events import (
 pytestmark = pytest.mark.filterwarnings("ignore::confsens.ConfsensWarning")
 LAYOUT = {"episode": "id", "time": "t", "returns": "event", "competing": "competing"}
 REGISTRY = Registry(4, event_log_odds=-1, has_crossing=True)
+SLOW = pytest.mark.slow
 BOUNDS = {"gamma": [1, 2], "confounded": "all"}
-# These rules first differ at the second step, and most of those episodes have the event.
+# These rules first differ at step 2, after which the event becomes the usual return.
 LATE_RULES = {
     "start": cs.by_step([0, cs.rule("marker > -0.5", 1, 0)]),
     "never": cs.always(0),
@@ -76,7 +77,7 @@ def test_a_sweep_is_as_precise_as_a_logistic_fit_for_each_horizon():
     swept = cs.estimate_risk(model, POLICIES, **BOUNDS).tidy()
     separate = pd.concat(
         cs.estimate_risk(model, POLICIES, time, **BOUNDS).tidy() for time in range(1, 5)
-    ).reset_index()
+    ).sort_values(["policy", "time", "gamma"], ignore_index=True)
     for side in ("lower", "upper"):
         errors = separate[f"std_error_{side}"]
         assert (swept[f"std_error_{side}"] < 1.05 * errors).all()
@@ -128,7 +129,7 @@ def test_the_swept_curve_is_doubly_robust(weight_terms, outcome_terms, biased):
     assert errors[biased].max() > 10
 
 
-@pytest.mark.parametrize("is_lost_after", [False, True])
+@pytest.mark.parametrize("is_lost_after", [pytest.param(False, marks=SLOW), True])
 @pytest.mark.parametrize(
     "options",
     [{"gamma": [1, 2]}, {"estimator": "regression", "competing_effect": "direct"}],
@@ -144,6 +145,7 @@ def test_a_pooled_event_matches_dynamic_programming(is_lost_after, options):
     assert (table.std_error_upper < 0.1 * table.upper).all()
 
 
+@pytest.mark.slow
 def test_a_pooled_regression_has_the_standard_errors_of_refits():
     population = Visits(3, is_lost_after=True)
     data = population.simulate_data(1500, np.random.default_rng(0))
