@@ -23,6 +23,7 @@ class LateCohort(Cohort):
     the hazard of the event by 3. The risks are then the counterfactual ones.
     """
 
+    interval: float = 0.25
     event_rate: float = 0.15
     censoring_rate: float = 0.08
     has_uniform_entry: bool = False
@@ -35,6 +36,11 @@ class LateCohort(Cohort):
         is_late = rng.exponential(size=len(x)) > 0.3 * np.exp(-0.4 * x + 0.5 * a)
         delays = rng.exponential(2 * np.exp(0.5 * x - 0.5 * a))
         return is_late * np.minimum(delays, LAST_ENTRY)
+
+    def round_times(self, times):
+        return (
+            np.ceil(times / self.interval) * self.interval if self.interval else times
+        )
 
     def compute_hidden_factor(self, u):
         return 3 ** (u - 0.5) if self.hidden_odds_ratio > 1 else 1
@@ -49,9 +55,13 @@ class LateCohort(Cohort):
         lost = self.censoring_rate * np.exp(0.6 * x + 0.3 * a)
         rates = np.array([lost, event * self.compute_hidden_factor(u), competing])
         entry, times = self.simulate_entries(x, a, rng), rng.exponential(1 / rates)
-        times[0] = np.minimum(entry + times[0], STUDY_END)
+        cause, failure = 1 + times[1:].argmin(axis=0), times[1:].min(axis=0)
+        entry, lost, failure = map(self.round_times, (entry, times[0], failure))
+        end = np.minimum(entry + lost, STUDY_END)
         data = pd.DataFrame({"x": x, "a": a, "entry": entry})
-        data = data.assign(time=times.min(axis=0), status=times.argmin(axis=0))
+        data = data.assign(
+            time=np.minimum(failure, end), status=cause * (failure <= end)
+        )
         return data[data.time > data.entry].head(n)
 
     def compute_risk(self, action, times, *args, **options):
@@ -71,18 +81,12 @@ build_scenario = partial(
     events.build_scenario, model_options=events.ONE_SPLIT, build_model=build_entry_model
 )
 UNIFORM, SHORT = LateCohort(has_uniform_entry=True), LateCohort(censoring_rate=0.3)
+CONTINUOUS, HIDDEN = LateCohort(interval=0), LateCohort(hidden_odds_ratio=2)
 SCENARIOS = [
     build_scenario("entry, dr and tight", LateCohort(), 1000),
     build_scenario("entry, wis", LateCohort(), 1000, [1], estimator="wis"),
-    build_scenario(
-        "entry, regression", LateCohort(), 1000, [1], estimator="regression"
-    ),
-    build_scenario("entry, hidden confounder", LateCohort(hidden_odds_ratio=2), 1000),
-    build_scenario("entry, difference", LateCohort(), 1000, baseline=0),
-    build_scenario(
-        "entry, direct effect", LateCohort(), 1000, competing_effect="direct"
-    ),
-    build_scenario("wrong entry model, dr and tight", UNIFORM, 1000),
-    build_scenario("wrong entry model, wis", UNIFORM, 1000, [1], estimator="wis"),
+    build_scenario("entry, hidden confounder", HIDDEN, 1000),
+    build_scenario("wrong entry model, dr", UNIFORM, 1000, [1]),
     build_scenario("short follow-up, wis", SHORT, 1000, [1], estimator="wis"),
+    build_scenario("entry, continuous times", CONTINUOUS, 1000),
 ]

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import confsens as cs
-from benchmarks.coverage.entry import LateCohort, build_entry_model
+from benchmarks.coverage.entry import CONTINUOUS, LateCohort, build_entry_model
 from confsens.estimators.horizons import count_at_risk
 from confsens.inference.estimand import ScoreRequest
 
@@ -35,15 +35,18 @@ def compute_incidence(data, time, origin=0):
     return risk
 
 
-@pytest.fixture(scope="module")
-def large_model():
-    return build_model(simulate_cohort(20_000).eval("is_high = x > 0"))
+@pytest.fixture(
+    scope="module",
+    params=[POPULATION, pytest.param(CONTINUOUS, marks=pytest.mark.slow)],
+)
+def large_model(request):
+    return build_model(simulate_cohort(20_000, request.param).eval("is_high = x > 0"))
 
 
 @pytest.mark.parametrize("origin", [None, 0.5])
 def test_wis_without_covariates_is_the_truncated_aalen_johansen_curve(origin):
     data = simulate_cohort(600)
-    data[["entry", "time"]] = np.ceil(data[["entry", "time"]] * 4) / 4
+    data.loc[data.index[:5], "time"] = data.entry[:5]
     data["weight"] = 1 + (data.x > 0)
     model = cs.DecisionModel(
         data,
@@ -119,7 +122,7 @@ def test_target_and_subgroups_are_those_of_the_origin(large_model):
 )
 def test_influence_is_the_derivative_through_every_fit(estimator, tolerance):
     # Censoring is left out, since the influence omits its model.
-    population = LateCohort(event_rate=0.3, censoring_rate=1e-9)
+    population = LateCohort(interval=0.25, event_rate=0.3, censoring_rate=1e-9)
     model = build_model(simulate_cohort(900, population), folds=1)
     result = cs.estimate_risk(model, cs.always(1), 4, estimator=estimator)
     (estimation,) = result._analysis.results
@@ -158,7 +161,7 @@ def test_model_with_entry_survives_pickling_and_serves_an_effect_by_covariate():
 
 
 def test_early_gap_offers_an_origin_that_works():
-    data = simulate_cohort(800).query("entry > 0")
+    data = simulate_cohort(800, CONTINUOUS).query("entry > 0")
     with pytest.raises(cs.DataError, match="nobody is at risk") as error:
         build_model(data)
     (origin,) = re.findall(r"origin=([\d.]+)", str(error.value))
