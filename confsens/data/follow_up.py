@@ -129,6 +129,16 @@ class FollowUp(Digestible):
         limits = self._tie_limits[side == "left"]
         return np.searchsorted(limits, time, side)
 
+    def list_exits(self, start: int, stop: int) -> IntArray:
+        """Return the episodes that end at a rank from `start` to `stop`, exclusive."""
+        order, offsets = self._exit_order
+        return order[offsets[start] : offsets[stop]]
+
+    @cached_property
+    def _exit_order(self) -> tuple[IntArray, IntArray]:
+        counts = np.bincount(self.ranks, minlength=len(self.times))
+        return np.argsort(self.ranks), np.cumulative_sum(counts, include_initial=True)
+
     def compute_pooled_hazard(self, is_counted: BoolArray) -> FloatArray:
         """Return the Nelson–Aalen hazard of `is_counted`, over 0 to all of `times`."""
         size = len(self.times)

@@ -3,7 +3,7 @@
 One sweep through time serves the whole curve, with memory that does not grow with it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -16,9 +16,8 @@ from confsens.estimators.base import ScoringTask
 from confsens.estimators.scores import Scores
 from confsens.estimators.weights import Weights, require_followers, sum_unsupported
 from confsens.models.fits import NuisanceFits
-from confsens.models.hazards import CoxModel
 from confsens.models.propensity_influence import PropensityGradient
-from confsens.models.risk_model import CauseInfluence, RiskCurves
+from confsens.models.risk_model import RiskCurves, RiskInfluence
 
 _TOLERANCE = 1e-12  # a survival probability below it is 0, apart from rounding
 
@@ -192,31 +191,34 @@ class Risks:
     shifts: Risks | None = None
 
 
-class _CensoredScores:
-    """Each episode's score g, under the action that it took.
+class _Residuals:
+    """Each episode's score g minus its fitted risk, under the action that it took.
 
     A change in an episode's weight, by censoring or by entry, is a mass with a mean of
-    0 that the outcome model carries on. So g − m is a weighted martingale residual.
+    0 that the outcome model carries on. So `values` are weighted martingale residuals.
     """
 
-    def __init__(self, fits: NuisanceFits, follow_up: FollowUp) -> None:
-        self._hazards, self._ranks = fits.censoring_hazards, follow_up.ranks
-        self._event_weights = self._hazards.failure_weights * follow_up.is_event
-        self._weights = self._hazards.compute_known_weights(0)
-        self._imputed_risk = np.zeros(fits.n_episodes)
-        self._imputed_mass = 1 - self._weights
-
-    def advance_time(
-        self, stop: int, hazard: FloatArray, remaining: FloatArray
+    def __init__(
+        self, fits: NuisanceFits, follow_up: FollowUp, curves: Iterable[RiskCurves]
     ) -> None:
-        self._imputed_risk += self._imputed_mass * hazard
-        weights = self._hazards.compute_known_weights(stop)
-        self._imputed_mass *= remaining
-        self._imputed_mass += self._weights - weights
-        self._weights = weights
+        self._hazards, self._follow_up = fits.censoring_hazards, follow_up
+        self._weights = self._hazards.compute_known_weights(0)
+        masks = [(curve, fits.steps[0].actions == curve.action) for curve in curves]
+        self._arms = [(curve, mask, -self._weights * mask) for curve, mask in masks]
+        self.values = np.zeros(fits.n_episodes)
 
-    def get_scores(self, stop: int) -> FloatArray:
-        return self._imputed_risk + self._event_weights * (self._ranks < stop)
+    def advance_time(self, start: int, stop: int) -> None:
+        """Pass an interval, and advance the curves with it."""
+        weights, values = self._hazards.compute_known_weights(stop), self.values.copy()
+        for curve, is_taken, masses in self._arms:
+            for rows, hazard, remaining in curve.iterate_chunks(start, stop):
+                mass = masses[rows]
+                values[rows] += mass * hazard
+                mass *= remaining
+                mass += (self._weights[rows] - weights[rows]) * is_taken[rows]
+        ended = self._follow_up.list_exits(start, stop)
+        values[ended] += weights[ended] * self._follow_up.is_event[ended]
+        self._weights, self.values = weights, values
 
 
 def iterate_risks(
@@ -231,42 +233,31 @@ def iterate_risks(
     assert follow_up is not None
     needed = [merge_observed(fits, policy) for policy in task.policies]
     curves = {a: RiskCurves(task.folds, a) for a in sorted(set().union(*needed))}
-    scores = _CensoredScores(fits, follow_up)
-    rows = {a: np.flatnonzero(fits.steps[0].actions == a) for a in curves}
-
-    def select_taken(by_action: Mapping[int, FloatArray]) -> FloatArray:
-        taken = np.zeros(fits.n_episodes)
-        for action, values in by_action.items():
-            taken[rows[action]] = values[rows[action]]
-        return taken
-
+    residuals, pending_times = _Residuals(fits, follow_up, curves.values()), iter(times)
     influences = [
         _list_influences(task, policy, curves, ratio)
         for policy, ratio in zip(task.policies, ratios, strict=True)
     ]
-    has_residuals, pending_times = any(ratio.any() for ratio in ratios), iter(times)
     for start, stop, count in follow_up.list_intervals(times):
-        pairs = {a: curve.advance_time(start, stop) for a, curve in curves.items()}
-        scores.advance_time(
-            stop, *(select_taken({a: pairs[a][k] for a in pairs}) for k in range(2))
-        )
+        residuals.advance_time(start, stop)
         for influence in (each for parts in influences for each in parts):
             influence.advance_time(stop)
         if count:
             fitted = {a: curve.risk for a, curve in curves.items()}
-            residuals = np.zeros(fits.n_episodes)
-            if has_residuals:
-                residuals = scores.get_scores(stop) - select_taken(fitted)
             corrections = [_sum_influences(task, parts) for parts in influences]
             for time in islice(pending_times, count):
-                yield Risks(fitted, residuals, time, curves), corrections
+                yield Risks(fitted, residuals.values, time, curves), corrections
 
 
 def compute_fitted_risks(
-    fits: NuisanceFits, policy: EvaluatedPolicy, risks: Risks, row_signs: FloatArray
+    fits: NuisanceFits,
+    policy: EvaluatedPolicy,
+    risks: Risks,
+    row_signs: FloatArray,
+    ratio: FloatArray | float = 0.0,
 ) -> FloatArray:
-    """Return the (rows, episodes) fitted values v at Γ = 1."""
-    estimate = np.zeros(fits.n_episodes)
+    """Return the (rows, episodes) fitted values at Γ = 1, plus `ratio` × residuals."""
+    estimate = ratio * risks.residuals
     for action, probability in merge_observed(fits, policy).items():
         estimate += probability * risks.fitted[action]
     values = np.repeat(estimate[None], len(row_signs), axis=0)
@@ -295,22 +286,18 @@ def _list_influences(
     policy: EvaluatedPolicy,
     curves: Mapping[int, RiskCurves],
     ratio: FloatArray,
-) -> list[CauseInfluence]:
+) -> list[RiskInfluence]:
     """Leave out the terms of the weights' models, which only lower the variance."""
     fits, influences = task.fits, []
     for action, probability in merge_observed(fits, policy).items():
         slopes = probability - ratio * (fits.steps[0].actions == action)
         if task.multipliers is not None and slopes.any():
-            influences += [
-                CauseInfluence(curves[action], cause, model, task.multipliers * slopes)
-                for cause, model in curves[action].models.items()
-                if isinstance(model, CoxModel)
-            ]
+            influences.append(RiskInfluence(curves[action], task.multipliers * slopes))
     return influences
 
 
 def _sum_influences(
-    task: ScoringTask, influences: Sequence[CauseInfluence]
+    task: ScoringTask, influences: Sequence[RiskInfluence]
 ) -> FloatArray | None:
     if task.multipliers is None:
         return None

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from confsens.arrays import (
+    ALL_ROWS,
     FloatArray,
     IntArray,
     divide_or_zero,
@@ -69,9 +70,11 @@ class SamplingUnits:
         """Sum (rows, episodes) `values` within units."""
         return values if self.clusters is None else sum_by_group(values, self.clusters)
 
-    def sum_by_block(self, values: FloatArray) -> FloatArray:
-        """Sum (rows, units) `values` within at most `MAX_BLOCKS` blocks."""
-        return values if self.count <= MAX_BLOCKS else sum_by_group(values, self.blocks)
+    def sum_by_block(self, values: FloatArray, chunk: slice = ALL_ROWS) -> FloatArray:
+        """Sum (rows, units in `chunk`) `values` within at most `MAX_BLOCKS` blocks."""
+        if self.count <= MAX_BLOCKS:
+            return values
+        return sum_by_group(values, self.blocks[chunk], MAX_BLOCKS)
 
     def sum_episodes_by_block(
         self, values: FloatArray, unit_blocks: FloatArray

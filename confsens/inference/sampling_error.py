@@ -10,7 +10,8 @@ bound. A fit of the lower scores alone would be too narrow.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -35,7 +36,7 @@ from confsens.estimators.weights import (
     compute_importance_ratio,
 )
 from confsens.formula.design import compute_whitener
-from confsens.inference.bootstrap import SamplingUnits
+from confsens.inference.bootstrap import MAX_BLOCKS, SamplingUnits
 from confsens.inference.estimand import Contrast, Estimand
 from confsens.inference.estimate import Estimate, select_rows
 from confsens.inference.tails import (
@@ -54,6 +55,7 @@ _MIN_TRACKED_UNITS = 1_000
 _TRACKED_UNITS_PER_TERM = 50
 
 _MAX_BATCH_ENTRIES = 500_000  # of influence values, so that they stay in the CPU cache
+_CHUNK_EPISODES = 8_192  # more than MAX_BLOCKS
 
 _ZERO_TOLERANCE = 1e-10  # relative to a term's largest multiplier
 MAX_PAIRS = 2e10
@@ -364,21 +366,43 @@ def _sum_influence(
     multipliers: FloatArray,
 ) -> list[FloatArray]:
     """Return the standard errors, and the influence by blocks of units and episodes."""
-    units, correction, parts = estimand.units, scores.nuisance_correction, []
-    leverages = units.sum_by_unit((multipliers * group.mask)[None])[0]
-    inflation = np.sqrt(1 - 1 / units.count) / (1 - np.minimum(leverages, MAX_LEVERAGE))
-    for rows in make_chunks(len(means), 1 + _MAX_BATCH_ENTRIES // len(multipliers)):
-        influence = scores.values[rows] - means[rows, None] * group.mask
-        influence *= multipliers
+    units, correction = estimand.units, scores.nuisance_correction
+    compute = partial(_compute_inflation, units, multipliers, group)
+    inflation = group.cache.get_or_compute("inflation", compute)
+    # Where no episode's influence depends on another's, it is summed in parts.
+    chunks = [ALL_ROWS]
+    if units.clusters is None and not group.has_fitted_weights:
+        chunks = make_chunks(len(multipliers), _CHUNK_EPISODES)
+    squares = np.zeros(len(means))
+    blocks = np.zeros((len(means), min(units.count, MAX_BLOCKS)))
+    episode_blocks = np.zeros((len(means), min(len(multipliers), MAX_BLOCKS)))
+    batches = make_chunks(
+        len(means), 1 + _MAX_BATCH_ENTRIES // len(multipliers[chunks[0]])
+    )
+    for chunk, rows in product(chunks, batches):
+        mask = 1.0 if group.is_everyone else group.mask[chunk]
+        influence = scores.values[rows, chunk] - means[rows, None] * mask
+        influence *= multipliers[chunk]
         group.add_weight_influence(estimand.folds, influence)
         if correction is not None:
-            influence += correction[0, rows if correction.shape[1] > 1 else ALL_ROWS]
+            influence += correction[
+                0, rows if correction.shape[1] > 1 else ALL_ROWS, chunk
+            ]
         totals = units.sum_by_unit(influence)
-        totals *= inflation
-        blocks = units.sum_by_block(totals)
-        episode_blocks = units.sum_episodes_by_block(influence, blocks)
-        parts.append((np.sqrt(np.vecdot(totals, totals)), blocks, episode_blocks))
-    return list(map(np.concatenate, zip(*parts, strict=True)))
+        totals *= inflation[chunk]
+        squares[rows] += np.vecdot(totals, totals)
+        sums = units.sum_by_block(totals, chunk)
+        blocks[rows] += sums
+        episode_blocks[rows] += units.sum_episodes_by_block(influence, sums)
+    return [np.sqrt(squares), blocks, episode_blocks]
+
+
+def _compute_inflation(
+    units: SamplingUnits, multipliers: FloatArray, group: Group
+) -> FloatArray:
+    """Return the factor that makes each unit's influence the jackknife's."""
+    leverages = units.sum_by_unit((multipliers * group.mask)[None])[0]
+    return np.sqrt(1 - 1 / units.count) / (1 - np.minimum(leverages, MAX_LEVERAGE))
 
 
 def _count_degrees_of_freedom(

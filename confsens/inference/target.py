@@ -152,9 +152,17 @@ class Group:
         """Return the (terms, episodes) coefficient of each score in each estimate."""
         weights = self.fits.weights
         if self.design is None or self.to_terms is None:
-            return weights[None] / (self.weights.sum() or 1)
+            return self._mean_multipliers
         gram = (self.design * self.weights) @ self.design.T
         return np.linalg.solve(gram, self.to_terms.T).T @ self.design * weights
+
+    @cached_property
+    def _mean_multipliers(self) -> FloatArray:
+        return self.fits.weights[None] / (self.weights.sum() or 1)
+
+    @property
+    def has_fitted_weights(self) -> bool:
+        return self.population is not None or self.fits.entry is not None
 
     def add_weight_influence(self, folds: FoldSet, influence: FloatArray) -> None:
         """Add the influence of the fitted weights to that of the scores, in place."""

@@ -52,17 +52,20 @@ class CensoringHazards:
         return weights if self._entry is None else weights / self._entry.values
 
     def compute_known_weights(self, count: int) -> FloatArray:
-        """Return `compute_weights` or `failure_weights`, and 0 if unobserved."""
+        """Return `compute_weights`, as of any earlier failure, or 0 if unobserved."""
         follow_up, weights = self._follow_up, self.compute_weights(count)
         if follow_up.entry is not None:
             weights *= follow_up.entry.ranks <= count
-        return np.where(follow_up.ranks < count, self.failure_weights, weights)
+        ended = follow_up.list_exits(0, count)
+        weights[ended] = self._exit_weights[: len(ended)]
+        return weights
 
     @cached_property
-    def failure_weights(self) -> FloatArray:
-        """The weight of each observed event or competing event, and 0 if censored."""
+    def _exit_weights(self) -> FloatArray:
+        """The weights of the failures, and 0 if censored, in the order of the exits."""
         follow_up = self._follow_up
-        return self.compute_weights(follow_up.ranks) * ~follow_up.is_censored
+        weights = self.compute_weights(follow_up.ranks) * ~follow_up.is_censored
+        return weights[follow_up.list_exits(0, len(follow_up.times))]
 
     def split_hazards(self, count: int, rows: RowIndex = ALL_ROWS) -> FloatArray:
         """Return the cumulative hazards of drop-out, and of all other censoring.
@@ -83,14 +86,21 @@ class CensoringHazards:
         """Mark the episodes that could reach `time`, but hardly ever be observed."""
         count = self._follow_up.count_times(time)
         is_unobservable = self._last_ranks < count
-        log_ratio = self._compute_log_weights(count)
         if (model := self.entry_model) is not None:
             is_unobservable |= self._early_probabilities < threshold
+        if self._largest_hazard <= -np.log(threshold):
+            return is_unobservable
+        log_ratio = self._compute_log_weights(count)
+        if model is not None:
             log_ratio += np.log(model.compute_entered(count).clip(_MIN_PROBABILITY))
         if log_ratio.max() > -np.log(threshold):
             log_ratio -= self._failure_hazard.compute_cumulative(count)
             is_unobservable |= log_ratio > -np.log(threshold)
         return is_unobservable
+
+    @cached_property
+    def _largest_hazard(self) -> float:
+        return float(self._sum_hazards(self._hazards, len(self._follow_up.times)).max())
 
     @cached_property
     def _final_hazards(self) -> dict[Ending, FloatArray]:

@@ -76,7 +76,9 @@ class Hazard:
         risks = take_rows(self.risks, rows)
         if self.times.stratum_count == 1:
             return np.dot(baselines[:, 0], risks)
-        return np.einsum("ci,ci->i", baselines.take(self.strata[rows], axis=1), risks)
+        products = baselines.take(self.strata[rows], axis=1)
+        products *= risks
+        return products[0] if len(products) == 1 else products.sum(axis=0)
 
 
 def merge_hazards(hazards: Sequence[Hazard], rows: Sequence[IntArray]) -> Hazard:
@@ -203,9 +205,9 @@ class CoxModel(HazardModel):
         shares = take_rows(self._cross_fitting.shares, rows)
         return replace(hazard, risks=hazard.risks * shares)
 
-    def predict_in_sample(self, action: int) -> Hazard:
+    def predict_in_sample(self, action: int | None, rows: IntArray) -> Hazard:
         """Return the hazard of the fit that `influence` differentiates."""
-        return self._predict_batch(self._fit, action, ALL_ROWS)
+        return self._predict_batch(self._fit, action, rows)
 
     @cached_property
     def influence(self) -> CoxInfluence:
@@ -229,7 +231,7 @@ class CoxModel(HazardModel):
 
     @cached_property
     def _own_hazard(self) -> Hazard:
-        return self._predict_batch(self._fit, None, self.sample.rows)
+        return self.predict_in_sample(None, self.sample.rows)
 
     def _build_problem(self, weights: FloatArray) -> CoxProblem:
         sample = self.sample

@@ -171,3 +171,20 @@ def test_scores_do_not_stand_for_the_error_of_a_classifier(estimator):
     with pytest.raises(cs.ConfsensError, match="bootstrap='scores'"):
         estimate_table(model, 0.5, estimator, bootstrap="scores")
     assert (estimate_table(model, 0.5, estimator, n_boot=4).std_error_lower > 0).all()
+
+
+@pytest.mark.parametrize("estimator", ["dr", "regression"])
+def test_large_sample_shortcuts_keep_the_standard_errors(monkeypatch, estimator):
+    data = LateCohort().simulate_data(12_000, np.random.default_rng(0))
+
+    def compute_errors():
+        model = cs.DecisionModel(data, "a ~ 1", "Surv(time, status == 1) ~ x")
+        return estimate_table(model, [0.5, 4], estimator).std_error_lower
+
+    monkeypatch.setattr("confsens.inference.sampling_error._CHUNK_EPISODES", 12_000)
+    expected = compute_errors()
+    monkeypatch.setattr("confsens.inference.sampling_error._CHUNK_EPISODES", 5000)
+    monkeypatch.setattr("confsens.models.risk_model._MAX_GRADIENT_ROWS", 2000)
+    actual = compute_errors()
+    assert (actual != expected).all()
+    np.testing.assert_allclose(actual, expected, rtol=0.005)
