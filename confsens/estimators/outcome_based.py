@@ -531,9 +531,8 @@ class OutcomeBasedEstimator(Estimator):
         self, task: ScoringTask, policy: EvaluatedPolicy, risks: Risks
     ) -> Scores:
         """With `Surv`, return the scores at one time, given the Cox models' fits."""
-        values = compute_fitted_risks(task.fits, policy, risks, task.grid.row_signs)
-        values += self.compute_residual_weights(task, policy) * risks.residuals
-        return Scores(values)
+        ratio, signs = self.compute_residual_weights(task, policy), task.grid.row_signs
+        return Scores(compute_fitted_risks(task.fits, policy, risks, signs, ratio))
 
     def _sweep_steps(
         self, task: ScoringTask, horizons: Sequence[float]
