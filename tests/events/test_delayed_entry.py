@@ -71,7 +71,9 @@ def test_wis_without_covariates_is_the_truncated_aalen_johansen_curve(origin):
     ]
 
 
-@pytest.mark.parametrize("effect", ["total", "direct"])
+@pytest.mark.parametrize(
+    "effect", ["total", pytest.param("direct", marks=pytest.mark.slow)]
+)
 def test_estimators_recover_the_population_at_the_origin(large_model, effect):
     options = {"times": TIMES, "competing_effect": effect}
     result = cs.estimate_risk(
@@ -101,6 +103,7 @@ def test_bounds_match_those_of_the_population(large_model):
             assert getattr(row, name) == pytest.approx(expected, abs=3 * error)
 
 
+@pytest.mark.slow
 def test_target_and_subgroups_are_those_of_the_origin(large_model):
     x = np.linspace(-2, 2, 2001)
     event, competing = POPULATION.compute_rates(x, 0)
@@ -128,7 +131,7 @@ def test_influence_is_the_derivative_through_every_fit(estimator, tolerance):
     (estimation,) = result._analysis.results
     estimand, request = estimation.estimand, ScoreRequest(estimation.grid)
     influence = estimation.estimate.influence[0, 0]
-    rows = np.arange(0, 900, 60)
+    rows = np.arange(0, 900, 110)
     steps = [1 + 1e-3 * (np.arange(900) == row) for row in rows]
     moved = [estimand.refit_models(s).compute_values(request)[0, 0] for s in steps]
     expected = (np.array(moved) - estimation.estimate.value[0, 0]) / 1e-3

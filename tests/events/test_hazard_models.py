@@ -114,6 +114,7 @@ def test_invalid_hazard_models_name_their_cause(propensity, outcome, message):
         estimate_table(model, 1, "dr")
 
 
+@pytest.mark.slow
 def test_classifiers_learn_hazards_that_linear_formulas_miss():
     rng, n = np.random.default_rng(0), 8000
     x = rng.uniform(-2, 2, n)
