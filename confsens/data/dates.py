@@ -23,6 +23,7 @@ _MONTHS_REGEX = re.compile(
 _DAYS_REGEX = re.compile(r"\s*(\d*)\s*(?:(d|days?)|w|weeks?)\s*", re.IGNORECASE)
 _MEAN_MONTH = timedelta(days=365.2425 / 12)
 _DAY = timedelta(days=1)
+_MAX_YEARS = 100  # of one period, which keeps the boundaries from overflowing
 
 
 def read_dates(
@@ -169,14 +170,17 @@ def parse_period(period: Any) -> PeriodLength:
     else:
         with suppress(ValueError, TypeError, OverflowError):
             duration = _parse_duration(period)
-    if 0 < months <= 1200:
+    if 0 < months <= 12 * _MAX_YEARS:
         return PeriodLength(months * _MEAN_MONTH, months)
     # A shorter duration is a bare number, which pandas reads as nanoseconds.
-    if isinstance(duration, pd.Timedelta) and duration >= timedelta(seconds=1):
+    if (
+        isinstance(duration, pd.Timedelta)
+        and 1 <= duration.total_seconds() <= _MAX_YEARS * 366 * 86_400
+    ):
         return PeriodLength(duration.floor("us").to_pytimedelta())
     raise ConfsensError(
-        "period must be a duration of at least a second, such as '30D', '1W' or '6h', "
-        f"or calendar months or years, such as '1M' or '1Y', not {period!r}."
+        "period must be a duration such as '30D', '1W' or '6h', or calendar months "
+        f"such as '1M' or '1Y', from 1 second to {_MAX_YEARS} years, not {period!r}."
     )
 
 

@@ -101,8 +101,9 @@ def build_person_periods(
     3  b       2  2.9         0       0   before
     """
     length = parse_period(period)
-    events = list(dict.fromkeys(_list_arguments(events)))
+    events = _list_arguments(events)
     people = _read_table(people, "people", [episode, start, end, *events])
+    events = list(dict.fromkeys(events))
     if start in (end, *events):
         raise ConfsensError(f"start={start!r} must differ from end= and events=.")
     tables = _list_arguments(measurements)

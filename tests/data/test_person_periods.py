@@ -203,7 +203,7 @@ def test_a_conflict_that_no_period_reads_is_accepted():
 
 def test_invalid_arguments_and_sizes_are_refused():
     people = build_table(PERSON, [{}])
-    for period in (30, "30", "0D", "-1D", "monthly", None):
+    for period in (30, "30", "0D", "-1D", "monthly", "9999999999D", None):
         with pytest.raises(cs.ConfsensError, match="period must be"):
             build_rows(people, period=period)
     with pytest.raises(cs.DataError, match="'start' has the time zone UTC and 'end'"):
