@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks.coverage import (
+    curve_summaries,
     effects,
     entry,
     events,
@@ -22,6 +23,7 @@ TABLES = {
     "effects": effects.SCENARIOS,
     "events": events.SCENARIOS,
     "entry": entry.SCENARIOS,
+    "curve_summaries": curve_summaries.SCENARIOS,
     "horizons": horizons.SCENARIOS,
     "worst_cases": worst_cases.SCENARIOS,
 }

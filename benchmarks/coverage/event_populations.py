@@ -4,10 +4,13 @@ A bound is the risk under the worst confounder that leaves the observed data unc
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pandas as pd
 from scipy import special
+
+import confsens as cs
 
 
 def tilt_risk(risk, gamma, side, model):
@@ -139,11 +142,30 @@ class Registry:
     has_crossing: bool = False
     terms = "age + sex + score + marker"
 
+    def build_model(self, data, outcome=terms, weights=terms, **options):
+        """`outcome` and `weights` are the covariates of those models."""
+        return cs.DecisionModel(
+            data,
+            [f"a ~ {weights}", f"a ~ {weights} + previous"],
+            f"event ~ {outcome}",
+            episode="id",
+            time="t",
+            returns="event",
+            competing="competing",
+            censoring=f"lost ~ {weights} + a",
+            **options,
+        )
+
     def compute_hazards(self, t, age, sex, score, marker, a):
         """Return the probabilities of the competing event and of the event."""
         sign = np.clip(1 - 6 * t / self.steps, -1, 1) if self.has_crossing else 1
         log_odds = sign * (0.6 * age - 0.5 * a) + 0.2 * sex + 0.3 * score + 0.5 * marker
         return special.expit([-5.3 + 0.5 * age, self.event_log_odds + log_odds])
+
+    def compute_risk(self, action, times, gamma=1, side=1, **_):
+        """Return the risks by simulating a million followers, without confounding."""
+        assert gamma == 1
+        return _simulate_risks(self, action)[np.asarray(times, dtype=int) - 1]
 
     def simulate_data(self, n, rng, action=None):
         """With `action`, everyone always takes it and nobody is censored."""
@@ -176,3 +198,9 @@ class Registry:
             people = people.assign(marker=marker, previous=a)
             people = people[~(lost | competing | event)]
         return pd.concat(frames, ignore_index=True)
+
+
+@cache
+def _simulate_risks(population, action, n=1_000_000):
+    data = population.simulate_data(n, np.random.default_rng(2**31), action)
+    return data.groupby("t").event.sum().cumsum().to_numpy() / n

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import confsens as cs
-from benchmarks.coverage.event_populations import Cohort, Visits
+from benchmarks.coverage.event_populations import Cohort, Registry, Visits
 from benchmarks.coverage.study import Scenario
 
 POLICIES = {0: cs.always(0), 1: cs.always(1)}
@@ -26,6 +26,8 @@ class CurveErrors:
 
 
 def build_event_model(population, data, predictors="x", is_pooled=False, **options):
+    if isinstance(population, Registry):
+        return population.build_model(data, **options)
     if isinstance(population, Cohort):
         outcome = f"Surv(time, status == 1) ~ {predictors}"
         return cs.DecisionModel(
@@ -99,6 +101,7 @@ def build_scenario(
 
 
 ONE_SPLIT = {"repeats": 1}
+CROSSING = Registry(6, event_log_odds=-3, has_crossing=True)
 SCENARIOS = [
     build_scenario("Surv", Cohort(), 500),
     build_scenario("Surv, marginal", Cohort(), 500, [2], sensitivity_model="marginal"),
@@ -135,6 +138,27 @@ SCENARIOS = [
         [1],
         ONE_SPLIT,
         competing_effect="direct",
+    ),
+    build_scenario(
+        "4 steps, pooled",
+        Visits(is_lost_after=True),
+        1000,
+        model_options={"is_pooled": True, **ONE_SPLIT},
+    ),
+    build_scenario("6 crossing steps", CROSSING, 4000, [1], ONE_SPLIT),
+    build_scenario(
+        "6 crossing steps, wrong weights",
+        CROSSING,
+        4000,
+        [1],
+        {"weights": "1", **ONE_SPLIT},
+    ),
+    build_scenario(
+        "6 crossing steps, wrong outcome",
+        CROSSING,
+        4000,
+        [1],
+        {"outcome": "sex + score", **ONE_SPLIT},
     ),
     build_scenario("4 steps, wis", Visits(), 1000, [1], estimator="wis"),
 ]

@@ -120,6 +120,7 @@ TABLES = {
     "steps": models.print_step_tables,
     "models": models.print_model_tables,
     "curves": curves.print_curve_tables,
+    "sweep": curves.print_sweep_tables,
     # Last, because they run in this process, whose peak memory the workers inherit.
     "calls": calls.print_call_table,
     "stages": stages.print_stage_table,

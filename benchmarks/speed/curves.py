@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 import patsy
 from causaldata import nhefs
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from statsmodels.discrete.discrete_model import Logit
 
 import confsens as cs
-from benchmarks.coverage.event_populations import Cohort, Visits
+from benchmarks.coverage.event_populations import Cohort, Registry, Visits
 from benchmarks.coverage.events import POLICIES, build_event_model
 from benchmarks.speed import studies
-from benchmarks.speed.measure import measure_job
+from benchmarks.speed.measure import WARM_UP_SIZE, measure_job
 from benchmarks.tables import print_header, print_row
 
 GAMMAS = [1, 1.5, 2, 3]
@@ -74,6 +75,66 @@ def prepare_steps(steps, n):
     return lambda: summarize_curves(
         build_event_model(population, data), gamma=GAMMAS, confounded="all"
     )
+
+
+def prepare_registry(steps, gamma, n):
+    population = Registry(steps if n > WARM_UP_SIZE else 2)
+    data = population.simulate_data(n, np.random.default_rng(0))
+    return lambda: summarize_curves(
+        population.build_model(data), gamma=gamma, confounded="all"
+    )
+
+
+def prepare_cleverly_curves(steps, n):
+    """Spare cleverly the reshaping, earlier lags and the competing event's curves."""
+    from cleverly import CausalStudy, LongitudinalTreatment, RegimeMean
+
+    steps = steps if n > WARM_UP_SIZE else 2
+    data = Registry(steps).simulate_data(n, np.random.default_rng(0))
+    data["observed"] = 1 * ((data.lost == 0) & (data.competing == 0))
+    variables, baseline = ["marker", "a", "observed", "event"], ["age", "sex", "score"]
+    wide = data.pivot(index="id", columns="t", values=variables)
+    wide.columns = [f"{name}{t}" for name, t in wide.columns]
+    wide = wide.join(data[data.t == 0].set_index("id")[baseline])
+    markers, actions, observed, events = (
+        [f"{name}{t}" for t in range(steps)] for name in variables
+    )
+
+    def run_job():
+        design = LongitudinalTreatment(
+            outcome=events,
+            treatment=actions,
+            baseline=baseline,
+            time_varying=[[name] for name in markers],
+            censoring=observed,
+            markov_order=1,
+        )
+        CausalStudy(wide, design=design).identify(
+            RegimeMean({"always": 1, "never": 0})
+        ).estimate(
+            outcome_learner=LogisticRegression(C=1.0),
+            pseudo_learner=LinearRegression(),
+            treatment_learner=LogisticRegression(C=1.0),
+            censoring_learner=LogisticRegression(C=1.0),
+            cross_fit=False,
+            random_state=0,
+        ).summary()
+
+    return run_job
+
+
+def print_sweep_tables():
+    jobs = {"two curves": 1, "with bounds at two Γ": [1.2, 1.5]}
+    peer = measure_job(partial(prepare_cleverly_curves, 36), 10_000)
+    print_header("10,000 people, 36 months", "time, memory", "times faster")
+    print_row("cleverly, without cross-fitting", str(peer), "")
+    for name, gamma in jobs.items():
+        own = measure_job(partial(prepare_registry, 36, gamma), 10_000)
+        print_row(name, str(own), f"{peer.seconds / own.seconds:.1f}")
+    print()
+    print_header("100,000 people, 60 months", "time, memory")
+    for name, gamma in jobs.items():
+        print_row(name, str(measure_job(partial(prepare_registry, 60, gamma), 100_000)))
 
 
 def print_curve_tables():

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, groupby, product
-from operator import itemgetter
 
 import numpy as np
 
@@ -58,6 +57,8 @@ _MAX_SWEEP_ENTRIES, _ARRAYS_PER_ROW = 50_000_000, 8
 type Contrast = tuple[EvaluatedPolicy, ...]
 # Each policy's scores, for each of the target's groups.
 type _ScoreTables = Sequence[Sequence[Scores]]
+# The estimand to score, its times, and the estimand at each of those.
+type _Sweep = tuple[Estimand, Sequence[float], Iterable[Estimand]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -392,11 +393,8 @@ class Estimand:
 
     def _iterate_sweeps(
         self, request: ScoreRequest, times: Sequence[float]
-    ) -> Iterator[tuple[Estimand, Sequence[float], Iterable[Estimand]]]:
-        """Yield each sweep's estimand, its times, and the estimand at each of those.
-
-        A sweep over steps ends where the cancellation changes, or memory requires it.
-        """
+    ) -> Iterator[_Sweep]:
+        """A sweep over steps ends where cancellation changes, or memory requires it."""
         if self.fits.data.has_durations:
             yield self, times, map(self.select_time, times)
             return
@@ -404,20 +402,22 @@ class Estimand:
             estimand = self.select_time(times[0], is_curve=False)
             yield estimand, (), [estimand]
             return
-        width = request.grid.n_rows * self.fits.n_episodes
+        data, size = self.fits.data, 0
+        score_count = _ARRAYS_PER_ROW * request.grid.n_rows * data.n_episodes
         term_count = sum(2 * group.term_count for group in self.target.groups)
+        models = (*data.propensity_designs, *data.censoring_designs)
+        is_pooled = any(len(model.steps) > 1 for model in models)
         for _, run in groupby(map(self.select_time, times), _describe_cancellation):
-            estimands = list(run)
-            sizes = [
-                max(width * _ARRAYS_PER_ROW, e.outcome.data.n_decisions * term_count)
-                for e in estimands
-            ]
-            for _, part in groupby(
-                zip(np.cumsum(sizes) // _MAX_SWEEP_ENTRIES, estimands, strict=True),
-                itemgetter(0),
-            ):
-                members = [estimand for _, estimand in part]
-                yield members[-1], [len(e.outcome.rewards) for e in members], members
+            members: list[Estimand] = []
+            for estimand in run:
+                read = data if is_pooled else estimand.outcome.data
+                added = max(score_count, read.n_decisions * term_count)
+                if members and size + added > _MAX_SWEEP_ENTRIES:
+                    yield _build_sweep(members)
+                    members = []
+                size = added + (size if members else 0)
+                members.append(estimand)
+            yield _build_sweep(members)
 
     def _iterate_tables(
         self, request: ScoreRequest, times: Sequence[float]
@@ -558,6 +558,10 @@ def subtract_scores(
         correction = correction - subtracted[:, rows]
     log = first.log + FitLog(traces=traces)
     return Scores(values, log, correction, (first, second))
+
+
+def _build_sweep(members: Sequence[Estimand]) -> _Sweep:
+    return members[-1], [len(each.outcome.rewards) for each in members], members
 
 
 def _describe_cancellation(estimand: Estimand) -> list[Hashable]:

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from confsens.arrays import BoolArray, FloatArray, take_rows
+from confsens.arrays import BoolArray, FloatArray, make_chunks, take_rows
 from confsens.cache import ENTRY_BYTES, compute_digest
 from confsens.data.regressors import Regressors
 from confsens.formula.design import Design
@@ -23,6 +23,8 @@ from confsens.models.regressions import (
 from confsens.solvers.basis import OrthonormalBasis
 from confsens.solvers.logistic import fit_finite_logits
 
+# A block of the batch stays in the CPU cache, but each one reads the whole design.
+_BLOCK_ENTRIES, _MIN_BLOCK_MEMBERS = 50_000, 8
 _UNIT_RANGE = np.zeros((1, 1)), np.ones((1, 1))
 
 
@@ -80,14 +82,23 @@ class CurveRegression(FormulaRegression):
         return False
 
     def _predict_design(self, action: int, design: Design) -> FloatArray:
-        values = self.get_linear_model(action).predict(design, None)
+        fit = self.get_linear_model(action).fit
+        values = np.empty((len(fit.slopes), design.n_rows))
+        for members in _split_batch(values):
+            fit.take_members(members).predict(design).clip(0, 1, out=values[members])
         return values.reshape(*self.target.shape[:-1], design.n_rows)
 
     def _fit_formula(self, action: int) -> LinearModel:
         basis = self.get_extended_basis(action)
-        target = take_rows(self.target, basis.rows).reshape(-1, len(basis.rows))
-        target *= basis.weights
-        return LinearModel(basis.build_fit(basis.compute_moments(target)), _UNIT_RANGE)
+        target = self.target.reshape(-1, self.target.shape[-1])
+        blocks = (take_rows(target[part], basis.rows) for part in _split_batch(target))
+        moments = [basis.compute_moments(block * basis.weights) for block in blocks]
+        return LinearModel(basis.build_fit(np.vstack(moments)), _UNIT_RANGE)
+
+
+def _split_batch(values: FloatArray) -> list[slice]:
+    size = max(_BLOCK_ENTRIES // (values.shape[1] or 1), _MIN_BLOCK_MEMBERS)
+    return make_chunks(len(values), size)
 
 
 def _extend_regressors(fold: FoldContext, step: int, action: int | None) -> Regressors:

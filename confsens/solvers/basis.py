@@ -43,6 +43,11 @@ class LinearFit:
     extra_slopes: FloatArray | None = None  # (batch, 1, extra regressors)
     extra_center: FloatArray | None = None
 
+    def take_members(self, members: slice) -> LinearFit:
+        """Return a part of the batch, of a fit without extra regressors."""
+        parts = (self.intercepts, self.mean_intercept, self.slopes)
+        return LinearFit(self.groups, *(part[members] for part in parts))
+
     def predict(self, design: Design, extra: FloatArray | None = None) -> FloatArray:
         """Return (batch, rows) predictions; `extra` holds the extra regressors."""
         values = self.intercepts
