@@ -78,7 +78,7 @@ def prepare_steps(steps, n):
 
 
 def prepare_registry(steps, gamma, n):
-    population = Registry(steps if n > WARM_UP_SIZE else 2)
+    population = Registry(steps if n > WARM_UP_SIZE else 3)
     data = population.simulate_data(n, np.random.default_rng(0))
     return lambda: summarize_curves(
         population.build_model(data), gamma=gamma, confounded="all"
@@ -89,7 +89,7 @@ def prepare_cleverly_curves(steps, n):
     """Spare cleverly the reshaping, earlier lags and the competing event's curves."""
     from cleverly import CausalStudy, LongitudinalTreatment, RegimeMean
 
-    steps = steps if n > WARM_UP_SIZE else 2
+    steps = steps if n > WARM_UP_SIZE else 3
     data = Registry(steps).simulate_data(n, np.random.default_rng(0))
     data["observed"] = 1 * ((data.lost == 0) & (data.competing == 0))
     variables, baseline = ["marker", "a", "observed", "event"], ["age", "sex", "score"]

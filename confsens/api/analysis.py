@@ -585,7 +585,8 @@ class Inputs:
             )
         violations = overlap.unsupported - overlap.unsampled
         if not self.fits.extrapolate and violations.max() > MAX_UNSUPPORTED:
-            worst = overlap.loc[violations.idxmax()]
+            # With numbers as the policies' names, a row would be all floats.
+            worst = overlap.astype(object).loc[violations.idxmax()]
             spec = self.model.context.specs[worst.step - 1]
             is_logged = spec.propensity.formula is None
             has_censoring = bool(self.fits.censoring_weights)

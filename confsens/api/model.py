@@ -101,7 +101,8 @@ class DecisionModel:
     censoring : formula, `pooled`, `logged`, `sklearn`, or a list by step, optional
         A model for a 0/1 column that marks drop-out after that row's action. For one
         decision, that means a missing outcome; a time to an event needs `Surv`. For an
-        event, a formula with no left side censors whoever ends early without one. With
+        event, a formula with no left side censors whoever ends early without one, and
+        the column may hold "no", "before" or "after", relative to the outcome. With
         `Surv`, the default is the action plus the terms of the outcome and propensity
         formulas, except the propensity's terms that determine or overfit censoring.
     administrative : column name or condition, or a list by step, optional

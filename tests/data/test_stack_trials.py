@@ -44,7 +44,8 @@ def test_intention_to_treat_risks_match_trial_emulation(reference):
     full = cs.stack_trials(rows, "eligible == 1", **options)
     assert (len(full), full.trial_episode.max()) == (1_939_053, 22_710)
     # No event occurs in a trial's first row, where the package's smooth hazard is as
-    # large as in the next. Its six periods at risk therefore end at step 7.
+    # large as in the next. So its risks are those of step 7, and at step 6 only the
+    # difference between the arms agrees.
     assert not full.outcome[full.trial_time == 1].any()
     terms = "trial + C(catvarA) + C(catvarB) + C(catvarC) + nvarA + nvarB + nvarC"
     model = cs.DecisionModel(
@@ -61,6 +62,8 @@ def test_intention_to_treat_risks_match_trial_emulation(reference):
     )
     table = cs.estimate_risk(model, {0: 0, 1: 1}, [7], interval="wald").tidy()
     assert (abs(table.estimate - [0.0276, 0.0213]) < table.std_error_lower).all()
+    contrast = cs.estimate_risk(model, {1: 1}, 6, cs.always(0)).tidy().iloc[0]
+    assert abs(contrast.estimate - (0.0213 - 0.0276)) < contrast.std_error_lower
 
 
 def test_invalid_trials_are_refused(cohort):

@@ -147,3 +147,9 @@ def test_action_that_fades_out_is_not_a_cutoff():
     row = cs.treatment_effect(model, 1, 0).tidy().iloc[0]
     assert (data.x.abs() > data.x[data.a == 0].abs().max()).mean() > 0.01
     assert row.ci_lower < 1 < row.ci_upper < row.ci_lower + 0.3
+
+
+def test_the_error_names_a_policy_that_is_a_number():
+    model = build_model(build_contraindicated_data(200))
+    with pytest.raises(cs.OverlapError, match=r"\b7\b(?!\.0)"):
+        cs.policy_value(model, {7: cs.always(1)})
