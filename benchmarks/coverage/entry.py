@@ -85,6 +85,7 @@ CONTINUOUS, HIDDEN = LateCohort(interval=0), LateCohort(hidden_odds_ratio=2)
 SCENARIOS = [
     build_scenario("entry, dr and tight", LateCohort(), 1000),
     build_scenario("entry, wis", LateCohort(), 1000, [1], estimator="wis"),
+    # Its rows at Gamma = 1 ignore the confounder, and must cover too rarely.
     build_scenario("entry, hidden confounder", HIDDEN, 1000),
     build_scenario("wrong entry model, dr", UNIFORM, 1000, [1]),
     build_scenario("short follow-up, wis", SHORT, 1000, [1], estimator="wis"),
