@@ -382,7 +382,8 @@ def differentiate_pass(
         residuals = np.atleast_2d(residuals)
         index = np.s_[..., : len(residuals), rows]
         correction[index] += adjoint[:, None] * residuals
-        leverages[index] = np.maximum(leverages[index], by_row * weighted.any(axis=0))
+        last = len(residuals) - 1, rows  # the later horizons inherit it below
+        leverages[last] = np.maximum(leverages[last], by_row * weighted.any(axis=0))
         return adjoint, predicted
 
     recorded = backward_pass.record_inputs()
@@ -429,6 +430,7 @@ def differentiate_pass(
             pooled.advance_step()
     if pooled is not None:
         correction[:, 0] += pooled.influence
+    leverages = np.maximum.accumulate(leverages[::-1])[::-1]
     shape = (*outcome.horizon_shape, fits.n_episodes)
     correction = correction.reshape(-1, *shape)
     if not is_averaged:

@@ -12,6 +12,7 @@ import numpy as np
 
 from confsens.arrays import (
     ALL_ROWS,
+    BoolArray,
     FloatArray,
     IntArray,
     make_chunks,
@@ -198,7 +199,9 @@ class _LogisticProjection:
         """
         shape = (len(observed), len(self._residuals), self._basis.size)
         moments = np.zeros((len(shares), *shape))
-        for fold, index, basis in self._iterate_blocks(folds, len(observed)):
+        # Only a policy's followers have a gradient.
+        is_used = observed.any(axis=0) | bool(by_class)
+        for fold, index, basis in self._iterate_blocks(folds, len(observed), is_used):
             residuals = take_rows(self._residuals, index)
             gradient = take_rows(observed, basis.rows)[:, None] * residuals
             parts = {code: take_rows(x, basis.rows) for code, x in by_class.items()}
@@ -220,14 +223,17 @@ class _LogisticProjection:
         return values
 
     def _iterate_blocks(
-        self, folds: IntArray, batch: int
+        self, folds: IntArray, batch: int, is_used: BoolArray | None = None
     ) -> Iterator[tuple[int, IntArray, OrthonormalBasis]]:
         """Yield a fold, some of its indices in the basis, and the basis on those."""
         width = batch * len(self._residuals) + self._basis.n_dense
         size, folds = max(_CHUNK_ENTRIES // width, _MIN_CHUNK_ROWS), folds[self._order]
-        for chunk in make_chunks(len(folds), size):
-            for fold in np.flatnonzero(np.bincount(folds[chunk])).tolist():
-                index = chunk.start + np.flatnonzero(folds[chunk] == fold)
+        used = np.arange(len(folds))
+        if is_used is not None:
+            used = used[is_used[self._order]]
+        for rows in (used[chunk] for chunk in make_chunks(len(used), size)):
+            for fold in np.flatnonzero(np.bincount(folds[rows])).tolist():
+                index = rows[folds[rows] == fold]
                 yield fold, index, self._basis.take_rows(index)
 
 

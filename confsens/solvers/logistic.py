@@ -65,12 +65,13 @@ def fit_logit(
     """
     if earlier_probabilities is not None and earlier_probabilities.min() > 0:
         logs = np.log(earlier_probabilities.take(basis.rows, axis=1))
-        start, is_finite = basis.fit_least_squares(logs[1:] - logs[0]), True
+        start = basis.fit_least_squares(logs[1:] - logs[0])
+        tolerance = _WARM_START_TOLERANCE
     else:
-        start, is_finite = _choose_start(basis, targets), False
+        start, tolerance = _choose_start(basis, targets), 0.0
     sample = sample_preconditioner_rows(basis, len(targets) + 1)
     fit = _maximize_likelihood(
-        basis, targets, start.reshape(1, -1), sample, is_finite, max_iterations
+        basis, targets, start.reshape(1, -1), sample, tolerance, max_iterations
     )
     mask = None if fit.separation_mask is None else fit.separation_mask[:, 0]
     return LogitFit(
@@ -89,9 +90,13 @@ def fit_binary_logits(basis: OrthonormalBasis, proportions: FloatArray) -> Logit
 
 
 def fit_finite_logits(basis: OrthonormalBasis, proportions: FloatArray) -> FloatArray:
-    """Return the coefficients of each row of `proportions`, which are inside (0, 1)."""
+    """Return the coefficients of each row of `proportions`, which are inside (0, 1).
+
+    The last step is at most a standard error long, and leaves a small part of that.
+    """
     start = _fit_intercepts(basis, (proportions * basis.weights)[:, None])[:, 0]
-    return _maximize_likelihood(basis, proportions, start, is_finite=True).coefficients
+    tolerance = max(float(basis.weights.min()), _WARM_START_TOLERANCE)
+    return _maximize_likelihood(basis, proportions, start, None, tolerance).coefficients
 
 
 def _choose_start(
@@ -130,17 +135,18 @@ def _maximize_likelihood(
     targets: FloatArray | BoolArray,
     start: FloatArray,
     sample: OrthonormalBasis | None = None,
-    is_finite: bool = False,
+    finite_tolerance: float = 0.0,
     max_iterations: int = _MAX_ITERATIONS,
 ) -> LogitFit:
-    """Run Newton's method. Unless the maximum `is_finite`, detect separation.
+    """Run Newton's method. Detect separation, unless there is a `finite_tolerance`.
 
+    That is the last squared Newton decrement for a maximum that is known to be finite.
     `start` is (batch, logits × size), for binary models or a single multinomial one.
     Each member of the batch stops separately, so the others cannot affect its fit.
     """
     moments = basis.compute_moments(targets * basis.weights).reshape(start.shape)
     evaluate = partial(_evaluate_loss, basis, moments)
-    current = evaluate(start)
+    current, is_finite = evaluate(start), finite_tolerance > 0
     is_done = np.zeros(len(start), dtype=bool)
     is_vanishing = np.zeros(current.probabilities.shape, dtype=bool)
     for iteration in range(1, max_iterations + 1):
@@ -150,7 +156,7 @@ def _maximize_likelihood(
         decrements = previous.compute_decrements(direction)
         is_stalled = current.loss >= previous.loss
         tolerance = np.where(is_stalled, _STALLED_TOLERANCE, _DECREMENT_TOLERANCE)
-        is_last = decrements < (_WARM_START_TOLERANCE if is_finite else tolerance)
+        is_last = decrements < (finite_tolerance or tolerance)
         is_last &= ~is_done
         if iteration == max_iterations and not is_finite:
             # Separation by a tiny margin drives the curvature under the jitter, and the
