@@ -413,8 +413,8 @@ def estimate_risk(
     policies : policy, or dict of name to policy
     times : float or list of them, optional
         In long or wide data they are steps, by default all. With `Surv` the default is
-        the distinct times, or 200 of their quantiles, up to the model's `horizon` or
-        else for as long as every policy has 30 followers at risk. The Cox models are
+        the distinct times, or 50 to 200 of their quantiles, up to the model's `horizon`
+        or else for as long as every policy has 30 followers at risk. The Cox models are
         fitted to the follow-up until the last of `times`.
     baseline : policy, or one of the names in `policies`, optional
         Each curve is then a contrast with it.

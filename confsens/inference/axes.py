@@ -28,6 +28,8 @@ from confsens.parallel import SERIAL
 
 # Once fewer followers are at risk, single episodes determine a curve.
 _MIN_AT_RISK = 30
+# Each time costs a score for every episode, so large data get fewer quantiles.
+_MAX_DEFAULT_SCORES, _MIN_TIMES = 50_000_000, 50
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,14 @@ class Times(Axis):
         return [len(self.values) - 1]
 
     def choose_values(self, estimand: Estimand) -> Axis:
-        horizon = _find_default_horizon(estimand)
-        return replace(self, values=_list_times(get_follow_up(estimand.fits), horizon))
+        fits, horizon = estimand.fits, _find_default_horizon(estimand)
+        follow_up, stride = get_follow_up(fits), 1
+        times = _list_times(follow_up, horizon)
+        # Only quantiles are thinned, since a script may select any of a few times.
+        if len(times) < follow_up.count_times(horizon, "right"):
+            count = max(_MAX_DEFAULT_SCORES // fits.n_episodes, _MIN_TIMES)
+            stride = -(-len(times) // count)
+        return replace(self, values=times[::-stride][::-1])
 
     def select_estimand(self, estimand: Estimand, value: float) -> Estimand:
         return estimand.select_time(value, is_curve=len(self.values) > 1)

@@ -167,8 +167,9 @@ class EventModel:
     def estimate_excess(self, weights: FloatArray) -> FloatArray:
         """Return the (rows, 2) change of the weighted sum from one more episode."""
         excess = np.zeros((self.grid.n_rows, 2))
-        for arm, raises_value in ((weights, self.is_high), (-weights, ~self.is_high)):
-            positive = np.maximum(arm[0], 0)
+        for sign in (1, -1) if weights[0].min() < 0 else (1,):
+            arm = weights if sign > 0 else -weights
+            positive, raises_value = np.maximum(arm[0], 0), self.is_high == (sign > 0)
             if total := positive.sum():
                 rate, size = (
                     positive @ raises_value / total,

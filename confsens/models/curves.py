@@ -2,7 +2,7 @@
 
 Every horizon and bound is fitted by least squares on the same columns: the formula's
 terms, and functions of them that give a risk its curvature. Those depend on neither the
-policy nor the horizon. See docs/risk-curves.md.
+policy nor the horizon. See docs/survival.md.
 """
 
 from collections.abc import Sequence

@@ -345,3 +345,19 @@ def test_subgroups_and_targets_match_their_own_cohorts(estimator):
     ).build_table()
     expected = np.average(risk, weights=Cohort().compute_propensity(x))
     assert treated.risk_control.item() == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize(("interval", "is_thinned"), [(0, True), (0.05, False)])
+def test_large_data_get_fewer_quantiles_of_the_same_curve(
+    interval, is_thinned, monkeypatch
+):
+    population = Cohort(interval)
+    data = population.simulate_data(1500, np.random.default_rng(0))
+    model = build_event_model(population, data, folds=1)
+    full = cs.estimate_risk(model, cs.always(1), n_boot=0).tidy()
+    monkeypatch.setattr("confsens.inference.axes._MAX_DEFAULT_SCORES", 1)
+    table = cs.estimate_risk(model, cs.always(1), n_boot=0).tidy()
+    assert (len(table) <= 50) == is_thinned
+    assert table.time.max() == full.time.max()
+    expected = full.set_index("time").estimate[table.time]
+    np.testing.assert_allclose(table.estimate, expected, atol=1e-3)
