@@ -497,6 +497,10 @@ class OutcomeBasedEstimator(Estimator):
         sweep = iterate_risks(task, horizons, self._list_residual_weights(task))
         return starmap(partial(self._score_policies, task), sweep)
 
+    def can_sweep_steps(self, outcome: Outcome) -> bool:
+        is_formula = not (outcome.data.has_outcome_estimator or outcome.is_pooled)
+        return self.is_cross_fitted and is_formula and outcome.is_binomial
+
     def choose_folds(self, task: ScoringTask) -> ScoringTask:
         """Return `task` with the folds on which to fit the outcome models."""
         return task
@@ -570,10 +574,6 @@ class DoublyRobust(OutcomeBasedEstimator):
     is_cross_fitted = True
     default_bound = "tight"
 
-    def can_sweep_steps(self, outcome: Outcome) -> bool:
-        is_formula = not (outcome.data.has_outcome_estimator or outcome.is_pooled)
-        return is_formula and outcome.is_binomial
-
     def has_influence_function(self, data: EpisodeData) -> bool:
         return True
 
@@ -625,6 +625,12 @@ class WeightedDoublyRobust(OutcomeBasedEstimator):
 
     def run_passes(self, task: ScoringTask) -> list[Scores]:
         return [_score_normalized(task, policy) for policy in task.policies]
+
+    def _sweep_steps(
+        self, task: ScoringTask, horizons: Sequence[float]
+    ) -> Iterator[list[Scores]]:
+        """The horizons share their regressors, but each normalises its own weights."""
+        return Estimator.iterate_scores(self, task, horizons)
 
     def compute_residual_weights(
         self, task: ScoringTask, policy: EvaluatedPolicy
@@ -711,14 +717,12 @@ def _record_residuals(
         step = task.fits.steps[t]
         for index, inputs in enumerate(request.prepare_step(t, states)):
             update = inputs.apply_policy()
-            rows = np.arange(len(step.actions))[inputs.rows.index]
+            rows = np.arange(len(step.actions))[inputs.rows.index][update.scored_rows]
+            fitted = take_rows(update.fitted_value, update.scored_rows)
             is_kept = is_test[index, step.rows][rows]
-            values = (update.dr_score - update.fitted_value)[:, is_kept]
-            residuals[index][t] = rows[is_kept], values
+            residuals[index][t] = rows[is_kept], (update.dr_score - fitted)[:, is_kept]
             # With g reset to v, the next update's g − v is that step's residual alone.
-            states[index] = inputs.merge_update(
-                replace(update, dr_score=update.fitted_value)
-            )
+            states[index] = inputs.merge_update(replace(update, dr_score=fitted))
     request.trim_caches(len(task.folds.folds))
     return list(zip(states, residuals, strict=True))
 

@@ -157,3 +157,14 @@ def test_a_pooled_regression_has_the_standard_errors_of_refits():
         for kind in ("scores", "refit")
     )
     np.testing.assert_allclose(scores.std_error_lower, refits.std_error_lower, rtol=0.1)
+
+
+def test_wdr_equals_dr_where_the_weights_average_one():
+    data = REGISTRY.simulate_data(1000, np.random.default_rng(0))
+    data = data.assign(a=1, lost=0).fillna(0).assign(p=1.0)
+    model = cs.DecisionModel(
+        data, cs.logged("a", "p"), "event ~ age", censoring="~ 1", **LAYOUT
+    )
+    table = cs.estimate_risk(model, cs.always(1), estimator=["dr", "wdr"]).tidy()
+    table = table.pivot(index="time", columns="estimator", values="estimate")
+    np.testing.assert_allclose(table.wdr, table.dr, atol=1e-9)
