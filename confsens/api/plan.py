@@ -531,9 +531,10 @@ def _parse_confounded_choices(
 ) -> list[int | str]:
     """Return the zero-based steps, followed by `CENSORING` if it is named."""
     n_steps = model.fits.data.n_decision_steps
+    deciding = [t for t in range(n_steps) if model.fits.steps[t].decision_count]
     if confounded is None:
-        if n_steps == 1:
-            return [0]
+        if n_steps == 1 or len(deciding) == 1:
+            return [min(deciding, default=0)]
         if max(gammas) > 1:
             raise ConfsensError(
                 f"The data have {n_steps} steps, so say which decisions may be "
@@ -552,6 +553,12 @@ def _parse_confounded_choices(
         for entry in entries
         if not isinstance(entry, str)
     }
+    if empty := steps.difference(deciding):
+        raise ConfsensError(
+            f"confounded= names step {min(empty) + 1}, at which no row holds a "
+            "decision, so nothing would be bounded. The steps with decisions are "
+            f"{validation.format_items([t + 1 for t in deciding])}."
+        )
     if CENSORING in names:
         require_censoring(model, f"confounded={CENSORING!r}")
     return [*(range(n_steps) if "all" in names else sorted(steps)), *names - {"all"}]

@@ -116,8 +116,8 @@ class RiskResult(AnalysisResult):
     def compute_quantile(self, probability: float = 0.5) -> pd.DataFrame:
         """Return the first time by which the risk reaches `probability`, or contrasts.
 
-        It uses the exact times and all of each policy's follow-up, whatever the
-        table's times are. A contrast is the difference of two such times, or their
+        It uses the exact times and each policy's whole follow-up in the model, whatever
+        the table's times are. A contrast is the difference of two such times, or their
         ratio on any ratio scale.
 
         Parameters
@@ -286,7 +286,8 @@ class RiskResult(AnalysisResult):
             As in `BoundsResult.summary`. The closing sentences are about the last time.
         """
         table, times = self._table, self._analysis.axis.values
-        listed = table[table.time.isin(select_listed_times(times))]
+        origin = get_follow_up(self._fits).origin
+        listed = table[table.time.isin(select_listed_times(times, origin))]
         listed = listed.assign(
             time=listed.time.map("{:.6g}".format), bound=listed.estimator
         )
@@ -341,6 +342,7 @@ class RiskResult(AnalysisResult):
             axis.label if isinstance(axis, Times) and axis.label else "step",
             self._build_plot_spec(self._resolve_threshold(None)),
             ax,
+            origin=follow_up.origin,
             is_joint=joint,
             is_sparse=len(axis.values) <= _MAX_POINTS and has_skipped_times,
         )

@@ -39,6 +39,7 @@ def parse_row_condition(history: History, role: str, declared: Any) -> Expressio
 def find_matching_rows(history: History, role: str, condition: Expression) -> BoolArray:
     """Mark the rows of the frame at which `condition` holds. Raise if there is none."""
     subject = f"{role}={condition.text!r}"
+    dict(list_references(condition, 0))  # raises on a lag without an initial value
     view = history.build_view(range(history.timeline.n_steps))
     is_matched = np.zeros(len(history.frame), dtype=bool)
     is_matched[view.rows] = condition.evaluate_condition(view, subject)

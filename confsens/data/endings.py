@@ -426,6 +426,7 @@ def check_termination(records: Records) -> None:
                 "why episodes end early: terminal=True (or a 0/1 column) for terminal "
                 f"events, such as death or discharge, and censoring={example!r} for "
                 "drop-out. Treating censoring as termination biases the estimate"
+                + (". Name a competing event in competing=" if records.endings else "")
             ] = ~(has_later_decision | is_explained)
         for problem, mask in problems.items():
             if mask.any():

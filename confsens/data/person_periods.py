@@ -28,7 +28,7 @@ from confsens.formula.frames import (
 )
 from confsens.validation import format_items, format_row_count, unwrap_scalar
 
-_NEW_COLUMNS = ("period", "period_start", "period_fraction", "measured", "censored")
+_NEW_COLUMNS = ("period", "period_start", "measured", "censored")
 # Rounding may change a period's person-time by this share, or by so many standard
 # deviations, without a warning.
 _MAX_ROUNDING_SHARE, _MAX_ROUNDING_DEVIATIONS = 0.05, 4
@@ -76,11 +76,10 @@ def build_person_periods(
     pandas.DataFrame
         Sorted by person and `period`, which counts from 1. It omits `end`, which is in
         every row's future, and adds these columns. `period_start` is a date.
-        `period_fraction` is the share of the period that was followed. `measured` is
-        1 if a measurement is new since the previous period's start. `censored` is
-        "no", except in the last row of a person without an event: "before" the outcome
-        if less than half of that period was followed, and otherwise "after" it. Pass
-        ``censoring="censored ~ ..."`` to `DecisionModel`.
+        `measured` is 1 if a measurement is new since the previous period's start.
+        `censored` is "no", except in the last row of a person without an event:
+        "before" the outcome if less than half of that period was followed, and
+        otherwise "after" it. Pass ``censoring="censored ~ ..."`` to `DecisionModel`.
 
     Examples
     --------
@@ -448,7 +447,6 @@ def _build_censoring(
         "censored": pd.Categorical.from_codes(
             grid.fill_last_rows(codes, 0), pd.Index(CENSORING_LABELS)
         ),
-        "period_fraction": grid.fill_last_rows(fractions, 1),
     }
 
 

@@ -20,6 +20,7 @@ from confsens.inference.estimand import Estimand, ScoreRequest
 from confsens.inference.estimation import Estimation
 from confsens.inference.limits import compute_t_quantile
 from confsens.inference.sampling_error import count_following_clusters
+from confsens.models.entry import EntryWeights, get_entry
 from confsens.models.fits import NuisanceFits
 from confsens.models.folds import FoldContext
 from confsens.policies.declarations import FromArray
@@ -97,11 +98,30 @@ def check_data(
     follow_up = fits.data.follow_up
     if fits.entry is not None:
         yield build_finding("delayed_entry")
-    if sensitivity.covers_drop_out:
+        yield from _check_entry_weights(fits.entry)
+    elif sensitivity.covers_drop_out:
         if not any(spec.administrative for spec in context.specs):
             yield build_finding("censoring_is_drop_out")
     elif fits.censoring_weights or (follow_up and follow_up.censoring_designs):
         yield build_finding("censoring_assumed_ignorable")
+
+
+def _check_entry_weights(entry: EntryWeights) -> Iterator[Finding]:
+    """Warn if omitting the last entrants would at least double the effective size."""
+    times = get_entry(entry.data).times
+    order = np.argsort(times)
+    weights = (entry.values * entry.data.weights)[order]
+    sizes = weights.cumsum() ** 2 / (weights**2).cumsum()
+    is_last = np.diff(times[order], append=np.inf) > 0  # a cut-off keeps whole ties
+    best = np.argmax(sizes * is_last)
+    if sizes[best] > 2 * sizes[-1]:
+        yield build_finding(
+            "uneven_entry_weights",
+            largest=entry.values.max(),
+            ess=sizes[-1],
+            time=times[order][best],
+            kept_ess=sizes[best],
+        )
 
 
 def check_estimates(names: Sequence[Hashable], result: Estimation) -> Iterator[Finding]:

@@ -11,6 +11,12 @@ from confsens.reporting.summary import format_count, format_percent, format_step
 from confsens.validation import Scale, format_items
 
 WARNINGS = {
+    "uneven_entry_weights": (
+        "Few survive to the last entries, so one entrant stands for up to "
+        "{largest:,.0f} people, and the effective sample size is {ess:,.0f}. Keeping "
+        "only those who enter by time {time:.4g} raises it to {kept_ess:,.0f}. The "
+        "estimates then describe the people who would enter by that time."
+    ),
     "small_ess": (
         "{name!r} has an effective sample size of {ess:.1f} ({followers:#follower} by "
         "step {step}). Its value depends on a few episodes and on the outcome model, "
@@ -37,7 +43,8 @@ WARNINGS = {
         "The sample lacks {fraction:percent} of the importance weight of {name!r}: "
         "trajectories that it would often produce never occurred. The outcome model "
         "extrapolates to them in 'dr', 'wdr' and 'tight', whose intervals omit its "
-        "error. Use a policy closer to the observed one, fewer steps or more data."
+        "error. Use a policy closer to the observed one, fewer steps or more data. A "
+        "pooled propensity or censoring model may lack a term for the time."
     ),
     "refused_estimator": "There is no result for {method!r}. {reason}",
     "inestimable_terms": (
@@ -183,8 +190,9 @@ NOTES = {
     "delayed_entry": (
         "Late entrants are weighted by their chance of surviving to entry, so every "
         "estimator needs the outcome's hazard model to be right: 'dr' is not doubly "
-        "robust here. Entry is assumed to be independent of the event, given the "
-        "action and the covariates, and {parameter} does not cover that."
+        "robust here, and the weighting estimators also need the models of entry and "
+        "censoring. Both are assumed to be independent of the event, given the action "
+        "and the covariates, and {parameter} does not cover that."
     ),
     "censoring_assumed_ignorable": (
         "{parameter} covers the decisions only: the censoring model is assumed to "

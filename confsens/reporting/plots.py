@@ -342,6 +342,7 @@ def plot_risk_curves(
     spec: PlotSpec,
     ax: Axes | None,
     *,
+    origin: float,
     is_joint: bool,
     is_sparse: bool,
 ) -> Axes:
@@ -356,13 +357,14 @@ def plot_risk_curves(
     tables = _apply_scale(canvas, "y", list(curves.values()), spec)
     table = pd.concat(tables)
     end = float(table.time.max())
-    offsets = end * compute_dodge_offsets(len(curves), 0.05)
+    limits = (origin, origin + (_END_MARGIN * (end - origin) or 1))
+    offsets = (end - origin) * compute_dodge_offsets(len(curves), 0.05)
     for index, (name, rows) in enumerate(zip(curves, tables, strict=True)):
         colour = get_colour(index)
         if is_sparse:
             _draw_points(canvas.ax, rows.time + offsets[index], rows, colour)
         else:
-            _draw_steps(canvas.ax, rows, colour, starts_at_zero=not spec.is_ratio)
+            _draw_steps(canvas.ax, rows, colour, limits, not spec.is_ratio)
         canvas.add_legend_entry(name, color=colour, linewidth=1.8)
     _add_bounds_entry(canvas, table, spec, color=GREY, linewidth=7, alpha=0.25)
     noun = "joint band" if is_joint else "interval"
@@ -372,9 +374,9 @@ def plot_risk_curves(
         canvas.ax.set_ylim(bottom=0)
     is_integer = bool((table.time % 1 == 0).all())
     locator = ticker.MaxNLocator(7, steps=[1, 2, 5, 10], integer=is_integer)
-    ticks = np.asarray(locator.tick_values(0, end or 1))
-    ticks = ticks[(ticks >= 0) & (ticks <= end * (1 + 1e-9))]
-    canvas.ax.set(xticks=ticks, xlim=(0, _END_MARGIN * end or 1))
+    ticks = np.asarray(locator.tick_values(origin, end if end > origin else limits[1]))
+    ticks = ticks[(ticks >= origin) & (ticks <= end * (1 + 1e-9))]
+    canvas.ax.set(xticks=ticks, xlim=limits)
     _draw_numbers_at_risk(canvas, ticks, count_at_risk(ticks), spec.threshold is None)
     return canvas.label_axes(time_label, spec.label)
 
@@ -386,13 +388,18 @@ def _draw_points(ax: Axes, time: pd.Series, rows: pd.DataFrame, colour: str) -> 
 
 
 def _draw_steps(
-    ax: Axes, rows: pd.DataFrame, colour: str, starts_at_zero: bool
+    ax: Axes,
+    rows: pd.DataFrame,
+    colour: str,
+    limits: tuple[float, float],
+    starts_at_zero: bool,
 ) -> None:
     values = rows[["time", *ESTIMATE_COLUMNS]].to_numpy(float)
     if starts_at_zero:
         values = np.insert(values, 0, 0, axis=0)
+        values[0, 0] = limits[0]
     values = np.vstack([values, values[-1]])
-    values[-1, 0] *= _END_MARGIN
+    values[-1, 0] = limits[1]
     time, estimate, lower, upper = values.T[:4]
     ax.fill_between(time, lower, upper, step="post", color=colour, alpha=0.2, lw=0)
     ax.step(time, values[:, 4:], where="post", color=colour, **_RISK_INTERVAL_STYLE)
@@ -418,11 +425,14 @@ def _draw_numbers_at_risk(
             **style,
         )
 
-    draw_text("Number at risk", 0, 0, -24, ha="right", fontweight="bold")
+    left, _ = canvas.ax.get_xlim()
+    draw_text("Number at risk", left, 0, -24, ha="right", fontweight="bold")
     for row, (name, numbers) in enumerate(counts.items(), start=1):
         colour = get_colour(row - 1) if is_coloured else "black"
         label, *rest = wrap_label(name, _MAX_NAME_LENGTH).splitlines() or [""]
-        draw_text(f"{label}…" if rest else label, 0, row, -24, ha="right", color=colour)
+        draw_text(
+            f"{label}…" if rest else label, left, row, -24, ha="right", color=colour
+        )
         for time, number in zip(ticks, numbers, strict=True):
             draw_text(f"{number:,}", time, row, 0, ha="center")
     if canvas.owns_figure:

@@ -771,10 +771,10 @@ def format_quantile_warning(name: Hashable, probability: float, size: float) -> 
     )
 
 
-def select_listed_times(times: Sequence[float]) -> list[float]:
+def select_listed_times(times: Sequence[float], origin: float) -> list[float]:
     """Return all of a few `times`, or else some that are evenly spread."""
     if len(times) <= _MAX_LISTED_TIMES:
         return list(times)
-    targets = times[-1] * np.arange(1, _SPREAD_TIMES + 1) / _SPREAD_TIMES
+    targets = np.linspace(origin, times[-1], _SPREAD_TIMES + 1)[1:]
     nearest = np.abs(np.subtract.outer(targets, times)).argmin(axis=1)
     return [times[index] for index in np.unique(nearest)]

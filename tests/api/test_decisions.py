@@ -265,3 +265,19 @@ def test_wide_censoring_without_an_action_is_refused(censoring):
             returns="event",
             censoring=censoring,
         )
+
+
+@allow_warnings("heavy_tail", "small_ess")
+def test_only_a_step_with_decisions_can_be_confounded(visits):
+    data = visits.assign(A=visits.A.fillna(0), visit=1 * (visits.t == visits.t.min()))
+    model = build_model(data, "A ~ L")
+    with pytest.raises(cs.ConfsensError, match="names step 2, at which no row"):
+        cs.policy_bounds(model, cs.always(1), gamma=2, confounded=2)
+    default, first = (
+        cs.policy_bounds(
+            model, cs.always(1), gamma=2, confounded=steps, n_boot=0
+        ).tidy()
+        for steps in (None, 1)
+    )
+    assert (default.lower < default.upper).all()
+    pd.testing.assert_frame_equal(default, first)

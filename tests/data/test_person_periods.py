@@ -61,7 +61,7 @@ def build_expected_rows(people, measurements, offset):
             fraction = min((exit_date - opening) / (closing - opening), 1)
             label = "before" if fraction < 0.5 else "after"
             row["censored"] = label if is_last and not events else "no"
-            rows.append(row | {"period_fraction": fraction})
+            rows.append(row)
     return pd.DataFrame(rows)
 
 

@@ -69,6 +69,7 @@ def test_intention_to_treat_risks_match_trial_emulation(reference):
 def test_invalid_trials_are_refused(cohort):
     cases = {
         "eligible='L > 99' matches no row": lambda: stack_rows(cohort, "L > 99"),
+        "Pass an initial value": lambda: stack_rows(cohort, "lag(A) == 0"),
         "max_steps must be": lambda: stack_rows(cohort, max_steps=0),
         "already has 'trial'": lambda: stack_rows(cohort.assign(trial=1)),
         "more than one row": lambda: stack_rows(pd.concat([cohort, cohort])),

@@ -256,3 +256,39 @@ def test_channing_house_matches_r(reference):
             model, policies, [900, 1020], estimator=estimator
         ).tidy()
         assert (abs(1 - table.estimate - survival) < errors).all()
+
+
+def simulate_ages(last_entry, n=4000):
+    """Return the survivors to a uniform age of entry, with Gompertz mortality."""
+    rng = np.random.default_rng(0)
+    x, entry = rng.normal(size=n), rng.uniform(45, last_entry, n)
+    age = 45 + np.log1p(rng.exponential(size=n) * 15 / np.exp(x)) / 0.1
+    data = pd.DataFrame({"a": np.arange(n) % 2, "x": x, "entry": entry})
+    data = data.assign(exit=np.minimum(age, entry + 15), died=age < entry + 15)
+    return data[age > entry]
+
+
+def estimate_by_age(data):
+    model = cs.DecisionModel(
+        data, "a ~ x", "Surv(entry, exit, died) ~ x", origin=50, folds=1
+    )
+    return cs.estimate_risk(model, cs.always(1), np.arange(50.5, 60.1, 0.5))
+
+
+@pytest.mark.filterwarnings("ignore::confsens.ConfsensWarning")
+def test_a_warning_offers_a_last_entry_that_removes_it():
+    data, pattern = simulate_ages(100), r"enter by time ([\d.]+) raises"
+    (last,) = re.findall(pattern, " ".join(estimate_by_age(data).diagnostics.warnings))
+    kept = estimate_by_age(data[data.entry <= float(last)])
+    assert float(last) > 60
+    assert not re.search(pattern, " ".join(kept.diagnostics.warnings))
+
+
+@pytest.mark.filterwarnings("ignore::confsens.ConfsensWarning")
+def test_the_plot_and_the_summary_start_at_the_origin():
+    curves = estimate_by_age(simulate_ages(60))
+    assert curves.plot().get_xlim() == pytest.approx((50, 60), abs=0.5)
+    listed = re.findall(
+        r"^\S*\s+(5\d\.?\d?|60) +0\.", str(curves.summary()), re.MULTILINE
+    )
+    assert listed == ["52.5", "55", "57.5", "60"]
