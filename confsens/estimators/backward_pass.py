@@ -6,10 +6,11 @@ modifies the arrays that it is given, so the caller may keep them. The symbols a
 of docs/method.md.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import batched
+from math import prod
 
 import numpy as np
 
@@ -43,6 +44,8 @@ class PassOptions:
         Whether hinge terms join the least-squares outcome formulas.
     row_signs : tuple of float
         The sign of each row's bound, and 0 for the estimate.
+    updates_stages : bool
+        Whether every stage of censoring needs an update of its own, also in a sweep.
     """
 
     use_fitted_values: bool = False
@@ -50,6 +53,7 @@ class PassOptions:
     test_only: bool = True
     use_hinges: bool = False
     row_signs: tuple[float, ...] = (0.0,)
+    updates_stages: bool = False
 
 
 DEFAULT_OPTIONS = PassOptions()
@@ -72,7 +76,6 @@ class PassState:
     log: FitLog = field(default_factory=FitLog)
     history_offset: FloatArray | None = None
     is_scored: BoolArray | None = None
-    is_prediction: bool = False  # after a stage: v is its regression's, wherever read
 
     @cached_property
     def scored_rows(self) -> RowIndex:
@@ -229,13 +232,26 @@ class BackwardPass:
         stages = list_stage_weights(self.folds[0].fits, self.outcome, self.policy, step)
         later = [each for each in stages if each[0].follows_outcome]
         inputs = [each.append_horizon() for each in _run_stages(inputs, later, update)]
-        inputs = _run_stages(inputs, stages[: len(stages) - len(later)], update)
+        earlier = stages[: len(stages) - len(later)]
+        if earlier and self._can_merge_stages(step):
+            inputs = [each.merge_stages(dict(earlier)) for each in inputs]
+        else:
+            inputs = _run_stages(inputs, earlier, update)
         # A batch keeps no bases, so it saves nothing if the only step needs them.
         needs_bases = len(self.options.row_signs) > 1 and len(self.policy) == 1
         size = 1 if needs_bases else len(inputs)
         for batch in batched((each.regression for each in inputs), size, strict=True):
             fit_in_batches(batch, self.policy[step].action_probabilities)
         return inputs
+
+    def _can_merge_stages(self, step: int) -> bool:
+        """Return whether only the action's fit would read the stages' fitted values.
+
+        In a sweep it has the same columns, and would reproduce them.
+        """
+        policy = self.policy[step]
+        is_read = np.any(policy.observed_probability) or policy.has_unsupported
+        return self.outcome.is_swept and not (is_read or self.options.updates_stages)
 
     def _add_reward(self, fold: FoldContext, step: int, state: PassState) -> StepInputs:
         policy, outcome, options = self.policy, self.outcome, self.options
@@ -291,6 +307,9 @@ class StepInputs:
         Those adjustments, first stage first.
     stage_weights : array, optional
         The censoring weights, if the choice is a stage of censoring.
+    merged_weights : dict of Stage to array
+        Those of the stages that form one choice with the action, and do not adjust
+        `incoming`. `regression` is then fitted on the rows that pass them.
     """
 
     fold: FoldContext
@@ -303,11 +322,18 @@ class StepInputs:
     regression: OutcomeRegression
     censoring: tuple[CensoringUpdate, ...] = ()
     stage_weights: FloatArray | None = None
+    merged_weights: Mapping[Stage, FloatArray] = field(default_factory=dict)
 
     @property
     def stage(self) -> Stage | None:
         """The stage of censoring, or None for the action."""
-        return self.regression.stage
+        return None if self.stage_weights is None else self.regression.stage
+
+    @property
+    def inverse_propensities(self) -> FloatArray:
+        """Those of the action taken, times the `merged_weights`."""
+        inverse = get_inverse_propensities(self.fold.fits, self.policy, self.step)
+        return prod(self.merged_weights.values(), start=inverse)
 
     @property
     def is_final(self) -> bool:
@@ -365,6 +391,10 @@ class StepInputs:
         regression = replace(self.regression, target=incoming.fitted_value)
         return replace(self, running=running, incoming=incoming, regression=regression)
 
+    def merge_stages(self, weights: Mapping[Stage, FloatArray]) -> StepInputs:
+        regression = replace(self.regression, stage=max(weights))
+        return replace(self, regression=regression, merged_weights=weights)
+
     def enter_stage(self, stage: Stage, weights: FloatArray) -> StepInputs:
         regression = replace(self.regression, stage=stage)
         return replace(self, regression=regression, stage_weights=weights)
@@ -381,9 +411,7 @@ class StepInputs:
         return replace(
             self,
             incoming=update,
-            regression=self.regression.replace_target(
-                update.fitted_value, update.is_prediction
-            ),
+            regression=replace(self.regression, target=update.fitted_value, stage=None),
             censoring=(passed, *self.censoring),
             stage_weights=None,
         )
@@ -396,8 +424,8 @@ class StepInputs:
         state = self.incoming.take_rows(rows.index)
         if not policy.action_probabilities:
             return state
-        inverse = get_inverse_propensities(self.fold.fits, self.policy, self.step)
-        inverse, ratio = inverse[rows.index], np.zeros(len(rows.actions))
+        inverse = self.inverse_propensities[rows.index]
+        ratio = np.zeros(len(rows.actions))
         dr_score, fitted_value, scored = None, None, state.scored_rows
         for action, probability in policy.action_probabilities.items():
             unsupported = policy.unsupported_probabilities.get(action)
@@ -463,7 +491,6 @@ class StepInputs:
             dr_score=dr_score,
             fitted_value=predicted,
             weight=weights * state.weight,
-            is_prediction=is_unobservable is None and not stage.follows_outcome,
         )
 
 

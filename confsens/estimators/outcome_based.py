@@ -397,17 +397,19 @@ def differentiate_pass(
             scores = inputs.merge_update(inputs.apply_policy()).dr_score[0]
         value, score = take_rows(value_adjoint, rows), take_rows(score_adjoint, rows)
         if step.action_probabilities:
-            weighted = score * compute_action_ratio(fits, policy, t)
+            taken = score * select_taken(fits, t, step.action_probabilities)
+            weighted = taken * inputs.inverse_propensities
             adjoints = {
                 action: (value + score) * probability - weighted * (actions == action)
                 for action, probability in step.action_probabilities.items()
             }
-            taken = score * select_taken(fits, t, step.action_probabilities)
             target_adjoint, predicted = add_regression(
                 inputs.regression, adjoints, weighted, taken - weighted
             )
             errors = predicted - inputs.incoming.dr_score[0]
             gradient.taken[t] = _stack_horizons(weighted, errors)
+            for stage in inputs.merged_weights:
+                gradient.censoring[t, stage] = gradient.taken[t]
             value = target_adjoint + step.observed_probability * value
             score = weighted + step.observed_probability * score
         for update in inputs.censoring:

@@ -6,7 +6,7 @@ policy nor the horizon. See docs/survival.md.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -31,20 +31,6 @@ _UNIT_RANGE = np.zeros((1, 1)), np.ones((1, 1))
 @dataclass(frozen=True, eq=False)
 class CurveRegression(FormulaRegression):
     """The fit of a (batch, rows) or a (batch, horizons, rows) target in [0, 1]."""
-
-    source: CurveRegression | None = None  # whose predictions the target is
-
-    def replace_target(
-        self, target: FloatArray, is_prediction: bool
-    ) -> CurveRegression:
-        """A fit to predictions on the same columns would only reproduce them."""
-        source = (self.source or self) if is_prediction else None
-        return replace(self, target=target, stage=None, source=source)
-
-    def get_linear_model(self, action: int) -> LinearModel:
-        if self.source is not None:
-            return self.source.get_linear_model(action)
-        return super().get_linear_model(action)
 
     def predict(self, action: int, rows: RowSelection) -> FloatArray:
         design = self.get_fitted_regressors(action).get_design(action)

@@ -106,12 +106,6 @@ class OutcomeRegression(ABC):
             self.step, self.regressors.design, fitted_action, self.stage
         )
 
-    def replace_target(
-        self, target: FloatArray, is_prediction: bool
-    ) -> OutcomeRegression:
-        """Return the model of the action. `target` may be this one's predictions."""
-        return replace(self, target=target, stage=None)
-
     def predict_where(
         self, action: int, rows: RowSelection, probability: Probability
     ) -> FloatArray:

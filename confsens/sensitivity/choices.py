@@ -29,7 +29,6 @@ from confsens.estimators.outcome_based import PassRequest
 from confsens.estimators.scores import BoundGrid, FitLog, ResidualTrace
 from confsens.estimators.weights import (
     compute_leaving_probabilities,
-    get_inverse_propensities,
     list_stage_weights,
 )
 from confsens.formula.design import Design
@@ -70,6 +69,8 @@ def run_confounded_pass(
 ) -> list[PassState]:
     """Run the backward pass, with the worst cases at each confounded choice."""
     choices = list_choices(request, sensitivity)
+    options = replace(request.options, updates_stages=sensitivity.covers_drop_out)
+    request = replace(request, options=options)
 
     def update_choice(inputs: Sequence[StepInputs]) -> list[PassState]:
         if (inputs[0].step, inputs[0].stage) not in choices:
@@ -398,13 +399,7 @@ def _shift_update(
                 tracer.add_block(worst_case, block, rows)
         if tracer:
             traces.append(tracer.build_trace())
-    update = replace(
-        update,
-        dr_score=scores,
-        fitted_value=values,
-        weight=weights,
-        is_prediction=False,
-    )
+    update = replace(update, dr_score=scores, fitted_value=values, weight=weights)
     return update.add_log(FitLog(traces=tuple(traces)))
 
 
@@ -423,8 +418,7 @@ def compute_odds(inputs: StepInputs) -> FloatArray:
     """Return (1 − p)/p for the choice that each row made, with any clipping."""
     fits, t = inputs.fold.fits, inputs.step
     if inputs.stage is None or inputs.stage_weights is None:
-        inverse = get_inverse_propensities(fits, inputs.policy, t)
-        return (1 - fits.propensities[t].taken) * inverse
+        return (1 - fits.propensities[t].taken) * inputs.inverse_propensities
     return compute_leaving_probabilities(fits, t, inputs.stage) * inputs.stage_weights
 
 
