@@ -25,7 +25,9 @@ from confsens.arrays import (
 from confsens.errors import SolverError
 from confsens.solvers.optimizers import MAX_ITERATIONS, Iterate, search_line
 
-_DECREMENT_TOLERANCE = 1e-7  # the last step squares this error
+_DECREMENT_TOLERANCE = 1e-7  # the last step leaves a small part of this error
+# A Hessian's relative error is about its distance in whitened coefficients.
+_HESSIAN_RADIUS = 0.05
 _BASELINE_TOLERANCE = 1e-10
 _MAX_BASELINE_ITERATIONS = 100
 _MAX_LOG_RISK = 150.0  # keeps products of two relative risks finite
@@ -284,8 +286,12 @@ class CoxProblem:
         iterate = self._evaluate_loss(start)
         if not start.size:
             return iterate
+        center, members = np.full(start.shape, np.inf), range(len(start))
+        hessians: list[FloatArray] = []
         for _ in range(MAX_ITERATIONS):
-            hessians = [self._compute_hessian(iterate, m) for m in range(len(start))]
+            if np.linalg.norm(iterate.coefficients - center) > _HESSIAN_RADIUS:
+                hessians = [self._compute_hessian(iterate, m) for m in members]
+                center = iterate.coefficients
             direction = -np.linalg.solve(hessians, iterate.gradient[..., None])[..., 0]
             decrement = iterate.compute_decrements(direction).max()
             iterate = search_line(self._evaluate_loss, iterate, direction)
