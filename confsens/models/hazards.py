@@ -91,7 +91,7 @@ def merge_hazards(hazards: Sequence[Hazard], rows: Sequence[IntArray]) -> Hazard
     return Hazard(
         risks,
         strata,
-        EventTimes.concatenate([each.times for each in hazards]),
+        EventTimes.concatenate_parts([each.times for each in hazards]),
         np.hstack([each.cumulative for each in hazards]),
         np.hstack([each.sizes for each in hazards]),
     )

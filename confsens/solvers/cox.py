@@ -46,7 +46,7 @@ class EventTimes:
     stratum_count: int
 
     @classmethod
-    def concatenate(cls, parts: Sequence[EventTimes]) -> EventTimes:
+    def concatenate_parts(cls, parts: Sequence[EventTimes]) -> EventTimes:
         """Join `parts`, and number their strata consecutively."""
         starts = np.cumsum([0, *(part.stratum_count for part in parts)])
         pairs = zip(parts, _encode_keys(0, starts), strict=False)
