@@ -194,7 +194,10 @@ class Estimand:
         event_range = find_event_range(self.outcome)
         if event_range is None:
             return None
-        return EventModel(self.folds, self.sensitivity, grid, event_range, self.outcome)
+        sensitivity = self.sensitivity
+        if sensitivity is not None and not sensitivity.is_active(grid):
+            sensitivity = None  # which spares a row of weights for each confounded step
+        return EventModel(self.folds, sensitivity, grid, event_range, self.outcome)
 
     def measure_tail_heaviness(self) -> float:
         """Return the share of the allowance for a heavy tail that the limits get."""

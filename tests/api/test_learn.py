@@ -185,6 +185,7 @@ def test_robust_policy_optimises_worst_case_bound(higher):
 
 
 @allow_warnings("few_tail_episodes")
+@pytest.mark.slow
 def test_step_with_gamma_power_zero_is_unconfounded():
     model = build_visits_model(simulate_visits(400))
     options = {"method": "q", "gamma": 3, "defer": True, "n_boot": 0}

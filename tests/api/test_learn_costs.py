@@ -103,6 +103,7 @@ def test_bounds_cover_later_cost_that_is_confounded():
 
 
 @pytest.mark.parametrize("confounded", [1, 2])
+@pytest.mark.slow
 def test_costs_with_censoring_and_termination_equal_net_outcome(confounded):
     # The outcome models are saturated, so the two computations agree exactly.
     data = simulate_visits(2_000)

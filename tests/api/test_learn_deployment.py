@@ -97,6 +97,7 @@ def test_budget_holds_under_the_policy(method, stationary, drift):
     assert_budget_is_used(drift, method, stationary)
 
 
+@pytest.mark.slow
 def test_budget_of_a_table_holds_under_the_policy():
     assert_budget_is_used(4, "q", True, "~ C(x)", cs.pooled("r ~ x"))
 

@@ -64,6 +64,7 @@ def test_harm_rate_at_sharp_bound_is_within_one_sided_level():
 
 
 @pytest.mark.parametrize("robust_gain", ["some", "borderline"])
+@pytest.mark.slow
 def test_selection_is_invariant_to_direction_and_n_boot(robust_gain):
     data = simulate_clinic(0, 5_000, robust_gain)
     expected = cs.learn_policy(build_clinic_model(data), "~ x", gamma=4)
@@ -77,6 +78,7 @@ def test_selection_is_invariant_to_direction_and_n_boot(robust_gain):
 
 @allow_warnings("unmodelled_feature")
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_rejected_policy_equals_practice_everywhere(method):
     data = simulate_visits(400)
     data["y"] = np.random.default_rng(1).normal(size=len(data))

@@ -141,6 +141,7 @@ def test_a_state_that_only_the_propensity_reads_is_named(frame):
 
 @pytest.mark.filterwarnings("ignore::confsens.ConfsensWarning")
 @pytest.mark.parametrize("is_stationary", [False, True])
+@pytest.mark.slow
 def test_learning_and_selection_confirm_a_gain_only_if_memoryless(frame, is_stationary):
     # Treating everyone gains midway between what the two confounders can take away.
     memoryless = autoregression.compute_memoryless_bounds(5, "marginal", 5)[0]

@@ -82,6 +82,7 @@ def test_history_term_matches_groupby(term, wrap):
 
 @allow_warnings("heavy_tail", "mean_weight", "small_ess", "absent_weight")
 @pytest.mark.parametrize("term", [t for t in ORACLES if ORACLES[t].dtype == float])
+@pytest.mark.slow
 def test_history_term_in_rule_matches_groupby(term):
     model = build_long_model(DATA.assign(precomputed=ORACLES[term]), terminal=True)
     assert_same(

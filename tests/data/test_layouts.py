@@ -97,6 +97,7 @@ def binarize(data):
 
 @allow_warnings("few_tail_episodes", "small_ess")
 @pytest.mark.parametrize("data", [DATA, UNEVEN, binarize(DATA), binarize(UNEVEN)])
+@pytest.mark.slow
 def test_wide_and_long_agree_with_default_folds(data):
     table = pivot_to_wide(data).sample(frac=1, random_state=0)
     table = table.fillna({"y2": 0, "y3": 0})

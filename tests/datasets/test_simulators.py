@@ -184,6 +184,7 @@ def test_sepsis_true_values_match_the_reference():
 
 
 @pytest.mark.parametrize("name", SEPSIS_POLICIES)
+@pytest.mark.slow
 def test_sepsis_rollouts_agree_with_the_true_value(transitions, action_values, name):
     n, rng = 40_000, np.random.default_rng(0)
     state_values = REWARDS + action_values.max(axis=1)

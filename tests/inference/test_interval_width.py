@@ -20,6 +20,7 @@ def build_trial(treated_events, control_events, size=500):
     return cs.DecisionModel(data, "a ~ 1", "y ~ 1")
 
 
+@pytest.mark.slow
 def test_many_covariates_do_not_widen_the_interval():
     design, rows = Design("normal", 1, 15, 200), []
     for seed in range(40):

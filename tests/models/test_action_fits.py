@@ -32,6 +32,7 @@ def test_a_batch_equals_separate_fits(response, terms, monkeypatch):
 @pytest.mark.parametrize("estimator", ["dr", "wdr"])
 @pytest.mark.parametrize("response", ["y", "I(y > 1.5)"])
 @pytest.mark.parametrize("terms", ["x", "C(site) + C(ward)"])
+@pytest.mark.slow
 def test_a_batch_of_folds_equals_separate_fits(estimator, response, terms, monkeypatch):
     """Some folds lack a cell of the two factors, where a hinge is then aliased."""
     rng = np.random.default_rng(1)

@@ -78,6 +78,7 @@ def test_later_analyses_of_one_decision_fit_no_estimator(fit_calls, monkeypatch)
 
 
 @pytest.mark.parametrize("wrap", [lambda outcome: outcome, cs.pooled])
+@pytest.mark.slow
 def test_an_equal_policy_fits_no_estimator(wrap, fit_calls):
     model = build_long(wrap(cs.sklearn("r ~ x", Ridge())))
     for analyze in LONG_ANALYSES:
@@ -143,6 +144,7 @@ def test_threads_share_the_store(fit_calls):
     assert all(table.equals(expected) for table in tables)
 
 
+@pytest.mark.slow
 def test_the_store_is_not_pickled_and_omits_bootstrap_refits():
     model = build_point()
     cs.policy_value(model, TREAT)

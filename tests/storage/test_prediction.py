@@ -80,6 +80,7 @@ def learn_lag_policies(directory, data):
 
 
 @pytest.mark.parametrize("kind", TIMES)
+@pytest.mark.slow
 def test_omitted_rows_raise_for_every_kind_of_time(kind, tmp_path):
     data = VISITS.assign(t=TIMES[kind])
     rows = data[data.id > 0]
