@@ -111,8 +111,11 @@ def test_the_worst_drop_out_attains_the_bound_in_continuous_time():
 def test_planned_censoring_is_never_tilted(trial):
     is_censored = "(status != 'event') & (status != 'other')"
     model = drop_out.build_trial_model(trial, administrative=is_censored)
-    table = cs.estimate_risk(model, ARMS, 1.5, None, 5, "censoring").tidy()
-    assert (table.lower == table.upper).all()
+    curves = cs.estimate_risk(model, ARMS, 1.5, None, 5, "censoring")
+    # The means of equal scores can differ by the rounding of a matrix product.
+    scores = curves.select_time().get_scores()
+    lower, upper = (scores.xs(x, axis=1, level="side") for x in ("lower", "upper"))
+    assert lower.equals(upper)
     split, merged = (
         np.ptp(get_bounds(cs.estimate_risk(m, ARMS, 1.5, None, 5, "censoring")), axis=1)
         for m in (
