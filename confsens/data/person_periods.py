@@ -89,7 +89,12 @@ def build_person_periods(
     >>> labs = pd.DataFrame({"id": ["a", "a", "b"], "ldl": [4.1, 3.2, 2.9]})
     >>> labs["date"] = pd.to_datetime(["2019-12-20", "2020-01-02", "2020-01-01"])
     >>> rows = build_person_periods(
-    ...     people, labs, episode="id", time="date", start="start", end="end",
+    ...     people,
+    ...     labs,
+    ...     episode="id",
+    ...     time="date",
+    ...     start="start",
+    ...     end="end",
     ...     events=["stroke"],
     ... )
     >>> rows[["id", "period", "ldl", "measured", "stroke", "censored"]]
